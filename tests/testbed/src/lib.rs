@@ -1,0 +1,22 @@
+//! Simulators and harnesses that drive the real `csi-unstick` binary over real sockets.
+//!
+//! ```text
+//! CsiClient ─▶ Sidecar ─▶ Driver ─▶ Ec2
+//!                 └──── HTTP ────────┘
+//! ```
+//!
+//! [`Bed`] wires them together. Harness faults panic, since the caller is always a test.
+
+mod bed;
+pub mod client;
+pub mod credentials;
+pub mod csi;
+pub mod driver;
+pub mod ec2;
+mod http;
+pub mod sidecar;
+mod wait;
+
+pub use bed::Bed;
+pub use tonic::{Code, Status};
+pub use wait::{eventually, eventually_some};

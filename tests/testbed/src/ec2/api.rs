@@ -1,0 +1,167 @@
+//! Carries out one request against the model.
+
+use super::{Action, ApiError, Instance, InstanceId, Params, Volume, VolumeId, World, xml};
+
+const MAX_FILTER_VALUES: usize = 200;
+
+/// Returns the response document.
+pub(super) fn execute(world: &mut World, params: &Params) -> Result<String, ApiError> {
+    let Some(action) = params.action() else {
+        let name = params.required("Action")?;
+        return Err(ApiError::client(
+            "InvalidAction",
+            format!("The action {name} is not valid for this web service."),
+        ));
+    };
+    if params.flag("DryRun") {
+        return Err(ApiError::dry_run());
+    }
+    let body = match action {
+        Action::DescribeInstances => describe_instances(world, params)?,
+        Action::DescribeVolumes => describe_volumes(world, params)?,
+        Action::AttachVolume => {
+            let volume = params.required("VolumeId")?.parse()?;
+            let instance = params.required("InstanceId")?.parse()?;
+            xml::attachment(
+                volume,
+                &world.attach(volume, instance, params.required("Device")?)?,
+            )
+        }
+        Action::DetachVolume => {
+            let volume = params.required("VolumeId")?.parse()?;
+            let instance = params.get("InstanceId").map(str::parse).transpose()?;
+            xml::attachment(
+                volume,
+                &world.detach(volume, instance, params.flag("Force"))?,
+            )
+        }
+        Action::StopInstances => {
+            let changes = params
+                .ids("InstanceId")?
+                .into_iter()
+                .map(|id| Ok((id, world.stop(id)?)));
+            xml::state_changes(&changes.collect::<Result<Vec<_>, ApiError>>()?)
+        }
+    };
+    Ok(xml::response(action, &body))
+}
+
+fn describe_instances(world: &World, params: &Params) -> Result<String, ApiError> {
+    let ids: Vec<InstanceId> = params.ids("InstanceId")?;
+    let candidates = if ids.is_empty() {
+        world
+            .instances
+            .values()
+            .filter(|instance| instance.visible)
+            .collect()
+    } else {
+        ids.iter()
+            .map(|&id| world.visible_instance(id))
+            .collect::<Result<_, _>>()?
+    };
+    let matching = filter(candidates, params, |name| match name {
+        "instance-id" => Some(|instance: &Instance| vec![instance.id.to_string()]),
+        "instance-state-name" => Some(|instance| vec![instance.state.name().to_owned()]),
+        "availability-zone" => Some(|instance| vec![instance.zone.to_owned()]),
+        _ => None,
+    })?;
+    let (page, next) = paginate(&matching, world, params, !ids.is_empty())?;
+    Ok(xml::reservations(world, page, next))
+}
+
+fn describe_volumes(world: &World, params: &Params) -> Result<String, ApiError> {
+    let ids: Vec<VolumeId> = params.ids("VolumeId")?;
+    let candidates = if ids.is_empty() {
+        world.volumes.values().collect()
+    } else {
+        ids.iter()
+            .map(|&id| world.volume(id))
+            .collect::<Result<_, _>>()?
+    };
+    let matching = filter(candidates, params, |name| match name {
+        "volume-id" => Some(|volume: &Volume| vec![volume.id.to_string()]),
+        "availability-zone" => Some(|volume| vec![volume.zone.to_owned()]),
+        "attachment.instance-id" => Some(|volume| {
+            let holders = volume.attachments.iter().filter_map(|held| held.instance);
+            holders.map(|id| id.to_string()).collect()
+        }),
+        _ => None,
+    })?;
+    let (page, next) = paginate(&matching, world, params, !ids.is_empty())?;
+    Ok(xml::volumes(page, next))
+}
+
+/// Reads the values of a resource that one filter compares.
+type Field<T> = fn(&T) -> Vec<String>;
+
+fn filter<'a, T>(
+    mut items: Vec<&'a T>,
+    params: &Params,
+    field_named: fn(&str) -> Option<Field<T>>,
+) -> Result<Vec<&'a T>, ApiError> {
+    let filters = params.filters();
+    if filters
+        .iter()
+        .map(|(_, values)| values.len())
+        .sum::<usize>()
+        > MAX_FILTER_VALUES
+    {
+        return Err(ApiError::client(
+            "FilterLimitExceeded",
+            format!(
+                "The maximum number of filter values specified on a single call is {MAX_FILTER_VALUES}"
+            ),
+        ));
+    }
+    for (name, wanted) in filters {
+        let field = field_named(name).ok_or_else(|| invalid_value("Filter", name))?;
+        items.retain(|item| {
+            field(item)
+                .iter()
+                .any(|value| wanted.contains(&value.as_str()))
+        });
+    }
+    Ok(items)
+}
+
+/// Returns one page, and the offset that serves as the token of the next.
+fn paginate<'a, T>(
+    items: &'a [T],
+    world: &World,
+    params: &Params,
+    by_id: bool,
+) -> Result<(&'a [T], Option<usize>), ApiError> {
+    let number = |name| {
+        let parse = |text: &str| text.parse::<usize>().map_err(|_| invalid_value(name, text));
+        params.get(name).map(parse).transpose()
+    };
+    let asked = number("MaxResults")?;
+    match asked {
+        Some(_) if by_id => {
+            return Err(ApiError::client(
+                "InvalidParameterCombination",
+                "A list of IDs cannot be used with the parameter maxResults",
+            ));
+        }
+        Some(size) if !(5..=1000).contains(&size) => {
+            return Err(invalid_value("MaxResults", &size.to_string()));
+        }
+        None if by_id => return Ok((items, None)),
+        _ => {}
+    }
+    let size = asked
+        .into_iter()
+        .chain(world.settings.page_size)
+        .min()
+        .unwrap_or(items.len());
+    let start = number("NextToken")?.unwrap_or(0).min(items.len());
+    let end = items.len().min(start + size);
+    Ok((&items[start..end], (end < items.len()).then_some(end)))
+}
+
+fn invalid_value(name: &str, value: &str) -> ApiError {
+    ApiError::client(
+        "InvalidParameterValue",
+        format!("Value ({value}) for parameter {name} is invalid"),
+    )
+}

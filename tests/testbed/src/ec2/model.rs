@@ -1,0 +1,234 @@
+//! The rules by which one account's instances and volumes change.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+
+use super::{
+    ApiError, Attachment, AttachmentState, Detach, Instance, InstanceId, InstanceState, Volume,
+    VolumeId,
+};
+
+/// How long transitions take, and how much one page holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    pub attach_latency: Duration,
+    pub detach_latency: Duration,
+    pub stop_latency: Duration,
+    /// Pages are cut to this size whatever `MaxResults` asks for, as EC2 is free to do.
+    pub page_size: Option<usize>,
+}
+
+/// Everything in one account and region at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct World {
+    pub(super) instances: BTreeMap<InstanceId, Instance>,
+    pub(super) volumes: BTreeMap<VolumeId, Volume>,
+    pub(super) settings: Settings,
+}
+
+impl World {
+    /// Ends every transition that is due.
+    pub(super) fn settle(&mut self) {
+        let now = Instant::now();
+        for instance in self.instances.values_mut() {
+            if instance.stops_at.take_if(|at| *at <= now).is_some() {
+                instance.state = InstanceState::Stopped;
+            }
+        }
+        for volume in self.volumes.values_mut() {
+            volume.attachments.retain_mut(|attachment| {
+                if attachment.settles_at.take_if(|at| *at <= now).is_none() {
+                    return true;
+                }
+                let was_attaching = attachment.state == AttachmentState::Attaching;
+                attachment.state = AttachmentState::Attached;
+                was_attaching
+            });
+        }
+    }
+
+    pub(super) fn visible_instance(&self, id: InstanceId) -> Result<&Instance, ApiError> {
+        let instance = self.instances.get(&id).filter(|instance| instance.visible);
+        instance.ok_or_else(|| ApiError::no_instance(id))
+    }
+
+    pub(super) fn volume(&self, id: VolumeId) -> Result<&Volume, ApiError> {
+        self.volumes.get(&id).ok_or_else(|| ApiError::no_volume(id))
+    }
+
+    pub(super) fn attachments_of(
+        &self,
+        instance: InstanceId,
+    ) -> impl Iterator<Item = (VolumeId, &Attachment)> {
+        let volumes = self.volumes.values();
+        volumes.filter_map(move |volume| Some((volume.id, volume.attachment_to(instance)?)))
+    }
+
+    pub(super) fn free_device(&self, instance: InstanceId) -> String {
+        let used: Vec<_> = self
+            .attachments_of(instance)
+            .map(|(_, held)| &held.device)
+            .collect();
+        ('a'..='z')
+            .flat_map(|major| ('a'..='z').map(move |minor| format!("/dev/xvd{major}{minor}")))
+            .find(|device| !used.contains(&device))
+            .expect("a free device name")
+    }
+
+    pub(super) fn attach(
+        &mut self,
+        id: VolumeId,
+        instance: InstanceId,
+        device: &str,
+    ) -> Result<Attachment, ApiError> {
+        let volume = self.volume(id)?;
+        let target = self.visible_instance(instance)?;
+        if !matches!(
+            target.state,
+            InstanceState::Running | InstanceState::Stopped
+        ) {
+            return Err(ApiError::client(
+                "IncorrectState",
+                format!("Instance '{instance}' is not 'running'."),
+            ));
+        }
+        if volume.zone != target.zone {
+            return Err(ApiError::client(
+                "InvalidVolume.ZoneMismatch",
+                format!(
+                    "The volume '{id}' is not in the same availability zone as instance '{instance}'"
+                ),
+            ));
+        }
+        let blocks = |held: &Attachment| {
+            held.is_live() && (!volume.multi_attach || held.instance == Some(instance))
+        };
+        if volume.attachments.iter().any(blocks) {
+            return Err(ApiError::client(
+                "VolumeInUse",
+                format!("{id} is already attached to an instance"),
+            ));
+        }
+        if self
+            .attachments_of(instance)
+            .any(|(_, held)| held.is_live() && held.device == device)
+        {
+            return Err(ApiError::client(
+                "InvalidParameterValue",
+                format!("Attachment point {device} is already in use"),
+            ));
+        }
+
+        let attachment = Attachment {
+            state: AttachmentState::Attaching,
+            attached_at: Timestamp::now(),
+            settles_at: Some(Instant::now() + self.settings.attach_latency),
+            ..Attachment::long_standing(instance, device.to_owned())
+        };
+        let attachments = &mut self.volumes.get_mut(&id).expect("found above").attachments;
+        attachments.retain(Attachment::is_live);
+        attachments.push(attachment.clone());
+        Ok(attachment)
+    }
+
+    /// Like EC2, detaches from whoever holds the volume when no instance is named.
+    pub(super) fn detach(
+        &mut self,
+        id: VolumeId,
+        instance: Option<InstanceId>,
+        force: bool,
+    ) -> Result<Attachment, ApiError> {
+        let volume = self
+            .volumes
+            .get_mut(&id)
+            .ok_or_else(|| ApiError::no_volume(id))?;
+        if !volume.attachments.iter().any(Attachment::is_live) {
+            return Err(ApiError::client(
+                "IncorrectState",
+                format!("Volume '{id}' is in the 'available' state."),
+            ));
+        }
+        let attachment = volume
+            .attachments
+            .iter_mut()
+            .find(|held| held.is_live() && (instance.is_none() || held.instance == instance))
+            .ok_or_else(|| {
+                ApiError::client(
+                    "InvalidAttachment.NotFound",
+                    format!("The volume '{id}' is not attached to that instance"),
+                )
+            })?;
+        let Some(holder) = attachment.instance else {
+            return Err(ApiError::client(
+                "OperationNotPermitted",
+                format!("Volume '{id}' is attached to a managed resource"),
+            ));
+        };
+        let is_root_in_use = self.instances.get(&holder).is_some_and(|holder| {
+            holder.root_device_name == attachment.device
+                && !matches!(
+                    holder.state,
+                    InstanceState::Stopped | InstanceState::Terminated
+                )
+        });
+        if is_root_in_use {
+            return Err(ApiError::client(
+                "IncorrectState",
+                format!("Unable to detach root volume '{id}' from instance '{holder}'"),
+            ));
+        }
+
+        let (state, finishes) = match (volume.detach, force) {
+            (Detach::NeverFinishes, _) | (Detach::NeedsForce, false) => {
+                (AttachmentState::Detaching, false)
+            }
+            (Detach::BusyUntilForced, false) => (AttachmentState::Busy, false),
+            _ => (AttachmentState::Detaching, true),
+        };
+        // Asking again neither restarts nor undoes a detach that is on its way.
+        if attachment.state != AttachmentState::Detaching || attachment.settles_at.is_none() {
+            attachment.state = state;
+            attachment.settles_at = finishes.then(|| Instant::now() + self.settings.detach_latency);
+        }
+        Ok(attachment.clone())
+    }
+
+    /// Returns the state before and after.
+    pub(super) fn stop(
+        &mut self,
+        id: InstanceId,
+    ) -> Result<(InstanceState, InstanceState), ApiError> {
+        let before = self.visible_instance(id)?.state;
+        let instance = self.instances.get_mut(&id).expect("found above");
+        match before {
+            InstanceState::Stopped => {}
+            InstanceState::Running | InstanceState::Stopping => {
+                instance.enter(InstanceState::Stopping);
+                instance.stops_at = Some(Instant::now() + self.settings.stop_latency);
+            }
+            _ => {
+                return Err(ApiError::client(
+                    "IncorrectInstanceState",
+                    format!("The instance '{id}' is not in a state from which it can be stopped."),
+                ));
+            }
+        }
+        Ok((before, instance.state))
+    }
+
+    pub(super) fn release_volumes_of(&mut self, instance: InstanceId) {
+        self.volumes.retain(|_, volume| {
+            let doomed = volume
+                .attachment_to(instance)
+                .is_some_and(|held| held.delete_on_termination);
+            volume
+                .attachments
+                .retain(|held| held.instance != Some(instance));
+            !doomed
+        });
+    }
+}

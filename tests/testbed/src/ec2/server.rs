@@ -1,0 +1,85 @@
+//! Takes requests, records them and applies faults.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::{Request, Response, StatusCode, header::AUTHORIZATION};
+
+use super::{ApiError, Call, Caller, Ec2, Params, World, api, fault::Effect, xml};
+use crate::http::response;
+
+impl Ec2 {
+    pub(super) async fn answer(self, request: Request<Bytes>) -> Response<String> {
+        let form = request
+            .uri()
+            .query()
+            .map_or(&request.body()[..], str::as_bytes);
+        let params = Params::decode(form);
+        let signature = request
+            .headers()
+            .get(AUTHORIZATION)
+            .and_then(|value| value.to_str().ok());
+        let result = match signature.and_then(Caller::from_authorization) {
+            Some(caller) => self.call(caller, params).await,
+            None => Err(ApiError::auth_failure()),
+        };
+        let (status, body) = match result {
+            Ok(document) => (StatusCode::OK, document),
+            Err(error) => (error.status, xml::error(&error)),
+        };
+        response(status, "text/xml;charset=UTF-8", body)
+    }
+
+    /// Makes an API call without HTTP, and returns the response document.
+    pub async fn call(&self, caller: Caller, params: Params) -> Result<String, ApiError> {
+        // A task of its own, because hanging up does not take a request back.
+        let task = tokio::spawn(self.clone().record(caller, params));
+        task.await.expect("the simulator does not panic")
+    }
+
+    async fn record(self, caller: Caller, params: Params) -> Result<String, ApiError> {
+        let (index, effects) = {
+            let mut state = self.lock();
+            let faults = state.faults.iter_mut();
+            let effects = faults
+                .filter_map(|fault| fault.strike(&caller, &params))
+                .collect();
+            state.calls.push(Call {
+                at: Instant::now(),
+                caller: caller.clone(),
+                params: params.clone(),
+                outcome: None,
+            });
+            (state.calls.len() - 1, effects)
+        };
+        let result = self.execute(&caller, &params, effects).await;
+        self.lock().calls[index].outcome =
+            Some(result.as_ref().map(drop).map_err(|error| error.code));
+        result
+    }
+
+    async fn execute(
+        &self,
+        caller: &Caller,
+        params: &Params,
+        effects: Vec<Effect>,
+    ) -> Result<String, ApiError> {
+        let mut substitute = (!caller.is_in_scope()).then(World::default);
+        let mut late_error = None;
+        for effect in effects {
+            match effect {
+                Effect::Fail(error) => return Err(error),
+                Effect::FailAfterActing(error) => late_error = Some(error),
+                Effect::Delay(latency) => tokio::time::sleep(latency).await,
+                Effect::Stale(snapshot) => {
+                    substitute.get_or_insert_with(|| World::clone(&snapshot));
+                }
+            }
+        }
+        let result = match &mut substitute {
+            Some(world) => api::execute(world, params),
+            None => api::execute(&mut self.lock().world, params),
+        };
+        late_error.map_or(result, Err)
+    }
+}

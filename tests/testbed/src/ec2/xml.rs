@@ -1,0 +1,151 @@
+//! Responses in EC2's XML format, API version 2016-11-15.
+
+use std::fmt::Display;
+
+use jiff::Timestamp;
+
+use super::{
+    Action, ApiError, Attachment, Instance, InstanceId, InstanceState, Volume, VolumeId, World,
+};
+
+const PROLOGUE: &str = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
+const NAMESPACE: &str = "http://ec2.amazonaws.com/doc/2016-11-15/";
+
+pub(super) fn response(action: Action, body: &str) -> String {
+    let id = tag("requestId", request_id());
+    format!("{PROLOGUE}\n<{action:?}Response xmlns=\"{NAMESPACE}\">{id}{body}</{action:?}Response>")
+}
+
+pub(super) fn error(error: &ApiError) -> String {
+    let message = error.message.replace('&', "&amp;").replace('<', "&lt;");
+    let error = group("Error", [tag("Code", error.code), tag("Message", message)]);
+    let response = group(
+        "Response",
+        [tag("Errors", error), tag("RequestID", request_id())],
+    );
+    format!("{PROLOGUE}\n{response}")
+}
+
+pub(super) fn reservations(world: &World, instances: &[&Instance], next: Option<usize>) -> String {
+    let reservations = instances.iter().map(|one| {
+        [
+            tag("reservationId", one.id.to_string().replacen('i', "r", 1)),
+            tag("ownerId", "123456789012"),
+            set("instancesSet", [instance(world, one)]),
+        ]
+        .concat()
+    });
+    set("reservationSet", reservations) + &optional("nextToken", next)
+}
+
+fn instance(world: &World, instance: &Instance) -> String {
+    let reason = instance
+        .state_reason
+        .map(|code| tag("code", code) + &tag("message", code));
+    let devices = world.attachments_of(instance.id).map(|(volume, held)| {
+        tag("deviceName", &held.device) + &tag("ebs", attachment_status(volume, held))
+    });
+    [
+        tag("instanceId", instance.id),
+        state("instanceState", instance.state),
+        optional("stateReason", reason),
+        tag("instanceType", instance.instance_type),
+        time("launchTime", instance.launched_at),
+        tag("placement", tag("availabilityZone", instance.zone)),
+        tag("rootDeviceType", instance.root_device_type),
+        tag("rootDeviceName", instance.root_device_name),
+        set("blockDeviceMapping", devices),
+        tag(
+            "hibernationOptions",
+            tag("configured", instance.hibernation_configured),
+        ),
+    ]
+    .concat()
+}
+
+pub(super) fn volumes(volumes: &[&Volume], next: Option<usize>) -> String {
+    set("volumeSet", volumes.iter().copied().map(volume)) + &optional("nextToken", next)
+}
+
+fn volume(volume: &Volume) -> String {
+    let in_use = volume.attachments.iter().any(Attachment::is_live);
+    [
+        tag("volumeId", volume.id),
+        tag("size", 8),
+        tag("availabilityZone", volume.zone),
+        tag("status", if in_use { "in-use" } else { "available" }),
+        set(
+            "attachmentSet",
+            volume
+                .attachments
+                .iter()
+                .map(|held| attachment(volume.id, held)),
+        ),
+        tag(
+            "volumeType",
+            if volume.multi_attach { "io2" } else { "gp3" },
+        ),
+        tag("multiAttachEnabled", volume.multi_attach),
+    ]
+    .concat()
+}
+
+pub(super) fn attachment(volume: VolumeId, held: &Attachment) -> String {
+    let holder = match held.instance {
+        Some(instance) => tag("instanceId", instance) + &tag("device", &held.device),
+        None => tag("instanceOwningService", "ecs.amazonaws.com"),
+    };
+    holder + &attachment_status(volume, held)
+}
+
+fn attachment_status(volume: VolumeId, held: &Attachment) -> String {
+    [
+        tag("volumeId", volume),
+        tag("status", held.state.name()),
+        time("attachTime", held.attached_at),
+        tag("deleteOnTermination", held.delete_on_termination),
+    ]
+    .concat()
+}
+
+pub(super) fn state_changes(changes: &[(InstanceId, (InstanceState, InstanceState))]) -> String {
+    let items = changes.iter().map(|&(id, (before, after))| {
+        [
+            tag("instanceId", id),
+            state("currentState", after),
+            state("previousState", before),
+        ]
+        .concat()
+    });
+    set("instancesSet", items)
+}
+
+fn state(name: &str, state: InstanceState) -> String {
+    group(name, [tag("code", state.code()), tag("name", state.name())])
+}
+
+fn time(name: &str, at: Timestamp) -> String {
+    tag(name, at.strftime("%Y-%m-%dT%H:%M:%S.000Z"))
+}
+
+fn request_id() -> String {
+    format!("{:032x}", fastrand::u128(..))
+}
+
+fn tag(name: &str, content: impl Display) -> String {
+    format!("<{name}>{content}</{name}>")
+}
+
+fn optional(name: &str, content: Option<impl Display>) -> String {
+    content
+        .map(|content| tag(name, content))
+        .unwrap_or_default()
+}
+
+fn group(name: &str, children: impl IntoIterator<Item = String>) -> String {
+    tag(name, children.into_iter().collect::<String>())
+}
+
+fn set(name: &str, items: impl IntoIterator<Item = String>) -> String {
+    group(name, items.into_iter().map(|item| tag("item", item)))
+}

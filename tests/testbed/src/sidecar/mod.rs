@@ -1,0 +1,185 @@
+//! Runs the real binary.
+
+mod program;
+mod telemetry;
+
+use std::{
+    fs::{self, File},
+    net::SocketAddr,
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    process::{Child, ExitStatus},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+pub use program::{Output, Program, SECRET_ACCESS_KEY};
+use serde_json::Value;
+pub use telemetry::{Decision, Metrics};
+use tempfile::TempDir;
+
+use crate::{client::CsiClient, eventually, eventually_some};
+
+/// Flags that the harness passes unless the test gives its own.
+const DEFAULT_FLAGS: [[&str; 2]; 2] =
+    [["--http-endpoint", "127.0.0.1:0"], ["--log-format", "json"]];
+
+/// A running `csi-unstick controller`. Dropping it kills it, and prints its log if the test failed.
+pub struct Sidecar {
+    program: Program,
+    driver: PathBuf,
+    dir: TempDir,
+    child: Child,
+    /// How much of the log earlier lives wrote.
+    log_start: usize,
+}
+
+impl Sidecar {
+    /// Starts it in front of the socket `driver`, and waits until it listens.
+    pub async fn start(program: Program, driver: &Path) -> Self {
+        let dir = TempDir::new().expect("a temporary directory");
+        let child = spawn(&program, dir.path(), driver);
+        let mut sidecar = Self {
+            program,
+            driver: driver.to_owned(),
+            dir,
+            child,
+            log_start: 0,
+        };
+        sidecar.wait_until_listening().await;
+        sidecar
+    }
+
+    /// Kills it if need be, and starts it again on the same socket and log.
+    pub async fn restart(&mut self) {
+        self.kill();
+        self.log_start = self.output().len();
+        self.child = spawn(&self.program, self.dir.path(), &self.driver);
+        self.wait_until_listening().await;
+    }
+
+    async fn wait_until_listening(&mut self) {
+        eventually("the sidecar listens", || {
+            assert_eq!(self.exit_status(), None, "the sidecar exited at start-up");
+            UnixStream::connect(self.socket()).is_ok()
+        })
+        .await;
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        // Both fail only if it has already been reaped.
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn send_sigterm(&self) {
+        let pid = Pid::from_raw(self.pid().try_into().expect("a PID fits"));
+        kill(pid, Signal::SIGTERM).expect("the sidecar exists");
+    }
+
+    pub async fn wait_for_exit(&mut self) -> ExitStatus {
+        eventually_some("the sidecar exits", || self.exit_status()).await
+    }
+
+    /// `None` while it runs.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().expect("the sidecar is our child")
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn socket(&self) -> PathBuf {
+        self.dir.path().join(SOCKET)
+    }
+
+    /// A client with a connection of its own.
+    pub fn client(&self) -> CsiClient {
+        CsiClient::new(&self.socket())
+    }
+
+    /// Everything written to stdout and stderr, in all its lives.
+    pub fn output(&self) -> String {
+        let bytes = fs::read(self.dir.path().join(LOG)).expect("the log exists");
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn decisions(&self) -> Vec<Decision> {
+        lines_saying(&self.output(), "decision")
+            .map(|line| serde_json::from_value(line).expect("a well-formed decision"))
+            .collect()
+    }
+
+    /// Where it serves health and metrics. Needs JSON logs.
+    pub async fn http_address(&self) -> SocketAddr {
+        eventually_some("the sidecar logs its HTTP address", || {
+            let output = self.output();
+            let line =
+                lines_saying(&output[self.log_start..], "serving health and metrics").next()?;
+            line["address"].as_str()?.parse().ok()
+        })
+        .await
+    }
+
+    /// Returns the status code and the body.
+    pub async fn http_get(&self, path: &str) -> (u16, String) {
+        crate::http::get(self.http_address().await, path)
+            .await
+            .expect("the HTTP endpoint answers")
+    }
+
+    pub async fn metrics(&self) -> Metrics {
+        let (status, body) = self.http_get("/metrics").await;
+        assert_eq!(status, 200, "{body}");
+        Metrics(body)
+    }
+}
+
+impl Drop for Sidecar {
+    fn drop(&mut self) {
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("--- csi-unstick's output ---\n{}", self.output());
+        }
+    }
+}
+
+const SOCKET: &str = "unstick.sock";
+const LOG: &str = "output.log";
+
+fn spawn(program: &Program, dir: &Path, driver: &Path) -> Child {
+    let log = || {
+        File::options()
+            .create(true)
+            .append(true)
+            .open(dir.join(LOG))
+            .expect("the log opens")
+    };
+    let is_given = |flag| program.args.iter().any(|arg| arg.starts_with(flag));
+    let defaults = DEFAULT_FLAGS
+        .into_iter()
+        .filter(|[flag, _]| !is_given(*flag));
+    program
+        .command()
+        .args(["controller", "--listen"])
+        .arg(dir.join(SOCKET))
+        .arg("--driver")
+        .arg(driver)
+        .args(defaults.flatten())
+        .args(&program.args)
+        .stdout(log())
+        .stderr(log())
+        .spawn()
+        .expect("the binary runs")
+}
+
+fn lines_saying(output: &str, message: &str) -> impl Iterator<Item = Value> {
+    output
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(move |line| line["message"] == message)
+}
