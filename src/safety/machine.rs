@@ -1,0 +1,126 @@
+//! What a machine is, by the cloud's word and by instance ID.
+
+use std::fmt;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::limits::{NEW_MACHINE, SIGHTING_GAP};
+use super::{Instance, InstanceId, Lookup, Now};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Will never run again.
+    Gone,
+    /// Not running, and will boot afresh.
+    Off,
+    /// On its way to Off or Gone, and may still write.
+    Dying,
+    /// May write now, or when it resumes.
+    Live,
+    /// We could not tell.
+    Unknown,
+}
+
+impl State {
+    pub fn cannot_write(self) -> bool {
+        matches!(self, Self::Gone | Self::Off)
+    }
+}
+
+/// A machine's state, and what that judgement rests on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Machine {
+    pub id: InstanceId,
+    pub state: State,
+    pub basis: String,
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} is {:?} ({})", self.id, self.state, self.basis)
+    }
+}
+
+/// What earlier reads showed of a machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sighting {
+    state: State,
+    launched: Option<Timestamp>,
+    /// Since when every read has shown this state.
+    since: Instant,
+    /// The earliest time at which it is known to have existed.
+    existed: Timestamp,
+    pub last: Instant,
+}
+
+impl Sighting {
+    pub fn after(previous: Option<Self>, instance: &Instance, now: Now) -> Self {
+        let unbroken = previous.filter(|it| {
+            (it.state, it.launched) == (instance.state, instance.launched)
+                && now.instant.duration_since(it.last) <= SIGHTING_GAP
+        });
+        let known = previous.map(|it| it.existed).into_iter();
+        Self {
+            state: instance.state,
+            launched: instance.launched,
+            since: unbroken.map_or(now.instant, |it| it.since),
+            existed: known
+                .chain(instance.launched)
+                .fold(now.wall, Timestamp::min),
+            last: now.instant,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct MachineEvidence {
+    pub id: InstanceId,
+    pub lookup: Lookup<Instance>,
+    /// Includes this read, if it found the machine.
+    pub sighting: Option<Sighting>,
+    /// The earliest time at which an attachment or a Node shows that it existed.
+    pub existed: Option<Timestamp>,
+}
+
+impl MachineEvidence {
+    /// `in_scope`: whether the same credentials can see some disk or machine of this cluster.
+    pub fn judge(&self, in_scope: bool, now: Now) -> Machine {
+        let (state, basis) = match &self.lookup {
+            Lookup::Found(instance) => (instance.state, instance.status.clone()),
+            Lookup::Failed(fault) => (State::Unknown, fault.to_string()),
+            Lookup::NotFound if !in_scope => (
+                State::Unknown,
+                "not found, but the account or region may be wrong".to_owned(),
+            ),
+            Lookup::NotFound if self.may_be_new(now) => (
+                State::Unknown,
+                "not found, but it may be too new to be visible".to_owned(),
+            ),
+            Lookup::NotFound => (State::Gone, "not found".to_owned()),
+        };
+        Machine {
+            id: self.id.clone(),
+            state,
+            basis,
+        }
+    }
+
+    /// Since when it has been in its present state, as far as we watched.
+    pub fn unchanged_since(&self, now: Now) -> Instant {
+        self.sighting.map_or(now.instant, |it| it.since)
+    }
+
+    /// Having seen it once is not enough: a new machine shows in one read and not in the next.
+    fn may_be_new(&self, now: Now) -> bool {
+        let seen_gone = self.sighting.is_some_and(|it| it.state == State::Gone);
+        let mut existed = self
+            .sighting
+            .map(|it| it.existed)
+            .into_iter()
+            .chain(self.existed);
+        !seen_gone && !existed.any(|time| now.age_of(time) > NEW_MACHINE)
+    }
+}

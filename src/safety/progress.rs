@@ -1,0 +1,50 @@
+//! What one operation has seen and sent so far. Losing it only makes us wait longer.
+
+use std::time::Instant;
+
+use super::{Attachment, FaultKind, Step};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// When a plain detach, the driver's or ours, began.
+    pub plain_since: Option<Instant>,
+    pub forced_at: Option<Instant>,
+    /// The end of the first read in an unbroken run that showed no attachment.
+    pub absent_since: Option<Instant>,
+    /// Whether any read has shown the attachment.
+    pub seen_attached: bool,
+    /// Whether we have sent a detach of our own.
+    pub sent: bool,
+}
+
+impl Progress {
+    /// `asked`: since when the driver has been asked to detach, if it has.
+    pub fn saw_attached(&mut self, attachment: &Attachment, asked: Option<Instant>, now: Instant) {
+        if attachment.state.is_detaching() && self.plain_since.is_none() {
+            // The driver's detach dates from its call, unless we saw that it had not begun.
+            self.plain_since = Some(asked.filter(|_| !self.seen_attached).unwrap_or(now));
+        }
+        self.seen_attached = true;
+        self.absent_since = None;
+    }
+
+    pub fn saw_absent(&mut self, now: Instant) {
+        self.absent_since.get_or_insert(now);
+    }
+
+    pub fn saw_doubt(&mut self) {
+        self.absent_since = None;
+    }
+
+    pub fn record(&mut self, step: Step, fault: Option<FaultKind>, now: Instant) {
+        self.sent = true;
+        // A rejection counts as a try: clouds reject a plain detach from a stuck attachment.
+        if !matches!(fault, None | Some(FaultKind::Rejected)) {
+            return;
+        }
+        match step {
+            Step::Plain => self.plain_since = Some(now),
+            Step::Force => self.forced_at = Some(now),
+        }
+    }
+}

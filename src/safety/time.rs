@@ -1,0 +1,65 @@
+//! Time as a value that is passed in.
+
+use std::fmt;
+use std::ops::Add;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+/// One moment on both clocks. Waits are measured on the monotonic one; the wall clock is for
+/// times that others wrote or will read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Now {
+    pub instant: Instant,
+    pub wall: Timestamp,
+}
+
+impl Now {
+    /// How long ago `then` was; zero if it lies ahead.
+    pub fn age_of(self, then: Timestamp) -> Duration {
+        Duration::try_from(self.wall.duration_since(then)).unwrap_or_default()
+    }
+
+    /// When the wall clock will show `then`; now if it already has.
+    pub fn instant_of(self, then: Timestamp) -> Instant {
+        self.instant + Duration::try_from(then.duration_since(self.wall)).unwrap_or_default()
+    }
+
+    /// Whether either clock has reached `deadline`. The monotonic clock stands still while a
+    /// virtual machine is paused, and the wall clock can be set back.
+    pub fn reached(self, deadline: Self) -> bool {
+        self.instant >= deadline.instant || self.wall >= deadline.wall
+    }
+}
+
+impl Add<Duration> for Now {
+    type Output = Self;
+
+    fn add(self, later: Duration) -> Self {
+        Self {
+            instant: self.instant + later,
+            wall: self.wall.checked_add(later).unwrap_or(Timestamp::MAX),
+        }
+    }
+}
+
+/// A duration shown as Go writes it, and as our flags read it: `1h30m`, `90ms`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span(pub Duration);
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let seconds = self.0.as_secs();
+        if seconds == 0 {
+            return write!(f, "{}ms", self.0.as_millis());
+        }
+        [
+            (seconds / 3600, 'h'),
+            (seconds / 60 % 60, 'm'),
+            (seconds % 60, 's'),
+        ]
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .try_for_each(|(count, unit)| write!(f, "{count}{unit}"))
+    }
+}
