@@ -1,0 +1,16 @@
+//! Byte-level gRPC forwarding over Unix sockets. Knows nothing of volumes.
+
+mod address;
+mod body;
+mod grpc;
+mod listener;
+mod server;
+mod unary;
+mod upstream;
+
+pub use address::Address;
+pub use body::Body;
+pub use listener::Listener;
+pub use server::serve;
+pub use unary::{Received, Reply, UnaryCall};
+pub use upstream::{Failure, Upstream};

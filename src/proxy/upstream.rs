@@ -1,0 +1,114 @@
+//! Our connection to the driver, made on demand and made again after the driver restarts.
+
+use std::error::Error;
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::net::UnixStream;
+use tokio::sync::Mutex;
+use tonic::Code;
+
+use super::body::Source;
+use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST};
+use super::{Address, Body, Reply};
+
+/// A call that ended with no status from the driver.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("the driver is not reachable: {0}")]
+    Unreachable(io::Error),
+    #[error("the connection to the driver was lost")]
+    Lost,
+    #[error("the driver reset the call: {0}")]
+    Reset(h2::Reason),
+}
+
+impl From<hyper::Error> for Failure {
+    fn from(error: hyper::Error) -> Self {
+        let cause = error.source().and_then(|it| it.downcast_ref::<h2::Error>());
+        let reset = cause.filter(|it| it.is_reset() && it.is_remote());
+        reset
+            .and_then(h2::Error::reason)
+            .map_or(Self::Lost, Self::Reset)
+    }
+}
+
+impl Failure {
+    /// What the caller gets: the driver's own reset, or else UNAVAILABLE, which callers retry.
+    pub fn into_response(self) -> Result<Response<Body>, h2::Error> {
+        match self {
+            Self::Reset(reason) => Err(reason.into()),
+            _ => Ok(Reply::error(Code::Unavailable, &self.to_string()).into_response()),
+        }
+    }
+}
+
+pub struct Upstream {
+    address: Address,
+    connection: Mutex<Option<SendRequest<Body>>>,
+    /// So that an outage is one log line and not one for each call.
+    reported_down: AtomicBool,
+}
+
+impl Upstream {
+    pub fn new(address: Address) -> Self {
+        Self {
+            address,
+            connection: Mutex::default(),
+            reported_down: AtomicBool::new(false),
+        }
+    }
+
+    /// Streams a call through. Dropping the future or the response cancels it at the driver.
+    pub async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Failure> {
+        let response = self.send(request).await?;
+        Ok(response.map(|body| Body::streaming(body, Source::Driver)))
+    }
+
+    pub(super) async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
+        let mut error = match self.connected().await?.try_send_request(request).await {
+            Ok(response) => return Ok(response),
+            Err(error) => error,
+        };
+        // We get the request back only if none of it left, so sending it again repeats nothing.
+        match error.take_message() {
+            Some(request) => Ok(self.connected().await?.send_request(request).await?),
+            None => Err(error.into_error().into()),
+        }
+    }
+
+    async fn connected(&self) -> Result<SendRequest<Body>, Failure> {
+        let mut connection = self.connection.lock().await;
+        if let Some(sender) = connection.as_ref().filter(|it| !it.is_closed()) {
+            return Ok(sender.clone());
+        }
+        let connected = self.connect().await;
+        let was_down = self
+            .reported_down
+            .swap(connected.is_err(), Ordering::Relaxed);
+        match &connected {
+            Ok(_) => tracing::info!(driver = %self.address, "connected to the driver"),
+            Err(error) if !was_down => tracing::warn!(driver = %self.address, "{error}"),
+            Err(_) => {}
+        }
+        Ok(connection.insert(connected?).clone())
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>, Failure> {
+        let stream = UnixStream::connect(self.address.path())
+            .await
+            .map_err(Failure::Unreachable)?;
+        // No keep-alive pings: Go servers hang up on clients that send them often.
+        let (sender, connection) = Builder::new(TokioExecutor::new())
+            .max_header_list_size(MAX_HEADER_LIST)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        tokio::spawn(connection);
+        Ok(sender)
+    }
+}
