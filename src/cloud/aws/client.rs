@@ -1,0 +1,70 @@
+//! Builds the EC2 client from the environment, as the SDK and the EBS driver each read it.
+
+use std::env;
+use std::time::Duration;
+
+use aws_config::retry::RetryConfig;
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{BehaviorVersion, Region};
+use aws_sdk_ec2::Client;
+use aws_sdk_ec2::config::SharedHttpClient;
+use aws_smithy_http_client::proxy::ProxyConfig;
+use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+use aws_smithy_http_client::{Builder, Connector};
+
+use crate::safety::{CloudFault, FaultKind};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);
+
+pub async fn load(region: Option<String>, action: &'static str) -> Result<Client, CloudFault> {
+    let mut loader = aws_config::defaults(BehaviorVersion::latest()).http_client(http_client());
+    if let Some(region) = region {
+        loader = loader.region(Region::new(region));
+    }
+    let shared = loader.load().await;
+    if shared.region().is_none() {
+        return Err(CloudFault {
+            action,
+            kind: FaultKind::Unconfigured,
+            detail: "no AWS region is configured; set AWS_REGION".to_owned(),
+        });
+    }
+    let timeouts = TimeoutConfig::builder()
+        .connect_timeout(CONNECT_TIMEOUT)
+        .operation_timeout(REQUEST_TIMEOUT);
+    // A retried detach would outlive its evidence. Reads are retried by the gateway.
+    let mut config = aws_sdk_ec2::config::Builder::from(&shared)
+        .retry_config(RetryConfig::disabled())
+        .timeout_config(timeouts.build());
+    if let Some(endpoint) = driver_endpoint() {
+        config = config.endpoint_url(endpoint);
+    }
+    Ok(Client::from_conf(config.build()))
+}
+
+/// The EBS driver's own variable, unless the SDK's one for EC2 is set. It may lack a scheme.
+fn driver_endpoint() -> Option<String> {
+    let variable = |name| env::var(name).ok().filter(|it| !it.is_empty());
+    if variable("AWS_ENDPOINT_URL_EC2").is_some() {
+        return None;
+    }
+    let endpoint = variable("AWS_EC2_ENDPOINT")?;
+    Some(if endpoint.contains("://") {
+        endpoint
+    } else {
+        format!("https://{endpoint}")
+    })
+}
+
+/// The SDK's default client, but on ring, so that the binary holds one TLS stack.
+fn http_client() -> SharedHttpClient {
+    Builder::new().build_with_connector_fn(|settings, components| {
+        let mut connector = Connector::builder()
+            .tls_provider(Provider::Rustls(CryptoMode::Ring))
+            .proxy_config(ProxyConfig::from_env());
+        connector.set_connector_settings(settings.cloned());
+        connector.set_sleep_impl(components.and_then(|it| it.sleep_impl()));
+        connector.build()
+    })
+}

@@ -1,0 +1,117 @@
+//! Sorts the SDK's errors by what they mean for us.
+//!
+//! Only error codes are kept. AWS's messages can quote the signed request, session token and all.
+
+use std::error::Error;
+use std::{fmt, io, iter};
+
+use aws_credential_types::provider::error::CredentialsError;
+use aws_sdk_ec2::config::interceptors::BeforeTransmitInterceptorContextRef;
+use aws_sdk_ec2::config::{ConfigBag, Intercept, RuntimeComponents};
+use aws_sdk_ec2::error::{BoxError, ProvideErrorMetadata, SdkError};
+
+use crate::host::Host;
+use crate::safety::{CloudFault, FaultKind, Now, printable};
+
+const NO_CREDENTIALS: &str = "no AWS credentials could be loaded \
+    (from the environment, a profile, a web identity token, the container or the instance)";
+
+pub fn of<E: ProvideErrorMetadata + Error + 'static>(
+    action: &'static str,
+    error: &SdkError<E>,
+) -> CloudFault {
+    let causes = || iter::successors(Some(error as &dyn Error), |&it| it.source());
+    let (kind, detail) = match error {
+        SdkError::ServiceError(answer) => {
+            let status = answer.raw().status();
+            let code = answer.err().code();
+            let kind = match code {
+                Some("RequestLimitExceeded" | "Throttling" | "ThrottlingException") => {
+                    FaultKind::Throttled
+                }
+                Some("UnauthorizedOperation" | "AuthFailure" | "Blocked" | "OptInRequired") => {
+                    FaultKind::Denied
+                }
+                _ if matches!(status.as_u16(), 401 | 403) => FaultKind::Denied,
+                _ if status.as_u16() == 429 => FaultKind::Throttled,
+                Some(_) if status.is_client_error() => FaultKind::Rejected,
+                _ => FaultKind::Unanswered,
+            };
+            (
+                kind,
+                code.map_or_else(|| format!("HTTP {status}"), printable),
+            )
+        }
+        _ if causes().any(|it| it.is::<PermitExpired>()) => {
+            (FaultKind::Expired, PermitExpired.to_string())
+        }
+        _ if causes().any(|it| it.is::<CredentialsError>()) => {
+            (FaultKind::Unconfigured, NO_CREDENTIALS.to_owned())
+        }
+        SdkError::TimeoutError(_) => (FaultKind::Unanswered, "no answer in time".to_owned()),
+        SdkError::ResponseError(_) => return malformed(action),
+        _ => {
+            let network = causes()
+                .filter_map(|it| it.downcast_ref::<io::Error>())
+                .last();
+            let detail = network.map_or_else(
+                || "the endpoint gave no answer, or is not a usable URL".to_owned(),
+                |it| printable(&it.to_string()),
+            );
+            (FaultKind::Unanswered, detail)
+        }
+    };
+    CloudFault {
+        action,
+        kind,
+        detail,
+    }
+}
+
+pub fn malformed(action: &'static str) -> CloudFault {
+    CloudFault {
+        action,
+        kind: FaultKind::Unanswered,
+        detail: "the answer is incomplete or malformed".to_owned(),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("its evidence had grown too old")]
+struct PermitExpired;
+
+/// Checks a permit at the last moment, since fetching credentials can take seconds.
+pub struct Checkpoint {
+    host: Host,
+    expires: Now,
+}
+
+impl Checkpoint {
+    pub fn new(host: Host, expires: Now) -> Self {
+        Self { host, expires }
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Intercept for Checkpoint {
+    fn name(&self) -> &'static str {
+        "Checkpoint"
+    }
+
+    fn read_before_transmit(
+        &self,
+        _: &BeforeTransmitInterceptorContextRef<'_>,
+        _: &RuntimeComponents,
+        _: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        if self.host.now().reached(self.expires) {
+            return Err(PermitExpired.into());
+        }
+        Ok(())
+    }
+}

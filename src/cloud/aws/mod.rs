@@ -1,0 +1,150 @@
+//! Amazon EC2 and EBS.
+
+mod client;
+mod fault;
+mod ids;
+mod translate;
+
+use async_trait::async_trait;
+use aws_sdk_ec2::Client;
+use aws_sdk_ec2::types::Filter;
+use tokio::sync::OnceCell;
+
+use super::{Cloud, Limits, Rate};
+use crate::host::Host;
+use crate::safety::{CloudFault, Detach, Instance, InstanceId, Permit, Step, Volume, VolumeId};
+use fault::Checkpoint;
+
+/// The largest page that both Describe calls accept.
+const PAGE: i32 = 500;
+
+pub struct Aws {
+    host: Host,
+    region: Option<String>,
+    client: OnceCell<Client>,
+}
+
+impl Aws {
+    pub fn new(host: Host, handle: Option<&str>) -> Self {
+        Self {
+            host,
+            region: handle.and_then(ids::region),
+            client: OnceCell::new(),
+        }
+    }
+
+    async fn client(&self, action: &'static str) -> Result<&Client, CloudFault> {
+        self.client
+            .get_or_try_init(|| client::load(self.region.clone(), action))
+            .await
+    }
+}
+
+/// A list of IDs fails whole if one is unknown; a filter just leaves that one out.
+fn filter<'a>(name: &str, ids: impl Iterator<Item = &'a str>) -> Filter {
+    let values = ids.map(str::to_owned).collect();
+    Filter::builder()
+        .name(name)
+        .set_values(Some(values))
+        .build()
+}
+
+#[async_trait]
+impl Cloud for Aws {
+    /// EC2 allows an account 100 reads at once and 20 a second, and 50 changes and 5 a second.
+    fn limits(&self) -> Limits {
+        Limits {
+            batch: 200,
+            reads: Rate {
+                burst: 30,
+                per_second: 8,
+            },
+            changes: Rate {
+                burst: 20,
+                per_second: 2,
+            },
+        }
+    }
+
+    fn volume_id(&self, handle: &str) -> Option<VolumeId> {
+        ids::volume(handle)
+    }
+
+    fn instance_id(&self, node_id: &str) -> Option<InstanceId> {
+        ids::instance(node_id)
+    }
+
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Vec<Volume>, CloudFault> {
+        const ACTION: &str = "ec2:DescribeVolumes";
+        let request = (self.client(ACTION).await?.describe_volumes())
+            .filters(filter("volume-id", ids.iter().map(VolumeId::as_str)))
+            .include_managed_resources(true)
+            .max_results(PAGE);
+        let (mut volumes, mut token) = (Vec::new(), None);
+        loop {
+            let page = request.clone().set_next_token(token.clone()).send().await;
+            let page = page.map_err(|error| fault::of(ACTION, &error))?;
+            let found = page.volumes.and_then(|it| {
+                it.into_iter()
+                    .map(translate::volume)
+                    .collect::<Option<Vec<_>>>()
+            });
+            volumes.extend(found.ok_or_else(|| fault::malformed(ACTION))?);
+            if !advance(&mut token, page.next_token, ACTION)? {
+                return Ok(volumes);
+            }
+        }
+    }
+
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>, CloudFault> {
+        const ACTION: &str = "ec2:DescribeInstances";
+        // An account can hide the machines that AWS manages for it; hidden must not read as gone.
+        let request = (self.client(ACTION).await?.describe_instances())
+            .filters(filter("instance-id", ids.iter().map(InstanceId::as_str)))
+            .include_managed_resources(true)
+            .max_results(PAGE);
+        let (mut instances, mut token) = (Vec::new(), None);
+        loop {
+            let page = request.clone().set_next_token(token.clone()).send().await;
+            let page = page.map_err(|error| fault::of(ACTION, &error))?;
+            let found = page.reservations.and_then(translate::reservations);
+            instances.extend(found.ok_or_else(|| fault::malformed(ACTION))?);
+            if !advance(&mut token, page.next_token, ACTION)? {
+                return Ok(instances);
+            }
+        }
+    }
+
+    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+        const ACTION: &str = "ec2:DetachVolume";
+        let Detach {
+            volume,
+            instance,
+            step,
+        } = permit.action();
+        let sent = (self.client(ACTION).await?.detach_volume())
+            .volume_id(volume.as_str())
+            .instance_id(instance.as_str())
+            .set_force((*step == Step::Force).then_some(true))
+            .customize()
+            .interceptor(Checkpoint::new(self.host.clone(), permit.expires()))
+            .send()
+            .await;
+        sent.map(drop).map_err(|error| fault::of(ACTION, &error))
+    }
+}
+
+/// Whether there is another page. The SDK's paginator ends quietly on a repeated token, which
+/// would pass off half an answer as the whole.
+fn advance(
+    token: &mut Option<String>,
+    next: Option<String>,
+    action: &'static str,
+) -> Result<bool, CloudFault> {
+    let next = next.filter(|it| !it.is_empty());
+    if next.is_some() && next == *token {
+        return Err(fault::malformed(action));
+    }
+    *token = next;
+    Ok(token.is_some())
+}

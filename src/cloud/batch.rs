@@ -1,0 +1,151 @@
+//! Gathers reads that are wanted at about the same time into one request.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::oneshot;
+
+use super::budget::Budget;
+use crate::host::{Host, lock};
+use crate::safety::{CloudFault, FaultKind, Lookup};
+
+/// How long a read waits for company.
+const GATHER: Duration = Duration::from_millis(10);
+
+/// The most that a reader waits, queueing and retries included.
+const PATIENCE: Duration = Duration::from_secs(8);
+
+const ATTEMPTS: u32 = 3;
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+pub type Fetched<K, V> = BoxFuture<'static, Result<BTreeMap<K, V>, CloudFault>>;
+type Waiting<K, V> = BTreeMap<K, Vec<oneshot::Sender<Lookup<V>>>>;
+
+pub struct Batcher<K, V> {
+    host: Host,
+    budget: Arc<Budget>,
+    size: usize,
+    fetch: Box<dyn Fn(Vec<K>) -> Fetched<K, V> + Send + Sync>,
+    /// `Some` while a task is on its way to send them.
+    waiting: Mutex<Option<Waiting<K, V>>>,
+}
+
+impl<K, V> Batcher<K, V>
+where
+    K: Clone + Ord + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    pub fn new(
+        host: Host,
+        budget: Arc<Budget>,
+        size: usize,
+        fetch: impl Fn(Vec<K>) -> Fetched<K, V> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            host,
+            budget,
+            size,
+            fetch: Box::new(fetch),
+            waiting: Mutex::new(None),
+        })
+    }
+
+    /// The answer always comes from a request sent after this call began: nothing is cached.
+    pub async fn get(self: &Arc<Self>, key: &K) -> Lookup<V> {
+        let (sender, answer) = oneshot::channel();
+        lock(&self.waiting)
+            .get_or_insert_with(|| {
+                self.host.spawn(Arc::clone(self).dispatch());
+                Waiting::new()
+            })
+            .entry(key.clone())
+            .or_default()
+            .push(sender);
+        match tokio::time::timeout(PATIENCE, answer).await {
+            Ok(Ok(lookup)) => lookup,
+            Ok(Err(_)) | Err(_) => Lookup::Failed(CloudFault {
+                action: "the read",
+                kind: FaultKind::Unanswered,
+                detail: "no answer in time".to_owned(),
+            }),
+        }
+    }
+
+    async fn dispatch(self: Arc<Self>) {
+        tokio::time::sleep(GATHER).await;
+        loop {
+            // Waiting first lets the batch grow while the budget is short.
+            self.budget.spend().await;
+            let mut waiting = lock(&self.waiting);
+            let mut batch = waiting.take().unwrap_or_default();
+            batch.retain(|_, readers| readers.iter().any(|it| !it.is_closed()));
+            *waiting = split(&mut batch, self.size);
+            self.host.spawn(Arc::clone(&self).answer(batch, 1));
+            if waiting.is_none() {
+                return;
+            }
+        }
+    }
+
+    fn answer(self: Arc<Self>, mut batch: Waiting<K, V>, attempt: u32) -> BoxFuture<'static, ()> {
+        async move {
+            if batch.is_empty() {
+                return;
+            }
+            let result = (self.fetch)(batch.keys().cloned().collect()).await;
+            self.budget.observe(&result);
+            match result.as_ref().map_err(|fault| fault.kind) {
+                // In a zone outage one ID can fail its whole batch, so look for the ones that work.
+                Err(FaultKind::Unanswered) if batch.len() > 1 => {
+                    let half = batch.len() / 2;
+                    let other = split(&mut batch, half).unwrap_or_default();
+                    self.retry(batch, attempt, Duration::ZERO);
+                    self.retry(other, attempt, Duration::ZERO);
+                }
+                Err(FaultKind::Unanswered | FaultKind::Throttled) if attempt < ATTEMPTS => {
+                    self.retry(batch, attempt + 1, RETRY_PAUSE * attempt);
+                }
+                _ => deliver(batch, &result),
+            }
+        }
+        .boxed()
+    }
+
+    fn retry(self: &Arc<Self>, mut batch: Waiting<K, V>, attempt: u32, pause: Duration) {
+        let this = Arc::clone(self);
+        self.host.spawn(async move {
+            tokio::time::sleep(pause).await;
+            let abandoned =
+                futures::future::join_all(batch.values_mut().flatten().map(|it| it.closed()));
+            tokio::select! {
+                biased;
+                _ = abandoned => return,
+                () = this.budget.spend() => {}
+            }
+            this.answer(batch, attempt).await;
+        });
+    }
+}
+
+/// Leaves `keep` entries in `map` and returns the rest, if there are any.
+fn split<K: Clone + Ord, V>(map: &mut BTreeMap<K, V>, keep: usize) -> Option<BTreeMap<K, V>> {
+    let first_of_rest = map.keys().nth(keep)?.clone();
+    Some(map.split_off(&first_of_rest))
+}
+
+fn deliver<K: Ord, V: Clone>(batch: Waiting<K, V>, result: &Result<BTreeMap<K, V>, CloudFault>) {
+    for (key, readers) in batch {
+        for reader in readers {
+            let _ = reader.send(match result {
+                Ok(found) => found
+                    .get(&key)
+                    .cloned()
+                    .map_or(Lookup::NotFound, Lookup::Found),
+                Err(fault) => Lookup::Failed(fault.clone()),
+            });
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! A client-side rate limit that also backs off while the cloud throttles us.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::host::{self, lock};
+use crate::safety::{CloudFault, FaultKind};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(200);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Rate {
+    pub burst: u32,
+    pub per_second: u32,
+}
+
+pub struct Budget {
+    rate: Rate,
+    /// Fair, so that callers are served in order and a cancelled one spends nothing.
+    line: tokio::sync::Mutex<()>,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// When the bucket will be full again.
+    full_at: Instant,
+    paused_until: Instant,
+    backoff: Duration,
+}
+
+impl Budget {
+    pub fn new(rate: Rate) -> Self {
+        let now = host::instant();
+        Self {
+            rate,
+            line: tokio::sync::Mutex::new(()),
+            state: Mutex::new(State {
+                full_at: now,
+                paused_until: now,
+                backoff: FIRST_BACKOFF,
+            }),
+        }
+    }
+
+    /// Waits until one more request may be sent.
+    pub async fn spend(&self) {
+        let _turn = self.line.lock().await;
+        while let Err(wait) = self.try_spend(host::instant()) {
+            tokio::time::sleep(wait).await;
+        }
+    }
+
+    fn try_spend(&self, now: Instant) -> Result<(), Duration> {
+        let cost = Duration::from_secs(1) / self.rate.per_second;
+        let mut state = lock(&self.state);
+        let full_at = state.full_at.max(now) + cost;
+        let overdrawn = (full_at - now).saturating_sub(cost * self.rate.burst);
+        let wait = overdrawn.max(state.paused_until.saturating_duration_since(now));
+        if !wait.is_zero() {
+            return Err(wait);
+        }
+        state.full_at = full_at;
+        Ok(())
+    }
+
+    /// Learns from how a request ended.
+    pub fn observe<T>(&self, result: &Result<T, CloudFault>) {
+        let mut state = lock(&self.state);
+        match result {
+            Ok(_) => state.backoff = FIRST_BACKOFF,
+            Err(fault) if fault.kind == FaultKind::Throttled => {
+                // Jitter keeps replicas from retrying in step.
+                let pause = state.backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
+                state.paused_until = host::instant() + pause;
+                state.backoff = (state.backoff * 2).min(LONGEST_BACKOFF);
+            }
+            Err(_) => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RATE: Rate = Rate {
+        burst: 3,
+        per_second: 2,
+    };
+
+    async fn time_to_spend(budget: &Budget, count: u32) -> Duration {
+        let start = host::instant();
+        for _ in 0..count {
+            budget.spend().await;
+        }
+        host::instant() - start
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn allows_a_burst_and_then_the_steady_rate() {
+        let budget = Budget::new(RATE);
+        assert_eq!(time_to_spend(&budget, 3).await, Duration::ZERO);
+        assert_eq!(time_to_spend(&budget, 10).await, Duration::from_secs(5));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn backs_off_further_with_each_throttled_request() {
+        let budget = Budget::new(RATE);
+        let throttled = Err::<(), _>(CloudFault {
+            action: "test",
+            kind: FaultKind::Throttled,
+            detail: String::new(),
+        });
+        (0..10).for_each(|_| budget.observe(&throttled));
+        assert!(time_to_spend(&budget, 1).await >= LONGEST_BACKOFF / 2);
+        budget.observe(&Ok(()));
+        budget.observe(&throttled);
+        assert!(time_to_spend(&budget, 1).await <= FIRST_BACKOFF);
+    }
+}

@@ -1,0 +1,80 @@
+//! The one way to a cloud: batched, within our budget, and counted.
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+
+use super::Cloud;
+use super::batch::Batcher;
+use super::budget::Budget;
+use crate::host::Host;
+use crate::safety::{CloudFault, Detach, Instance, InstanceId, Lookup, Permit, Volume, VolumeId};
+use crate::telemetry::Metrics;
+
+pub struct Gateway {
+    cloud: Arc<dyn Cloud>,
+    volumes: Arc<Batcher<VolumeId, Volume>>,
+    instances: Arc<Batcher<InstanceId, Instance>>,
+    changes: Budget,
+    metrics: Arc<Metrics>,
+}
+
+impl Gateway {
+    pub fn new(cloud: Arc<dyn Cloud>, host: &Host, metrics: Arc<Metrics>) -> Self {
+        let limits = cloud.limits();
+        let reads = Arc::new(Budget::new(limits.reads));
+        let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
+        let volumes = Batcher::new(host.clone(), Arc::clone(&reads), limits.batch, move |ids| {
+            let (cloud, metrics) = shared.clone();
+            async move {
+                let found = metrics.cloud_request("read_volumes", cloud.volumes(&ids).await)?;
+                Ok(found.into_iter().map(|it| (it.id.clone(), it)).collect())
+            }
+            .boxed()
+        });
+        let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
+        let instances = Batcher::new(host.clone(), reads, limits.batch, move |ids| {
+            let (cloud, metrics) = shared.clone();
+            async move {
+                let found = metrics.cloud_request("read_instances", cloud.instances(&ids).await)?;
+                Ok(found.into_iter().map(|it| (it.id.clone(), it)).collect())
+            }
+            .boxed()
+        });
+        Self {
+            cloud,
+            volumes,
+            instances,
+            changes: Budget::new(limits.changes),
+            metrics,
+        }
+    }
+
+    pub fn volume_id(&self, handle: &str) -> Option<VolumeId> {
+        self.cloud.volume_id(handle)
+    }
+
+    pub fn instance_id(&self, node_id: &str) -> Option<InstanceId> {
+        self.cloud.instance_id(node_id)
+    }
+
+    pub async fn volume(&self, id: &VolumeId) -> Lookup<Volume> {
+        self.volumes.get(id).await
+    }
+
+    pub async fn instance(&self, id: &InstanceId) -> Lookup<Instance> {
+        self.instances.get(id).await
+    }
+
+    /// Waits for room to make one change. Call it before reading the evidence for that change,
+    /// so that no permit ages in a queue.
+    pub async fn reserve_change(&self) {
+        self.changes.spend().await;
+    }
+
+    pub async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+        let result = self.cloud.detach(permit).await;
+        self.changes.observe(&result);
+        self.metrics.cloud_request("detach", result)
+    }
+}
