@@ -1,0 +1,18 @@
+//! Frees stuck Kubernetes volumes. The product is the `csi-unstick` binary; this library is only
+//! its entry point.
+
+#![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
+
+mod cli;
+mod cloud;
+mod csi;
+mod host;
+mod proxy;
+mod recover;
+mod safety;
+mod telemetry;
+
+/// Runs the command named by the process's arguments and returns its exit code.
+pub fn run() -> std::process::ExitCode {
+    cli::run()
+}

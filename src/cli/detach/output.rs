@@ -1,0 +1,183 @@
+//! What `detach` prints, for a person or a script.
+
+use std::fmt::Display;
+use std::io::{Write, stderr, stdout};
+use std::time::Instant;
+
+use serde::Serialize;
+
+use crate::cli::Failure;
+use crate::safety::{AttachState, InstanceId, Machine, Reason, Volume, VolumeId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub enum Outcome {
+    Detached(Reason),
+    NothingToDo(Reason),
+    DryRun(Reason),
+    Refused(Reason),
+    Failed(Reason),
+    TimedOut(Reason),
+    NotFound,
+    Declined,
+}
+
+impl Outcome {
+    /// A cloud that does not answer or obey is a failure; anything else that stops us is a refusal.
+    pub fn stopped_by(reason: Reason) -> Self {
+        match reason {
+            Reason::CloudUnreadable(_) | Reason::DetachFailed(_) => Self::Failed(reason),
+            _ => Self::Refused(reason),
+        }
+    }
+}
+
+/// The JSON output. Fields may be added, but never renamed or removed.
+#[derive(Serialize)]
+struct Report {
+    volume: VolumeId,
+    /// As they were before we acted.
+    attachments: Vec<Held>,
+    instance: Option<Machine>,
+    actions: Vec<&'static str>,
+    result: &'static str,
+    reason: &'static str,
+    message: String,
+}
+
+#[derive(Serialize)]
+struct Held {
+    instance: Option<InstanceId>,
+    state: AttachState,
+}
+
+pub struct Output {
+    format: Format,
+    report: Report,
+    acting_since: Option<Instant>,
+}
+
+impl Output {
+    pub fn new(format: Format, volume: VolumeId) -> Self {
+        let report = Report {
+            volume,
+            attachments: Vec::new(),
+            instance: None,
+            actions: Vec::new(),
+            result: "",
+            reason: "",
+            message: String::new(),
+        };
+        Self {
+            format,
+            report,
+            acting_since: None,
+        }
+    }
+
+    pub fn evidence(&mut self, volume: Option<&Volume>, machine: Option<&Machine>) {
+        if let Some(volume) = volume {
+            self.line("Volume", volume);
+            let held = volume.attachments.iter().map(|it| Held {
+                instance: it.instance.clone(),
+                state: it.state,
+            });
+            self.report.attachments = held.collect();
+        }
+        if let Some(machine) = machine {
+            self.line("Machine", machine);
+        }
+        self.report.instance = machine.cloned();
+    }
+
+    pub fn plan(&self, plan: &str, holder_is_live: bool) {
+        self.line("Plan", plan);
+        if holder_is_live {
+            let _ = writeln!(
+                stderr(),
+                "warning: this machine may be writing to the volume. Detaching it is like cutting its \
+                 power: what it has not flushed is lost, and the file system will need a check. \
+                 Stopping the machine first is safer."
+            );
+        }
+    }
+
+    pub fn ask(&self, question: &str) {
+        let _ = write!(stderr(), "{question}");
+    }
+
+    pub fn progress(&mut self, reason: &Reason) {
+        if let Reason::Permitted { step, .. } = reason {
+            self.report.actions.push(step.code());
+        }
+        let elapsed = self.acting_since.get_or_insert_with(Instant::now).elapsed();
+        self.line(&format!("{:5.1}s", elapsed.as_secs_f64()), reason);
+    }
+
+    pub fn conclude(mut self, outcome: Outcome) -> Result<(), Failure> {
+        let volume = &self.report.volume;
+        let (result, reason, message) = match &outcome {
+            Outcome::Detached(reason) => ("detached", reason.code(), format!("detached: {reason}")),
+            Outcome::NothingToDo(reason) => (
+                "nothing_to_do",
+                reason.code(),
+                format!("nothing to do: {reason}"),
+            ),
+            Outcome::DryRun(reason) => (
+                "dry_run",
+                reason.code(),
+                "dry run: nothing was changed".to_owned(),
+            ),
+            Outcome::Refused(reason @ Reason::HolderMayWrite(_)) => (
+                "refused",
+                reason.code(),
+                format!("{reason}; stop it first, or see --force"),
+            ),
+            Outcome::Refused(reason) => ("refused", reason.code(), reason.to_string()),
+            Outcome::Failed(reason) => ("failed", reason.code(), reason.to_string()),
+            Outcome::TimedOut(reason) => (
+                "timed_out",
+                reason.code(),
+                format!("timed out, though the detach may still finish: {reason}"),
+            ),
+            Outcome::NotFound => (
+                "failed",
+                "volume_not_found",
+                format!("{volume} was not found: check the ID, the account and the region"),
+            ),
+            Outcome::Declined => (
+                "failed",
+                "declined",
+                "not confirmed, so nothing was changed".to_owned(),
+            ),
+        };
+        (self.report.result, self.report.reason) = (result, reason);
+        self.report.message.clone_from(&message);
+        if self.format == Format::Json {
+            let json = serde_json::to_string_pretty(&self.report)
+                .map_err(|it| Failure::Failed(it.to_string()))?;
+            let _ = writeln!(stdout(), "{json}");
+        }
+        match outcome {
+            Outcome::Detached(_) | Outcome::NothingToDo(_) | Outcome::DryRun(_) => {
+                self.line("Result", message);
+                Ok(())
+            }
+            Outcome::Refused(_) => Err(Failure::Refused(message)),
+            _ => Err(Failure::Failed(message)),
+        }
+    }
+
+    /// A closed pipe must not stop a detach half-way, so errors are ignored.
+    fn line(&self, label: &str, text: impl Display) {
+        let line = format!("{label:<9}{text}\n");
+        let _ = match self.format {
+            Format::Text => stdout().write_all(line.as_bytes()),
+            Format::Json => stderr().write_all(line.as_bytes()),
+        };
+    }
+}

@@ -1,0 +1,95 @@
+//! Flags and value types that several commands share.
+
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use jiff::SignedDuration;
+
+use crate::cloud::Provider;
+use crate::safety::Policy;
+use crate::safety::limits::PLAIN_GRACE;
+
+#[derive(clap::Args)]
+pub struct PolicyFlags {
+    /// Decide and report, but change nothing
+    #[arg(long, env = "CSI_UNSTICK_DRY_RUN", value_parser = BoolishValueParser::new())]
+    pub dry_run: bool,
+
+    /// How long a machine that may still write gets before its detach is forced
+    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = "2m", value_parser = force_after)]
+    pub force_after: Duration,
+}
+
+impl PolicyFlags {
+    pub fn policy(&self) -> Policy {
+        Policy {
+            force_after: self.force_after,
+            dry_run: self.dry_run,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum CloudChoice {
+    /// Tell from the driver's name, or the volume's ID
+    Auto,
+    /// Amazon EBS
+    #[cfg(feature = "aws")]
+    Aws,
+    /// Only forward
+    None,
+}
+
+impl CloudChoice {
+    /// `auto` is asked only if the choice is left open.
+    pub fn provider(self, auto: impl FnOnce() -> Option<Provider>) -> Option<Provider> {
+        match self {
+            Self::Auto => auto(),
+            #[cfg(feature = "aws")]
+            Self::Aws => Some(Provider::Aws),
+            Self::None => None,
+        }
+    }
+}
+
+/// A duration as Go writes it, of at most a year.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
+    let go_like =
+        text.starts_with(|it: char| it.is_ascii_digit()) && !text.contains([' ', ':', ',']);
+    let parsed = text.parse::<SignedDuration>().ok().filter(|_| go_like);
+    match parsed.and_then(|it| Duration::try_from(it).ok()) {
+        Some(duration) if duration > YEAR => Err("it is longer than a year".to_owned()),
+        Some(duration) if !duration.is_zero() => Ok(duration),
+        _ => Err("expected a positive duration such as 90s, 2m or 1h30m".to_owned()),
+    }
+}
+
+/// Values under the grace of a stopped machine are raised to it by the rules.
+fn force_after(text: &str) -> Result<Duration, String> {
+    Ok(duration(text)?.max(PLAIN_GRACE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_durations_as_go_writes_them() {
+        for (text, millis) in [
+            ("90s", 90_000),
+            ("2m", 120_000),
+            ("1h30m", 5_400_000),
+            ("1.5s", 1500),
+            ("250ms", 250),
+            ("2m0s", 120_000),
+        ] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in [
+            "", "90", "0s", "-5s", "1d", "2 m", "PT2M", "01:02:03", "soon", "9999999h",
+        ] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The command line. Flags are parsed once, into types that are valid.
+
+mod controller;
+mod detach;
+mod failure;
+mod flags;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use failure::Failure;
+
+/// Frees stuck Kubernetes volumes, and never acts without proof.
+#[derive(Parser)]
+#[command(name = "csi-unstick", version, max_term_width = 100, after_help = EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_CODES: &str =
+    "Exit codes: 0 done or nothing to do, 1 failed or timed out, 2 bad usage, 3 refused as unsafe.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run between csi-attacher and a CSI driver, and free volumes from dead machines
+    Controller(controller::Args),
+    /// Detach a volume from a dead machine through the cloud's API; needs no cluster
+    Detach(detach::Args),
+}
+
+pub fn run() -> ExitCode {
+    let result = match Cli::try_parse() {
+        Ok(cli) => execute(cli.command),
+        Err(error) => Err(Failure::from_parser(&error)),
+    };
+    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn execute(command: Command) -> Result<(), Failure> {
+    // The work is all waiting; one thread keeps the sidecar small on a node with many cores.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build();
+    let runtime = runtime.map_err(|error| Failure::Failed(format!("cannot start: {error}")))?;
+    let result = runtime.block_on(async {
+        match command {
+            Command::Controller(args) => controller::run(args).await,
+            Command::Detach(args) => detach::run(args).await,
+        }
+    });
+    // A name look-up that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,69 @@
+//! What we remember of the cloud. Losing it only makes us more careful.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use crate::host::lock;
+use crate::safety::{Instance, InstanceId, Lookup, Now, Sighting, VolumeId};
+
+/// EC2 lists a terminated machine for about an hour; we know it for longer.
+const REMEMBER: Duration = Duration::from_secs(24 * 3600);
+
+const WITNESSES: usize = 16;
+
+#[derive(Default)]
+pub struct Memory {
+    sightings: Mutex<Fading<InstanceId, Sighting>>,
+    witnesses: Mutex<VecDeque<(VolumeId, InstanceId)>>,
+}
+
+impl Memory {
+    pub fn sight(&self, id: &InstanceId, lookup: &Lookup<Instance>, now: Now) -> Option<Sighting> {
+        let mut sightings = lock(&self.sightings);
+        sightings.fade(now.instant, |it| now.instant - it.last < REMEMBER);
+        let previous = sightings.entries.get(id).copied();
+        let Some(instance) = lookup.found() else {
+            return previous;
+        };
+        let sighting = Sighting::after(previous, instance, now);
+        sightings.entries.insert(id.clone(), sighting);
+        Some(sighting)
+    }
+
+    /// The driver attached this pair, so both are this cluster's and can vouch for our credentials.
+    pub fn add_witness(&self, volume: &VolumeId, instance: &InstanceId) {
+        let mut witnesses = lock(&self.witnesses);
+        witnesses.retain(|(known, _)| known != volume);
+        witnesses.push_front((volume.clone(), instance.clone()));
+        witnesses.truncate(WITNESSES);
+    }
+
+    pub fn witnesses(&self) -> (Vec<VolumeId>, Vec<InstanceId>) {
+        lock(&self.witnesses).iter().cloned().unzip()
+    }
+}
+
+/// A map that sheds its stale entries now and then, so that it cannot grow for ever.
+pub struct Fading<K, V> {
+    pub entries: BTreeMap<K, V>,
+    next_sweep: Option<Instant>,
+}
+
+impl<K, V> Default for Fading<K, V> {
+    fn default() -> Self {
+        Self {
+            entries: BTreeMap::new(),
+            next_sweep: None,
+        }
+    }
+}
+
+impl<K: Ord, V> Fading<K, V> {
+    pub fn fade(&mut self, now: Instant, keep: impl Fn(&V) -> bool) {
+        if self.next_sweep.is_none_or(|at| now >= at) {
+            self.entries.retain(|_, value| keep(value));
+            self.next_sweep = Some(now + Duration::from_secs(60));
+        }
+    }
+}

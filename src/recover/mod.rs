@@ -1,0 +1,58 @@
+//! Observe, act and confirm for attachments. The proxy and the CLI share all of it.
+
+mod call;
+mod memory;
+mod notes;
+mod observe;
+mod operation;
+mod publish;
+mod report;
+mod sidecar;
+mod traffic;
+mod unpublish;
+mod work;
+
+use std::sync::Arc;
+
+use crate::cloud::{Cloud, Gateway};
+use crate::host::Host;
+use crate::safety::Policy;
+use crate::telemetry::Metrics;
+
+pub use operation::{Phase, Request, Status};
+pub use sidecar::{Sidecar, driver_ready};
+
+pub struct Recovery {
+    host: Host,
+    cloud: Gateway,
+    policy: Policy,
+    metrics: Arc<Metrics>,
+    memory: memory::Memory,
+    traffic: traffic::Traffic,
+    notes: notes::Notes,
+    operations: operation::Operations,
+}
+
+impl Recovery {
+    pub fn new(
+        host: Host,
+        cloud: Arc<dyn Cloud>,
+        policy: Policy,
+        metrics: Arc<Metrics>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            cloud: Gateway::new(cloud, &host, Arc::clone(&metrics)),
+            host,
+            policy,
+            metrics,
+            memory: memory::Memory::default(),
+            traffic: traffic::Traffic::default(),
+            notes: notes::Notes::default(),
+            operations: operation::Operations::default(),
+        })
+    }
+
+    pub fn cloud(&self) -> &Gateway {
+        &self.cloud
+    }
+}

@@ -1,0 +1,203 @@
+//! One operation for each volume. It outlives the call that began it, and retries join it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures::future::BoxFuture;
+use tokio::sync::{Notify, mpsc};
+
+use super::Recovery;
+use super::call::Ending;
+use super::work::Work;
+use crate::host::{self, lock};
+use crate::safety::{Case, Cause, InstanceId, Reason, VolumeId};
+
+/// An operation that nobody has asked about for this long is given up. Attachers retry sooner.
+const FORGOTTEN: Duration = Duration::from_secs(10 * 60);
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub case: Case,
+    pub asked_at: Instant,
+    /// Since when the driver has been asked for this detach, if it has.
+    pub driver_asked_since: Option<Instant>,
+}
+
+impl Request {
+    pub fn new(case: Case) -> Self {
+        Self {
+            case,
+            asked_at: host::instant(),
+            driver_asked_since: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Acting,
+    Waiting,
+    Refused,
+    Done,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Status {
+    pub phase: Phase,
+    pub reason: Reason,
+}
+
+/// Sends the caller's Unpublish once more, with this deadline.
+pub type Replay = Box<dyn FnOnce(Instant) -> BoxFuture<'static, Ending> + Send>;
+
+#[derive(Default)]
+pub struct Operations(Mutex<BTreeMap<VolumeId, Operation>>);
+
+struct Operation {
+    request: Request,
+    replay: Option<Replay>,
+    /// Counts joins. A verdict speaks only to those who joined before its reads began.
+    round: u64,
+    followers: Vec<(u64, mpsc::UnboundedSender<Status>)>,
+    joined: Arc<Notify>,
+    ended: Arc<Notify>,
+}
+
+impl Operations {
+    pub fn holder(&self, volume: &VolumeId) -> Option<InstanceId> {
+        lock(&self.0).get(volume)?.request.case.holder.clone()
+    }
+
+    /// The request as it stands, and the round to report under.
+    pub fn current(&self, volume: &VolumeId) -> Option<(Request, u64)> {
+        lock(&self.0)
+            .get(volume)
+            .map(|it| (it.request.clone(), it.round))
+    }
+
+    /// The driver has seen this detach through, so it has no stale state to drop.
+    pub fn forget_replay(&self, case: &Case) {
+        let mut operations = lock(&self.0);
+        if let Some(operation) = operations.get_mut(&case.volume)
+            && operation.request.case.holder == case.holder
+        {
+            operation.replay = None;
+        }
+    }
+
+    /// Tells the followers, and ends the operation if it may end and nobody is still owed a
+    /// verdict. `None` means that it goes on.
+    pub fn report(
+        &self,
+        volume: &VolumeId,
+        round: u64,
+        status: &Status,
+        may_end: bool,
+    ) -> Option<Option<Replay>> {
+        let mut operations = lock(&self.0);
+        let operation = operations.get_mut(volume)?;
+        (operation.followers)
+            .retain(|(joined, follower)| *joined > round || follower.send(status.clone()).is_ok());
+        let forgotten = operation.followers.is_empty()
+            && host::instant() - operation.request.asked_at > FORGOTTEN;
+        if !(forgotten || may_end && operation.round == round) {
+            return None;
+        }
+        let operation = operations.remove(volume)?;
+        operation.ended.notify_waiters();
+        Some(operation.replay)
+    }
+}
+
+impl Recovery {
+    /// Starts or joins the operation for `request`, and returns its verdicts as they come. If the
+    /// volume is busy with another machine, this waits its turn.
+    pub async fn pursue(
+        self: &Arc<Self>,
+        request: Request,
+        replay: Option<Replay>,
+    ) -> mpsc::UnboundedReceiver<Status> {
+        let (follower, statuses) = mpsc::unbounded_channel();
+        loop {
+            let ended = {
+                let mut operations = lock(&self.operations.0);
+                let operation = operations
+                    .entry(request.case.volume.clone())
+                    .or_insert_with(|| self.start(&request));
+                if operation.request.case.holder == request.case.holder {
+                    operation.join(request, replay, follower);
+                    return statuses;
+                }
+                Arc::clone(&operation.ended).notified_owned()
+            };
+            ended.await;
+        }
+    }
+
+    /// Follows an operation until it is done or refused, keeping `latest` up to date.
+    pub(super) async fn follow(
+        self: &Arc<Self>,
+        request: Request,
+        replay: Option<Replay>,
+        latest: &mut Status,
+    ) {
+        *latest = Status {
+            phase: Phase::Waiting,
+            reason: Reason::Occupied,
+        };
+        let mut statuses = self.pursue(request, replay).await;
+        latest.reason = Reason::Reading;
+        while let Some(status) = statuses.recv().await {
+            *latest = status;
+            if matches!(latest.phase, Phase::Done | Phase::Refused) {
+                return;
+            }
+        }
+    }
+
+    fn start(self: &Arc<Self>, request: &Request) -> Operation {
+        let joined = Arc::new(Notify::new());
+        self.host
+            .spawn(Work::new(Arc::clone(self), request).run(Arc::clone(&joined)));
+        Operation {
+            request: request.clone(),
+            replay: None,
+            round: 0,
+            followers: Vec::new(),
+            joined,
+            ended: Arc::default(),
+        }
+    }
+}
+
+impl Operation {
+    fn join(
+        &mut self,
+        request: Request,
+        replay: Option<Replay>,
+        follower: mpsc::UnboundedSender<Status>,
+    ) {
+        // An Unpublish allows all that a Publish does, so a Publish only follows one.
+        let follows = matches!(request.case.cause, Cause::Publish(_))
+            && self.request.case.cause == Cause::Unpublish;
+        if !follows {
+            self.request = request;
+        }
+        self.replay = replay.or(self.replay.take());
+        if self.round > 0 {
+            self.joined.notify_one();
+        }
+        self.round += 1;
+        self.followers.push((self.round, follower));
+    }
+}
+
+impl Status {
+    pub(super) fn reading() -> Self {
+        Self {
+            phase: Phase::Waiting,
+            reason: Reason::Reading,
+        }
+    }
+}
