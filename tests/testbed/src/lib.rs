@@ -15,8 +15,11 @@ pub mod driver;
 pub mod ec2;
 mod http;
 pub mod sidecar;
+mod tap;
+pub mod tools;
 mod wait;
 
 pub use bed::Bed;
+pub use tap::Tap;
 pub use tonic::{Code, Status};
-pub use wait::{eventually, eventually_some};
+pub use wait::{eventually, eventually_some, patiently};

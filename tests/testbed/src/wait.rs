@@ -22,3 +22,9 @@ pub async fn eventually_some<T>(what: &str, mut probe: impl FnMut() -> Option<T>
         sleep(POLL_INTERVAL).await;
     }
 }
+
+/// Waits for `future`, or panics naming `what`.
+pub async fn patiently<T>(what: &str, future: impl Future<Output = T>) -> T {
+    let ended = tokio::time::timeout(PATIENCE, future).await;
+    ended.unwrap_or_else(|_| panic!("timed out waiting until {what}"))
+}

@@ -114,13 +114,13 @@ impl Sidecar {
             .collect()
     }
 
-    /// Where it serves health and metrics. Needs JSON logs.
+    /// Where it serves health and metrics, as it logged in either format.
     pub async fn http_address(&self) -> SocketAddr {
         eventually_some("the sidecar logs its HTTP address", || {
             let output = self.output();
-            let line =
-                lines_saying(&output[self.log_start..], "serving health and metrics").next()?;
-            line["address"].as_str()?.parse().ok()
+            let (_, rest) = output[self.log_start..].split_once("serving health and metrics")?;
+            let (line, _) = rest.split_once('\n')?;
+            line.split(['"', '=', ' ']).find_map(|it| it.parse().ok())
         })
         .await
     }
