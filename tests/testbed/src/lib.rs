@@ -5,15 +5,18 @@
 //!                 └──── HTTP ────────┘
 //! ```
 //!
-//! [`Bed`] wires them together. Harness faults panic, since the caller is always a test.
+//! [`Bed`] wires them together, and [`cluster::Cluster`] adds a real control plane.
+//! Harness faults panic, since the caller is always a test.
 
 mod bed;
 pub mod client;
+pub mod cluster;
 pub mod credentials;
 pub mod csi;
 pub mod driver;
 pub mod ec2;
 mod http;
+mod janitor;
 pub mod sidecar;
 mod tap;
 pub mod tools;

@@ -3,6 +3,8 @@
 use super::{Action, ApiError, Instance, InstanceId, Params, Volume, VolumeId, World, xml};
 
 const MAX_FILTER_VALUES: usize = 200;
+/// The instance types that exist, and whether each has local disks.
+const INSTANCE_TYPES: [(&str, bool); 2] = [("m6i.large", false), ("m6id.large", true)];
 
 /// Returns the response document.
 pub(super) fn execute(world: &mut World, params: &Params) -> Result<String, ApiError> {
@@ -18,6 +20,7 @@ pub(super) fn execute(world: &mut World, params: &Params) -> Result<String, ApiE
     }
     let body = match action {
         Action::DescribeInstances => describe_instances(world, params)?,
+        Action::DescribeInstanceTypes => describe_instance_types(params)?,
         Action::DescribeVolumes => describe_volumes(world, params)?,
         Action::AttachVolume => {
             let volume = params.required("VolumeId")?.parse()?;
@@ -67,6 +70,19 @@ fn describe_instances(world: &World, params: &Params) -> Result<String, ApiError
     })?;
     let (page, next) = paginate(&matching, world, params, !ids.is_empty())?;
     Ok(xml::reservations(world, page, next))
+}
+
+fn describe_instance_types(params: &Params) -> Result<String, ApiError> {
+    let types = params.list("InstanceType").into_iter().map(|name| {
+        let known = INSTANCE_TYPES.into_iter().find(|(known, _)| *known == name);
+        known.ok_or_else(|| {
+            ApiError::client(
+                "InvalidInstanceType",
+                format!("The following supplied instance types do not exist: [{name}]"),
+            )
+        })
+    });
+    Ok(xml::instance_types(&types.collect::<Result<Vec<_>, _>>()?))
 }
 
 fn describe_volumes(world: &World, params: &Params) -> Result<String, ApiError> {

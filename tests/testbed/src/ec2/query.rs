@@ -7,6 +7,7 @@ use super::ApiError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     DescribeInstances,
+    DescribeInstanceTypes,
     DescribeVolumes,
     AttachVolume,
     DetachVolume,
@@ -14,8 +15,9 @@ pub enum Action {
 }
 
 impl Action {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::DescribeInstances,
+        Self::DescribeInstanceTypes,
         Self::DescribeVolumes,
         Self::AttachVolume,
         Self::DetachVolume,
@@ -72,7 +74,7 @@ impl Params {
         })
     }
 
-    fn list(&self, name: &str) -> Vec<&str> {
+    pub(super) fn list(&self, name: &str) -> Vec<&str> {
         (1..)
             .map_while(|index| self.get(&format!("{name}.{index}")))
             .collect()

@@ -88,6 +88,10 @@ impl Instance {
         }
     }
 
+    pub fn is_hibernated(&self) -> bool {
+        self.state_reason == Some(Self::HIBERNATED)
+    }
+
     pub(super) fn enter(&mut self, state: InstanceState) {
         use InstanceState::{ShuttingDown, Stopped, Stopping, Terminated};
         self.state = state;

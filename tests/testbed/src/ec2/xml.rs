@@ -63,6 +63,13 @@ fn instance(world: &World, instance: &Instance) -> String {
     .concat()
 }
 
+pub(super) fn instance_types(types: &[(&str, bool)]) -> String {
+    let items = types.iter().map(|(name, has_local_disks)| {
+        tag("instanceType", name) + &tag("instanceStorageSupported", has_local_disks)
+    });
+    set("instanceTypeSet", items)
+}
+
 pub(super) fn volumes(volumes: &[&Volume], next: Option<usize>) -> String {
     set("volumeSet", volumes.iter().copied().map(volume)) + &optional("nextToken", next)
 }

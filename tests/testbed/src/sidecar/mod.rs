@@ -6,7 +6,7 @@ mod telemetry;
 use std::{
     fs::{self, File},
     net::SocketAddr,
-    os::unix::net::UnixStream,
+    os::unix::{net::UnixStream, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, ExitStatus},
 };
@@ -20,7 +20,7 @@ use serde_json::Value;
 pub use telemetry::{Decision, Metrics};
 use tempfile::TempDir;
 
-use crate::{client::CsiClient, eventually, eventually_some};
+use crate::{client::CsiClient, eventually, eventually_some, janitor};
 
 /// Flags that the harness passes unless the test gives its own.
 const DEFAULT_FLAGS: [[&str; 2]; 2] =
@@ -29,7 +29,8 @@ const DEFAULT_FLAGS: [[&str; 2]; 2] =
 /// A running `csi-unstick controller`. Dropping it kills it, and prints its log if the test failed.
 pub struct Sidecar {
     program: Program,
-    driver: PathBuf,
+    /// `None` for a standalone controller.
+    driver: Option<PathBuf>,
     dir: TempDir,
     child: Child,
     /// How much of the log earlier lives wrote.
@@ -39,11 +40,20 @@ pub struct Sidecar {
 impl Sidecar {
     /// Starts it in front of the socket `driver`, and waits until it listens.
     pub async fn start(program: Program, driver: &Path) -> Self {
+        Self::launch(program, Some(driver)).await
+    }
+
+    /// Starts it with no sockets, and waits until it serves HTTP.
+    pub async fn standalone(program: Program) -> Self {
+        Self::launch(program, None).await
+    }
+
+    async fn launch(program: Program, driver: Option<&Path>) -> Self {
         let dir = TempDir::new().expect("a temporary directory");
         let child = spawn(&program, dir.path(), driver);
         let mut sidecar = Self {
             program,
-            driver: driver.to_owned(),
+            driver: driver.map(Path::to_owned),
             dir,
             child,
             log_start: 0,
@@ -56,11 +66,15 @@ impl Sidecar {
     pub async fn restart(&mut self) {
         self.kill();
         self.log_start = self.output().len();
-        self.child = spawn(&self.program, self.dir.path(), &self.driver);
+        self.child = spawn(&self.program, self.dir.path(), self.driver.as_deref());
         self.wait_until_listening().await;
     }
 
     async fn wait_until_listening(&mut self) {
+        if self.driver.is_none() {
+            self.http_address().await;
+            return;
+        }
         eventually("the sidecar listens", || {
             assert_eq!(self.exit_status(), None, "the sidecar exited at start-up");
             UnixStream::connect(self.socket()).is_ok()
@@ -76,8 +90,21 @@ impl Sidecar {
     }
 
     pub fn send_sigterm(&self) {
+        self.signal(Signal::SIGTERM);
+    }
+
+    /// Stops it in its tracks, as a paused virtual machine would.
+    pub fn freeze(&self) {
+        self.signal(Signal::SIGSTOP);
+    }
+
+    pub fn thaw(&self) {
+        self.signal(Signal::SIGCONT);
+    }
+
+    fn signal(&self, signal: Signal) {
         let pid = Pid::from_raw(self.pid().try_into().expect("a PID fits"));
-        kill(pid, Signal::SIGTERM).expect("the sidecar exists");
+        kill(pid, signal).expect("the sidecar exists");
     }
 
     pub async fn wait_for_exit(&mut self) -> ExitStatus {
@@ -106,6 +133,11 @@ impl Sidecar {
     pub fn output(&self) -> String {
         let bytes = fs::read(self.dir.path().join(LOG)).expect("the log exists");
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The JSON log lines with this message.
+    pub fn logged(&self, message: &str) -> Vec<Value> {
+        lines_saying(&self.output(), message).collect()
     }
 
     pub fn decisions(&self) -> Vec<Decision> {
@@ -151,7 +183,7 @@ impl Drop for Sidecar {
 const SOCKET: &str = "unstick.sock";
 const LOG: &str = "output.log";
 
-fn spawn(program: &Program, dir: &Path, driver: &Path) -> Child {
+fn spawn(program: &Program, dir: &Path, driver: Option<&Path>) -> Child {
     let log = || {
         File::options()
             .create(true)
@@ -163,12 +195,14 @@ fn spawn(program: &Program, dir: &Path, driver: &Path) -> Child {
     let defaults = DEFAULT_FLAGS
         .into_iter()
         .filter(|[flag, _]| !is_given(*flag));
-    program
-        .command()
-        .args(["controller", "--listen"])
-        .arg(dir.join(SOCKET))
-        .arg("--driver")
-        .arg(driver)
+    let mut command = program.command();
+    command.arg("controller");
+    if let Some(driver) = driver {
+        command.arg("--listen").arg(dir.join(SOCKET));
+        command.arg("--driver").arg(driver);
+    }
+    command
+        .process_group(janitor::process_group())
         .args(defaults.flatten())
         .args(&program.args)
         .stdout(log())
@@ -180,6 +214,7 @@ fn spawn(program: &Program, dir: &Path, driver: &Path) -> Child {
 fn lines_saying(output: &str, message: &str) -> impl Iterator<Item = Value> {
     output
         .lines()
+        .filter(move |line| line.contains(message))
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(move |line| line["message"] == message)
 }

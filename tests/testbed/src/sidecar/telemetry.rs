@@ -6,6 +6,7 @@ use serde::Deserialize;
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Decision {
+    pub node: String,
     pub volume: String,
     pub instance: String,
     pub cause: String,

@@ -1,0 +1,260 @@
+//! A real Kubernetes control plane over the simulated cloud.
+//!
+//! ```text
+//! controller manager, scheduler ─▶ API server ◀─ csi-unstick ─▶ Ec2
+//!                                   ▲      ▲                     ▲
+//!            Machine (kubelet) ─────┘   attacher ─▶ [sidecar] ─▶ Driver
+//! ```
+//!
+//! Many [`Cluster`]s share one [`ControlPlane`]. Each has its own driver name, namespace, zone,
+//! nodes and cloud.
+
+mod attacher;
+mod audit;
+mod control_plane;
+mod daemon;
+mod kubelet;
+mod mirror;
+mod objects;
+mod rbac;
+mod scope;
+mod wait;
+mod workload;
+
+use std::{
+    ops::Deref,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use attacher::Attacher;
+pub use audit::ApiRequest;
+pub use control_plane::ControlPlane;
+use k8s_openapi::api::core::v1::Event;
+use kube::{ResourceExt, api::ListParams};
+use kubelet::Kubelet;
+pub use kubelet::{Machine, Mount};
+pub use mirror::Mirror;
+pub use objects::{
+    JsonApi, is_attached, is_deleting, is_node_ready, is_pod_ready, node_of, taints,
+};
+use rbac::Account;
+pub use rbac::Right;
+pub use scope::Scope;
+use tokio::{sync::OnceCell, task::JoinSet};
+pub use wait::{poll, until, until_some};
+pub use workload::{STORAGE_CLASS, Shape, Workload};
+
+use crate::{
+    Bed,
+    client::DEFAULT_DEADLINE,
+    driver::Driver,
+    ec2::{Ec2, InstanceId, VolumeId},
+    sidecar::{Program, Sidecar},
+};
+
+/// How `csi-unstick controller` is installed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Sidecar,
+    Standalone,
+}
+
+#[derive(Default)]
+struct Running {
+    machines: Vec<Machine>,
+    kubelets: JoinSet<()>,
+    attacher: Option<Attacher>,
+}
+
+/// One scenario. It starts with no nodes, and an attacher that talks straight to the driver.
+pub struct Cluster {
+    pub ec2: Ec2,
+    pub driver: Driver,
+    pub plane: Arc<ControlPlane>,
+    scope: Arc<Scope>,
+    running: Mutex<Running>,
+    account: OnceCell<Account>,
+    bed: Bed,
+}
+
+impl Cluster {
+    /// Tests pass `env!("CARGO_BIN_EXE_csi-unstick")` as `binary`.
+    pub async fn start(plane: Arc<ControlPlane>, binary: impl Into<PathBuf>) -> Self {
+        let bed = Bed::start(binary).await;
+        let scope = Arc::new(Scope::create(plane.client()).await);
+        bed.driver.set_name(&scope.driver_name);
+        let cluster = Self {
+            ec2: bed.ec2.clone(),
+            driver: bed.driver.clone(),
+            plane,
+            scope,
+            running: Mutex::default(),
+            account: OnceCell::new(),
+            bed,
+        };
+        cluster.restart_attacher(cluster.driver.socket(), DEFAULT_DEADLINE);
+        cluster
+    }
+
+    /// Replaces the attacher with one that calls `socket`, as when another replica takes over.
+    pub fn restart_attacher(&self, socket: &Path, timeout: Duration) {
+        self.stop_attacher();
+        self.running().attacher = Some(Attacher::start(&self.plane, &self.scope, socket, timeout));
+    }
+
+    pub fn stop_attacher(&self) {
+        self.running().attacher = None;
+    }
+
+    fn running(&self) -> MutexGuard<'_, Running> {
+        self.running.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Machines.
+impl Cluster {
+    /// Launches an instance, and waits until pods can be scheduled on its Node.
+    pub async fn add_node(&self, short_name: &str) -> Machine {
+        let machine = self.join(self.global_name(short_name), self.ec2.launch());
+        until("the new node is ready", || {
+            let node = self.nodes.get(&machine.name);
+            node.is_some_and(|node| is_node_ready(&node) && taints(&node).count() == 0)
+                && machine.last_heartbeat().is_some()
+        })
+        .await;
+        machine
+    }
+
+    /// Starts a kubelet on `instance`. `name` may be that of an earlier machine's Node.
+    pub fn join(&self, name: String, instance: InstanceId) -> Machine {
+        let machine = Machine::new(name, instance, self.ec2.clone());
+        let kubelet = Kubelet {
+            machine: machine.clone(),
+            scope: Arc::clone(&self.scope),
+        };
+        let mut running = self.running();
+        running.kubelets.spawn(kubelet.run());
+        running.machines.push(machine.clone());
+        machine
+    }
+
+    /// Every machine that ever joined.
+    pub fn machines(&self) -> Vec<Machine> {
+        self.running().machines.clone()
+    }
+
+    /// The machines on which a pod has `volume` mounted at this instant, with or without the disk.
+    pub fn mounted_on(&self, volume: VolumeId) -> Vec<InstanceId> {
+        let machines = self.machines().into_iter();
+        machines
+            .filter(|machine| machine.mounts().iter().any(|it| it.volume == volume))
+            .map(|machine| machine.instance)
+            .collect()
+    }
+}
+
+/// The product.
+impl Cluster {
+    /// Takes one right out of the product's roles. It must come before the first replica.
+    pub async fn withhold(&self, right: Right) {
+        let account = Account::create(&self.plane, &self.scope, Some(right)).await;
+        assert!(self.account.set(account).is_ok(), "the roles already exist");
+    }
+
+    /// The binary, pointed at this cloud and at this cluster, with the product's rights.
+    pub async fn program(&self) -> Program {
+        let create = || Account::create(&self.plane, &self.scope, None);
+        let kubeconfig = self.account.get_or_init(create).await.kubeconfig.display();
+        let flags = ["--kubeconfig", &kubeconfig.to_string(), "--cloud", "aws"];
+        self.bed.program().args(flags)
+    }
+
+    /// Starts a replica. A sidecar gets no calls until [`Self::restart_attacher`] sends them.
+    pub async fn replica(&self, mode: Mode, flags: &[&str]) -> Sidecar {
+        let program = self.program().await.args(flags);
+        match mode {
+            Mode::Sidecar => Sidecar::start(program, self.driver.socket()).await,
+            Mode::Standalone => {
+                Sidecar::standalone(program.args(["--driver-name", &self.driver_name])).await
+            }
+        }
+    }
+
+    /// Every request that the API server has answered for any replica.
+    pub fn product_requests(&self) -> Vec<ApiRequest> {
+        let account = self.account.get().expect("a replica was started");
+        audit::requests_of(&self.plane.audit_log(), &account.user)
+    }
+
+    /// The product's Events about one object.
+    pub async fn product_events(&self, kind: &str, name: &str) -> kube::Result<Vec<Event>> {
+        let events = self.within::<Event>(match kind {
+            "Node" | "PersistentVolume" | "VolumeAttachment" => "default",
+            _ => &self.namespace,
+        });
+        let fields =
+            format!("source=csi-unstick,involvedObject.kind={kind},involvedObject.name={name}");
+        let found = events.list(&ListParams::default().fields(&fields)).await?;
+        Ok(found.items)
+    }
+}
+
+impl Deref for Cluster {
+    type Target = Scope;
+
+    fn deref(&self) -> &Scope {
+        &self.scope
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.print_objects();
+        }
+        *self.running() = Running::default();
+        // Unless it is shared, the control plane is about to end.
+        if Arc::strong_count(&self.plane) > 1 {
+            let (plane, scope) = (Arc::clone(&self.plane), Arc::clone(&self.scope));
+            // The test's own runtime is about to end too.
+            std::thread::spawn(move || {
+                let runtime = tokio::runtime::Builder::new_current_thread()
+                    .enable_all()
+                    .build();
+                let clear = async { scope.clear(plane.client()).await };
+                runtime.expect("a runtime").block_on(clear)
+            });
+        }
+    }
+}
+
+impl Cluster {
+    fn print_objects(&self) {
+        eprintln!("--- the cluster ---");
+        for machine in self.machines() {
+            let (name, instance) = (&machine.name, machine.instance);
+            eprintln!("machine {name}: {instance}, mounts {:?}", machine.mounts());
+        }
+        for node in self.nodes.all() {
+            let taints: Vec<_> = taints(&node).map(|taint| &taint.key).collect();
+            let (name, ready) = (node.name_any(), is_node_ready(&node));
+            eprintln!("node {name}: ready {ready}, taints {taints:?}");
+        }
+        for pod in self.pods.all() {
+            let (name, node) = (pod.name_any(), node_of(&pod));
+            let (ready, deleting) = (is_pod_ready(&pod), is_deleting(&*pod));
+            eprintln!("pod {name}: on {node:?}, ready {ready}, deleting {deleting}");
+        }
+        for attachment in self.attachments.all() {
+            eprintln!(
+                "attachment to {}: deleting {}, {:?}, {:?}",
+                attachment.spec.node_name,
+                is_deleting(&*attachment),
+                attachment.status,
+                attachment.annotations()
+            );
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Gives the product the rights in `deploy/rbac.yaml`, and no others.
+
+use std::{fs, path::PathBuf};
+
+use k8s_openapi::api::{
+    authentication::v1::TokenRequest,
+    authorization::v1::SubjectAccessReview,
+    core::v1::ServiceAccount,
+    rbac::v1::{ClusterRole, ClusterRoleBinding, Role, RoleBinding},
+};
+use serde_json::{Value, json};
+
+use super::{ControlPlane, JsonApi, Scope, wait::poll};
+use crate::driver::EBS_DRIVER;
+
+const MANIFEST: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/rbac.yaml");
+const NAMESPACE: &str = "kube-system";
+
+/// A verb on a resource, as RBAC writes them.
+#[derive(Clone, Copy, Debug)]
+pub struct Right {
+    pub verb: &'static str,
+    pub resource: &'static str,
+}
+
+/// One scenario's copy of the product's service account.
+pub(super) struct Account {
+    pub user: String,
+    pub kubeconfig: PathBuf,
+}
+
+impl Account {
+    pub async fn create(plane: &ControlPlane, scope: &Scope, withheld: Option<Right>) -> Self {
+        let name = scope.global_name("csi-unstick");
+        let user = format!("system:serviceaccount:{NAMESPACE}:{name}");
+        let manifest = fs::read_to_string(MANIFEST).expect("deploy/rbac.yaml exists");
+        let manifest = manifest.replace(EBS_DRIVER, &scope.driver_name);
+        let mut objects: Vec<Value> = serde_saphyr::from_multiple(&manifest).expect("valid YAML");
+        for object in &mut objects {
+            rename(object, &name);
+        }
+        if let Some(right) = withheld {
+            let before = objects.clone();
+            objects.iter_mut().for_each(|role| withhold(role, right));
+            assert_ne!(objects, before, "the manifest does not grant {right:?}");
+        }
+        for object in &objects {
+            let created = create(scope, object.clone()).await;
+            created.expect("the API server accepts the manifest");
+        }
+        for role in objects.iter().filter(|it| it["rules"].is_array()) {
+            wait_until_in_force(scope, role, &user).await;
+        }
+
+        let accounts = scope.within::<ServiceAccount>(NAMESPACE);
+        let request = json!({"spec": {"expirationSeconds": 24 * 3600}});
+        let granted: TokenRequest = accounts
+            .create_subresource("token", &name, &Default::default(), &request)
+            .await
+            .expect("a token is issued");
+        let token = granted.status.expect("a granted request").token;
+        Self {
+            kubeconfig: plane.write_kubeconfig(&name, &token),
+            user,
+        }
+    }
+}
+
+fn rename(object: &mut Value, name: &str) {
+    for field in ["/metadata/name", "/roleRef/name", "/subjects/0/name"] {
+        if let Some(value) = object.pointer_mut(field) {
+            *value = json!(name);
+        }
+    }
+}
+
+/// Splits the rules that grant `right`, so that they grant all else.
+fn withhold(role: &mut Value, right: Right) {
+    let Some(rules) = role.get_mut("rules").and_then(Value::as_array_mut) else {
+        return;
+    };
+    let strike = |list: &Value, word: &str| {
+        let mut list = list.as_array()?.clone();
+        list.remove(list.iter().position(|it| it == word)?);
+        Some(list)
+    };
+    for mut rule in std::mem::take(rules) {
+        let other_verbs = strike(&rule["verbs"], right.verb);
+        let other_resources = strike(&rule["resources"], right.resource);
+        if let Some((verbs, resources)) = other_verbs.zip(other_resources) {
+            let mut rest = rule.clone();
+            rest["resources"] = json!(resources);
+            rules.push(rest);
+            rule["resources"] = json!([right.resource]);
+            rule["verbs"] = json!(verbs);
+        }
+        rules.push(rule);
+    }
+    rules.retain(|rule| rule["verbs"] != json!([]) && rule["resources"] != json!([]));
+}
+
+async fn create(scope: &Scope, object: Value) -> kube::Result<()> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let namespace = text(&object["metadata"]["namespace"]);
+    match &*text(&object["kind"]) {
+        "ServiceAccount" => drop(
+            scope
+                .within::<ServiceAccount>(&namespace)
+                .add(object)
+                .await?,
+        ),
+        "Role" => drop(scope.within::<Role>(&namespace).add(object).await?),
+        "RoleBinding" => drop(scope.within::<RoleBinding>(&namespace).add(object).await?),
+        "ClusterRole" => drop(scope.api::<ClusterRole>().add(object).await?),
+        "ClusterRoleBinding" => drop(scope.api::<ClusterRoleBinding>().add(object).await?),
+        kind => panic!("deploy/rbac.yaml has a {kind}"),
+    }
+    Ok(())
+}
+
+/// The authorizer learns of a role through a watch, and the product checks its rights only once.
+async fn wait_until_in_force(scope: &Scope, role: &Value, user: &str) {
+    let rule = &role["rules"][0];
+    if rule.is_null() {
+        return;
+    }
+    let review = json!({"spec": {"user": user, "resourceAttributes": {
+        "namespace": role["metadata"]["namespace"],
+        "group": rule["apiGroups"][0],
+        "resource": rule["resources"][0],
+        "name": rule["resourceNames"][0],
+        "verb": rule["verbs"][0],
+    }}});
+    let reviews = scope.api::<SubjectAccessReview>();
+    poll("the role is in force", || async {
+        let status = reviews.add(review.clone()).await.ok()?.status?;
+        status.allowed.then_some(())
+    })
+    .await;
+}

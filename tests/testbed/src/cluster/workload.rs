@@ -1,0 +1,169 @@
+//! Pods with a static PersistentVolume each.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{
+    apps::v1::StatefulSet,
+    core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod, Secret},
+    storage::v1::VolumeAttachment,
+};
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use super::{
+    Cluster, JsonApi, Machine, is_pod_ready, node_of, scope::ZONE_LABEL, taints, until, until_some,
+};
+use crate::ec2::VolumeId;
+
+pub const STORAGE_CLASS: &str = "standard";
+
+/// How a workload differs from a plain StatefulSet of one replica.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Shape {
+    /// A pod that no controller owns.
+    pub bare: bool,
+    pub tolerates_out_of_service: bool,
+    /// The attacher needs a Secret, which has the workload's name.
+    pub needs_secret: bool,
+}
+
+/// The names of a pod and of its storage.
+#[derive(Clone, Debug)]
+pub struct Workload {
+    pub name: String,
+    pub pod: String,
+    pub claim: String,
+    pub persistent_volume: String,
+    pub volume: VolumeId,
+}
+
+impl Cluster {
+    /// Creates a StatefulSet that prefers `home`, and waits until it runs there.
+    pub async fn deploy(&self, name: &str, home: &Machine) -> Workload {
+        self.deploy_as(Shape::default(), name, home).await
+    }
+
+    pub async fn deploy_as(&self, shape: Shape, name: &str, home: &Machine) -> Workload {
+        let workload = self.provision(shape, name).await;
+        let mut spec = self.pod_spec(shape, home);
+        if shape.bare {
+            let source = json!({"claimName": workload.claim});
+            spec["volumes"] = json!([{"name": "data", "persistentVolumeClaim": source}]);
+            let pod = json!({"metadata": {"name": workload.pod}, "spec": spec});
+            self.local::<Pod>().add(pod).await.expect("a new pod");
+        } else {
+            let labels = json!({"app": name});
+            let set = json!({"metadata": {"name": name}, "spec": {
+                "selector": {"matchLabels": labels},
+                "template": {"metadata": {"labels": labels}, "spec": spec},
+                "volumeClaimTemplates": [{"metadata": {"name": "data"}, "spec": claim_spec()}],
+            }});
+            let sets = self.local::<StatefulSet>();
+            sets.add(set).await.expect("a new StatefulSet");
+        }
+        self.runs_on(&workload, home).await;
+        workload
+    }
+
+    /// Creates a disk, its PersistentVolume and a claim, but no pod.
+    pub async fn provision(&self, shape: Shape, name: &str) -> Workload {
+        let workload = Workload {
+            name: name.to_owned(),
+            pod: format!("{name}-0"),
+            claim: format!("data-{name}-0"),
+            persistent_volume: self.global_name(name),
+            volume: self.ec2.create_volume(),
+        };
+        let mut csi = json!({
+            "driver": self.driver_name,
+            "volumeHandle": workload.volume.to_string(),
+            "fsType": "ext4",
+        });
+        if shape.needs_secret {
+            let secret = json!({"metadata": {"name": name}, "stringData": {"key": "value"}});
+            let secrets = self.local::<Secret>();
+            secrets.add(secret).await.expect("a new Secret");
+            csi["controllerPublishSecretRef"] = json!({"name": name, "namespace": self.namespace});
+        }
+        let volume = json!({
+            "metadata": {"name": workload.persistent_volume, "labels": {ZONE_LABEL: self.namespace}},
+            "spec": {
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": "8Gi"},
+                "storageClassName": STORAGE_CLASS,
+                "claimRef": {"name": workload.claim, "namespace": self.namespace},
+                "csi": csi,
+            },
+        });
+        let volumes = self.api::<PersistentVolume>();
+        volumes.add(volume).await.expect("a new PersistentVolume");
+        // A claim that the binder sees before its volume waits 15 s for the next resync.
+        until_some("the binder sees the volume", || {
+            let volume = self.volumes.get(&workload.persistent_volume)?;
+            (volume.status.as_ref()?.phase.as_deref() == Some("Available")).then_some(())
+        })
+        .await;
+        let claim = json!({"metadata": {"name": workload.claim}, "spec": claim_spec()});
+        let claims = self.local::<PersistentVolumeClaim>();
+        claims.add(claim).await.expect("a new claim");
+        workload
+    }
+
+    /// A pod that runs in this scenario's zone, on `home` if it can.
+    pub fn pod_spec(&self, shape: Shape, home: &Machine) -> Value {
+        let is_home =
+            json!({"key": "kubernetes.io/hostname", "operator": "In", "values": [home.name]});
+        let toleration = json!({"key": "node.kubernetes.io/out-of-service", "operator": "Exists"});
+        json!({
+            "automountServiceAccountToken": false,
+            "nodeSelector": {ZONE_LABEL: self.namespace},
+            "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [
+                {"weight": 100, "preference": {"matchExpressions": [is_home]}},
+            ]}},
+            "tolerations": shape.tolerates_out_of_service.then_some([toleration]),
+            "containers": [{"name": "main", "image": "never-pulled"}],
+        })
+    }
+
+    /// Waits until the pod is Ready on `machine` and can truly write to its disk.
+    pub async fn runs_on(&self, workload: &Workload, machine: &Machine) -> Arc<Pod> {
+        let what = format!("{} runs on {}", workload.pod, machine.name);
+        until_some(&what, || {
+            let pod = self.pods.get(&workload.pod)?;
+            let mut mounts = machine.mounts().into_iter();
+            let mount = mounts.find(|it| Some(&it.pod_uid) == pod.uid().as_ref())?;
+            let is_there = node_of(&pod) == Some(&machine.name);
+            (is_there && is_pod_ready(&pod) && machine.is_alive(&mount)).then_some(pod)
+        })
+        .await
+    }
+
+    /// Cordons `machine` and deletes the workload's pod gracefully, as `kubectl drain` does.
+    pub async fn drain(&self, workload: &Workload, machine: &Machine) {
+        let (nodes, pods) = (self.api::<Node>(), self.local::<Pod>());
+        let cordon = json!({"spec": {"unschedulable": true}});
+        nodes.merge(&machine.name, cordon).await.expect("a Node");
+        until("the cordon takes effect", || {
+            let node = self.nodes.get(&machine.name);
+            node.is_some_and(|node| taints(&node).any(|it| it.key.ends_with("/unschedulable")))
+        })
+        .await;
+        let deleted = pods.delete(&workload.pod, &Default::default()).await;
+        deleted.expect("a pod");
+    }
+
+    pub fn attachment(&self, of: &Workload, to: &Machine) -> Option<Arc<VolumeAttachment>> {
+        self.attachments.all().into_iter().find(|it| {
+            let source = it.spec.source.persistent_volume_name.as_ref();
+            it.spec.node_name == to.name && source == Some(&of.persistent_volume)
+        })
+    }
+}
+
+fn claim_spec() -> Value {
+    json!({
+        "accessModes": ["ReadWriteOnce"],
+        "storageClassName": STORAGE_CLASS,
+        "resources": {"requests": {"storage": "8Gi"}},
+    })
+}
