@@ -8,7 +8,8 @@ use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
-use tower::Service;
+use tokio_util::sync::CancellationToken;
+use tower::{Service, ServiceExt};
 
 use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST};
 use super::{Body, Listener};
@@ -31,6 +32,7 @@ where
         .initial_connection_window_size(CONNECTION_WINDOW)
         .auto_date_header(false);
     let connections = GracefulShutdown::new();
+    let draining = CancellationToken::new();
     tokio::pin!(stop);
     loop {
         let accepted = tokio::select! {
@@ -39,12 +41,25 @@ where
         };
         match accepted {
             Ok(stream) => {
-                let service = TowerToHyperService::new(service.clone());
+                let spoke = CancellationToken::new();
+                let service = TowerToHyperService::new(service.clone().map_request({
+                    let spoke = spoke.clone();
+                    move |request| {
+                        spoke.cancel();
+                        request
+                    }
+                }));
                 let connection =
                     connections.watch(http.serve_connection(TokioIo::new(stream), service));
+                let draining = draining.clone();
                 tokio::spawn(async move {
-                    if let Err(error) = connection.await {
-                        tracing::debug!(%error, "a caller's connection ended badly");
+                    tokio::select! {
+                        biased;
+                        ended = connection => if let Err(error) = ended {
+                            tracing::debug!(%error, "a caller's connection ended badly");
+                        },
+                        // hyper would wait out the whole drain for a caller that has yet to speak.
+                        Some(()) = spoke.run_until_cancelled(draining.cancelled()) => {}
                     }
                 });
             }
@@ -56,6 +71,7 @@ where
         }
     }
     drop(listener);
+    draining.cancel();
     tracing::info!("draining");
     if tokio::time::timeout(DRAIN_LIMIT, connections.shutdown())
         .await
