@@ -4,14 +4,14 @@ mod output;
 
 use std::io::{IsTerminal, stdin};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::builder::BoolishValueParser;
 
 use super::Failure;
 use super::flags::{CloudChoice, PolicyFlags, duration};
 use crate::cloud::Provider;
-use crate::host::Host;
+use crate::host::{self, Host, before};
 use crate::recover::{Phase, Recovery, Request, Status};
 use crate::safety::limits::PLAIN_GRACE;
 use crate::safety::{
@@ -50,7 +50,7 @@ pub struct Args {
     #[command(flatten)]
     policy: PolicyFlags,
 
-    /// Give up waiting after this long
+    /// Give up after this long, not counting the time that you take to answer
     #[arg(long, env = "CSI_UNSTICK_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = duration)]
     timeout: Duration,
 
@@ -99,6 +99,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         output: Output::new(args.output, volume.clone()),
         recovery: recovery(args.policy.dry_run),
         observer: recovery(true),
+        deadline: host::instant() + args.timeout,
         host,
         args,
     };
@@ -113,6 +114,7 @@ struct Command {
     /// The same, but unable to change anything.
     observer: Arc<Recovery>,
     output: Output,
+    deadline: Instant,
 }
 
 impl Command {
@@ -121,7 +123,10 @@ impl Command {
         volume: VolumeId,
         named: Option<InstanceId>,
     ) -> Result<Outcome, Failure> {
-        let found = match self.recovery.cloud().volume(&volume).await {
+        let Some(lookup) = self.in_time(self.recovery.cloud().volume(&volume)).await else {
+            return Ok(Outcome::NoEvidenceInTime);
+        };
+        let found = match lookup {
             Lookup::Found(found) => found,
             // A person more likely mistyped the ID, or the region, than deleted the volume.
             Lookup::NotFound => return Ok(Outcome::NotFound),
@@ -145,22 +150,25 @@ impl Command {
         let cause = Cause::Operator {
             overrides_live: self.args.force,
         };
-        let request = Request::new(Case {
+        let mut request = Request::new(Case {
             volume,
             holder,
             cause,
         });
-        let (evidence, verdict) = self.recovery.examine(&request).await;
+        let Some((evidence, verdict)) = self.in_time(self.recovery.examine(&request)).await else {
+            return Ok(Outcome::NoEvidenceInTime);
+        };
         let machine = evidence.holder(self.host.now());
         self.output
             .evidence(evidence.volume.found(), machine.as_ref());
         match (verdict.next, machine) {
             (Next::Refuse, _) => Ok(Outcome::stopped_by(verdict.reason)),
             (_, Some(machine)) if matches!(evidence.attachment(), Ok(Some(_))) => {
-                self.output.plan(
-                    &self.plan(&evidence, &machine),
-                    machine.state == State::Live,
-                );
+                // --force counts only after its warning, so not for a machine that starts later.
+                let overrides_live = self.args.force && machine.state == State::Live;
+                request.case.cause = Cause::Operator { overrides_live };
+                self.output
+                    .plan(&self.plan(&evidence, &machine), overrides_live);
                 if self.args.policy.dry_run {
                     return Ok(Outcome::DryRun(verdict.reason));
                 }
@@ -176,6 +184,10 @@ impl Command {
                 .follow(&Arc::clone(&self.observer), request, Outcome::NothingToDo)
                 .await),
         }
+    }
+
+    async fn in_time<T>(&self, future: impl Future<Output = T>) -> Option<T> {
+        before(Some(self.deadline), future).await
     }
 
     fn plan(&self, evidence: &DetachEvidence, machine: &Machine) -> String {
@@ -205,9 +217,11 @@ impl Command {
             ));
         }
         self.output.ask("Go ahead? [y/N] ");
+        let asked_at = host::instant();
         let mut answer = String::new();
         (stdin().read_line(&mut answer))
             .map_err(|error| Failure::Failed(format!("cannot read the answer: {error}")))?;
+        self.deadline += host::instant() - asked_at;
         Ok(matches!(
             answer.trim().to_ascii_lowercase().as_str(),
             "y" | "yes"
@@ -222,11 +236,8 @@ impl Command {
         done: fn(Reason) -> Outcome,
     ) -> Outcome {
         let mut statuses = recovery.pursue(Request::new(request.case), None).await;
-        let deadline = tokio::time::Instant::now() + self.args.timeout;
         let mut last = Reason::Reading;
-        while let Ok(Some(Status { phase, reason })) =
-            tokio::time::timeout_at(deadline, statuses.recv()).await
-        {
+        while let Some(Status { phase, reason }) = self.in_time(statuses.recv()).await.flatten() {
             match phase {
                 Phase::Done => return done(reason),
                 Phase::Refused => return Outcome::stopped_by(reason),

@@ -22,6 +22,7 @@ pub enum Outcome {
     Refused(Reason),
     Failed(Reason),
     TimedOut(Reason),
+    NoEvidenceInTime,
     NotFound,
     Declined,
 }
@@ -143,6 +144,11 @@ impl Output {
                 "timed_out",
                 reason.code(),
                 format!("timed out, though the detach may still finish: {reason}"),
+            ),
+            Outcome::NoEvidenceInTime => (
+                "timed_out",
+                Reason::Reading.code(),
+                "timed out reading the cloud, so nothing was changed".to_owned(),
             ),
             Outcome::NotFound => (
                 "failed",
