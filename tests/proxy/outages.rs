@@ -1,0 +1,173 @@
+//! The driver comes and goes; the caller's one connection stays.
+
+use testbed::Code;
+use testbed::ec2::{Ec2, InstanceState};
+
+use crate::rig::{Rig, intercepted_calls, on_aws, probe, unpublish};
+use crate::wire::{Data, PLUGIN_INFO, Reply, Request, UNKNOWN, frame, request};
+
+/// `ready` is present and false. An empty response would mean ready.
+fn not_ready() -> Reply {
+    Reply::ok(frame(b"\x0a\x00"))
+}
+
+fn calls_other_than_probe() -> [Request; 3] {
+    let [publish, unpublish] = intercepted_calls();
+    [request(UNKNOWN, frame("")), publish, unpublish]
+}
+
+async fn assert_driver_is_reported_down(rig: &Rig) {
+    for call in calls_other_than_probe() {
+        let reply = rig.caller.call(&call).await;
+        assert_eq!(reply.code(), Code::Unavailable, "{}", call.uri);
+        assert!(reply.message().starts_with("csi-unstick: "), "{reply:?}");
+        assert!(reply.message().contains("the driver"), "{reply:?}");
+    }
+    assert_eq!(rig.caller.call(&probe()).await, not_ready());
+}
+
+#[tokio::test]
+async fn it_starts_before_the_driver_and_logs_the_wait_once() {
+    let mut rig = Rig::before_the_driver(Ec2::start().await, on_aws).await;
+    assert_driver_is_reported_down(&rig).await;
+    rig.driver.start();
+    rig.assert_still_forwards().await;
+    let output = rig.sidecar.output();
+    assert_eq!(output.matches("the driver is not reachable").count(), 1);
+}
+
+#[tokio::test]
+async fn the_callers_connection_outlives_restarts_of_the_driver() {
+    let mut rig = Rig::start().await;
+    for _ in 0..3 {
+        rig.assert_still_forwards().await;
+        rig.driver.kill().await;
+        assert_driver_is_reported_down(&rig).await;
+        rig.driver.start();
+    }
+    rig.assert_still_forwards().await;
+}
+
+#[tokio::test]
+async fn a_restart_between_calls_costs_no_call() {
+    let mut rig = Rig::start().await;
+    for _ in 0..3 {
+        rig.assert_still_forwards().await;
+        rig.driver.kill().await;
+        // A round trip, after which the sidecar has seen its connection close.
+        rig.sidecar.http_get("/healthz").await;
+        rig.driver.start();
+    }
+    rig.assert_still_forwards().await;
+}
+
+#[tokio::test]
+async fn calls_in_flight_when_the_driver_dies_get_unavailable_and_probe_gets_not_ready() {
+    let mut rig = Rig::start().await;
+    let mut calls = vec![rig.stream().await];
+    for call in calls_other_than_probe() {
+        calls.push(rig.pending(&call).await);
+    }
+    let (mut prober, _probed) = rig.pending(&probe()).await;
+
+    rig.driver.kill().await;
+
+    for (caller, _) in &mut calls {
+        assert_eq!(caller.reply().await.unwrap().code(), Code::Unavailable);
+    }
+    assert_eq!(prober.reply().await.unwrap(), not_ready());
+}
+
+#[tokio::test]
+async fn a_stream_ends_with_unavailable_when_the_driver_dies() {
+    let mut rig = Rig::start().await;
+    let server_stream = rig.pending(&request(UNKNOWN, frame(""))).await;
+    let mut streams = Vec::new();
+    for (mut caller, mut driver) in [server_stream, rig.stream().await] {
+        driver.write(&frame("one"));
+        let mut responses = caller.responses().await;
+        responses.expect(&frame("one")).await;
+        streams.push((responses, caller, driver));
+    }
+
+    rig.driver.kill().await;
+
+    for (responses, ..) in &mut streams {
+        let (data, trailers) = responses.rest().await.unwrap();
+        assert_eq!(data, Data::default());
+        assert_eq!(trailers.unwrap()["grpc-status"], "14");
+    }
+}
+
+#[tokio::test]
+async fn a_driver_that_dies_between_its_message_and_its_status_has_not_answered() {
+    let mut rig = Rig::start().await;
+    let mut calls = Vec::new();
+    for call in intercepted_calls() {
+        let (caller, mut driver) = rig.pending(&call).await;
+        driver.write(&frame(""));
+        calls.push((caller, driver));
+    }
+    // Sent after those messages, so they have arrived too.
+    rig.assert_still_forwards().await;
+
+    rig.driver.kill().await;
+
+    for (caller, _) in &mut calls {
+        assert_eq!(caller.reply().await.unwrap().code(), Code::Unavailable);
+    }
+}
+
+#[tokio::test]
+async fn new_calls_go_to_the_new_driver_while_the_old_one_drains() {
+    let mut rig = Rig::start().await;
+    let (mut caller, mut old_driver) = rig.stream().await;
+    old_driver.write(&frame("working"));
+    let mut responses = caller.responses().await;
+    responses.expect(&frame("working")).await;
+    rig.driver.drain();
+    // Round trips, after which the sidecar has the GOAWAY.
+    for _ in 0..3 {
+        caller.write(&frame("ping"));
+        old_driver.body.expect(&frame("ping")).await;
+        old_driver.write(&frame("pong"));
+        responses.expect(&frame("pong")).await;
+    }
+    rig.driver.start();
+
+    rig.assert_still_forwards().await;
+
+    old_driver.write(&frame("done"));
+    responses.expect(&frame("done")).await;
+}
+
+#[tokio::test]
+async fn the_drivers_own_answer_to_probe_is_never_replaced() {
+    let mut rig = Rig::start().await;
+    for reply in [
+        Reply::ok(frame(b"\x0a\x02\x08\x01")),
+        Reply::trailers_only(Code::FailedPrecondition, "unhealthy"),
+        Reply::trailers_only(Code::Unavailable, "the driver's own"),
+    ] {
+        rig.assert_passes(&probe(), &reply).await;
+    }
+}
+
+#[tokio::test]
+async fn the_cloud_is_told_from_the_name_of_a_driver_that_starts_late() {
+    let mut rig = Rig::before_the_driver(Ec2::start().await, |program| program).await;
+    let (volume, holder) = rig.volume_on(InstanceState::Stopped);
+    let call = unpublish(volume, holder);
+    assert_eq!(rig.caller.call(&call).await.code(), Code::Unavailable);
+    assert_eq!(rig.ec2.sidecar_mutations(), []);
+
+    rig.driver.start();
+    let mut caller = rig.caller.send(&call).await;
+    let name = Reply::ok(frame(b"\x0a\x0febs.csi.aws.com"));
+    assert_eq!(rig.driver.answer(&name).await.uri.path(), PLUGIN_INFO);
+    let failure = Reply::trailers_only(Code::Internal, "no");
+    assert_eq!(rig.driver.answer(&failure).await, call);
+
+    assert_eq!(caller.reply().await.unwrap().code(), Code::Ok);
+    assert_eq!(rig.ec2.holders(volume), []);
+}
