@@ -1,0 +1,9 @@
+//! The command line, and `csi-unstick detach` above all.
+
+mod detaching;
+mod failures;
+mod moto;
+mod refusals;
+mod scene;
+mod terminal;
+mod usage;
