@@ -5,7 +5,9 @@
 
 mod cli;
 mod cloud;
+mod cluster;
 mod csi;
+mod fading;
 mod host;
 mod proxy;
 mod recover;

@@ -25,6 +25,7 @@ impl PolicyFlags {
         Policy {
             force_after: self.force_after,
             dry_run: self.dry_run,
+            ..Policy::default()
         }
     }
 }

@@ -24,8 +24,8 @@ const EXIT_CODES: &str =
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run between csi-attacher and a CSI driver, and free volumes from dead machines
-    Controller(controller::Args),
+    /// Free volumes from dead machines: between csi-attacher and a CSI driver, or standalone
+    Controller(Box<controller::Args>),
     /// Detach a volume from a dead machine through the cloud's API; needs no cluster
     Detach(detach::Args),
 }
@@ -46,7 +46,7 @@ fn execute(command: Command) -> Result<(), Failure> {
     let runtime = runtime.map_err(|error| Failure::Failed(format!("cannot start: {error}")))?;
     let result = runtime.block_on(async {
         match command {
-            Command::Controller(args) => controller::run(args).await,
+            Command::Controller(args) => controller::run(*args).await,
             Command::Detach(args) => detach::run(args).await,
         }
     });

@@ -8,13 +8,16 @@ use super::Cloud;
 use super::batch::Batcher;
 use super::budget::Budget;
 use crate::host::Host;
-use crate::safety::{CloudFault, Detach, Instance, InstanceId, Lookup, Permit, Volume, VolumeId};
+use crate::safety::{
+    CloudFault, Detach, Instance, InstanceId, Lookup, Permit, Stop, Volume, VolumeId,
+};
 use crate::telemetry::Metrics;
 
 pub struct Gateway {
     cloud: Arc<dyn Cloud>,
     volumes: Arc<Batcher<VolumeId, Volume>>,
     instances: Arc<Batcher<InstanceId, Instance>>,
+    reads: Arc<Budget>,
     changes: Budget,
     metrics: Arc<Metrics>,
 }
@@ -33,7 +36,7 @@ impl Gateway {
             .boxed()
         });
         let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
-        let instances = Batcher::new(host.clone(), reads, limits.batch, move |ids| {
+        let instances = Batcher::new(host.clone(), Arc::clone(&reads), limits.batch, move |ids| {
             let (cloud, metrics) = shared.clone();
             async move {
                 let found = metrics.cloud_request("read_instances", cloud.instances(&ids).await)?;
@@ -45,6 +48,7 @@ impl Gateway {
             cloud,
             volumes,
             instances,
+            reads,
             changes: Budget::new(limits.changes),
             metrics,
         }
@@ -66,6 +70,18 @@ impl Gateway {
         self.instances.get(id).await
     }
 
+    pub async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
+        self.reads.spend().await;
+        let result = self.cloud.has_local_disks(instance).await;
+        self.reads.observe(&result);
+        self.metrics.cloud_request("read_machine_type", result)
+    }
+
+    /// The most IDs that share a request.
+    pub fn batch_size(&self) -> usize {
+        self.cloud.limits().batch
+    }
+
     /// Waits for room to make one change. Call it before reading the evidence for that change,
     /// so that no permit ages in a queue.
     pub async fn reserve_change(&self) {
@@ -76,5 +92,11 @@ impl Gateway {
         let result = self.cloud.detach(permit).await;
         self.changes.observe(&result);
         self.metrics.cloud_request("detach", result)
+    }
+
+    pub async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+        let result = self.cloud.stop(permit).await;
+        self.changes.observe(&result);
+        self.metrics.cloud_request("stop", result)
     }
 }

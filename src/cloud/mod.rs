@@ -13,7 +13,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::host::Host;
-use crate::safety::{CloudFault, Detach, Instance, InstanceId, Permit, Volume, VolumeId};
+use crate::safety::{CloudFault, Detach, Instance, InstanceId, Permit, Stop, Volume, VolumeId};
 
 pub use budget::Rate;
 pub use gateway::Gateway;
@@ -36,6 +36,12 @@ pub trait Cloud: Send + Sync {
 
     /// Sends at most one request, and none after the permit has expired.
     async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault>;
+
+    /// Cuts the machine's power, on the same terms as [`Cloud::detach`].
+    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault>;
+
+    /// Whether stopping the machine would wipe a disk.
+    async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault>;
 }
 
 /// Our share of a cloud's request budget, which the driver draws on too.

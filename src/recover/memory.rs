@@ -1,9 +1,10 @@
 //! What we remember of the cloud. Losing it only makes us more careful.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use crate::fading::Fading;
 use crate::host::lock;
 use crate::safety::{Instance, InstanceId, Lookup, Now, Sighting, VolumeId};
 
@@ -41,29 +42,5 @@ impl Memory {
 
     pub fn witnesses(&self) -> (Vec<VolumeId>, Vec<InstanceId>) {
         lock(&self.witnesses).iter().cloned().unzip()
-    }
-}
-
-/// A map that sheds its stale entries now and then, so that it cannot grow for ever.
-pub struct Fading<K, V> {
-    pub entries: BTreeMap<K, V>,
-    next_sweep: Option<Instant>,
-}
-
-impl<K, V> Default for Fading<K, V> {
-    fn default() -> Self {
-        Self {
-            entries: BTreeMap::new(),
-            next_sweep: None,
-        }
-    }
-}
-
-impl<K: Ord, V> Fading<K, V> {
-    pub fn fade(&mut self, now: Instant, keep: impl Fn(&V) -> bool) {
-        if self.next_sweep.is_none_or(|at| now >= at) {
-            self.entries.retain(|_, value| keep(value));
-            self.next_sweep = Some(now + Duration::from_secs(60));
-        }
     }
 }

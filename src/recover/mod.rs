@@ -1,10 +1,11 @@
-//! Observe, act and confirm for attachments. The proxy and the CLI share all of it.
+//! Observe, act and confirm for attachments. The proxy, the cluster loop and the CLI share all of it.
 
 mod call;
 mod memory;
 mod notes;
 mod observe;
 mod operation;
+mod patrol;
 mod publish;
 mod report;
 mod sidecar;
@@ -15,6 +16,7 @@ mod work;
 use std::sync::Arc;
 
 use crate::cloud::{Cloud, Gateway};
+use crate::cluster::Link;
 use crate::host::Host;
 use crate::safety::Policy;
 use crate::telemetry::Metrics;
@@ -25,6 +27,7 @@ pub use sidecar::{Sidecar, driver_ready};
 pub struct Recovery {
     host: Host,
     cloud: Gateway,
+    cluster: Option<Arc<Link>>,
     policy: Policy,
     metrics: Arc<Metrics>,
     memory: memory::Memory,
@@ -37,12 +40,14 @@ impl Recovery {
     pub fn new(
         host: Host,
         cloud: Arc<dyn Cloud>,
+        cluster: Option<Arc<Link>>,
         policy: Policy,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         Arc::new(Self {
             cloud: Gateway::new(cloud, &host, Arc::clone(&metrics)),
             host,
+            cluster,
             policy,
             metrics,
             memory: memory::Memory::default(),

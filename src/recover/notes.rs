@@ -1,13 +1,17 @@
-//! Where detaches are announced, so that a Publish of the same pair waits for them.
+//! Where detaches are announced, so that a Publish of the same pair waits for them: on the PV for
+//! every replica, and in memory for when there is no PV.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use jiff::Timestamp;
 
 use super::Recovery;
+use crate::cluster::{Entry, Outcome, Read};
 use crate::host::lock;
-use crate::safety::{InstanceId, Note, Owner, Reason, VolumeId};
+use crate::safety::{
+    ClusterFault, Detach, InstanceId, Note, Owner, PersistentVolume, Reason, Stamp, VolumeId,
+};
 
 #[derive(Default)]
 pub struct Notes(Mutex<BTreeMap<VolumeId, Note>>);
@@ -19,34 +23,97 @@ pub struct Announced {
 }
 
 impl Recovery {
-    pub(super) fn note(&self, volume: &VolumeId) -> Option<Note> {
+    pub(super) fn own_note(&self, volume: &VolumeId) -> Option<Note> {
         lock(&self.notes.0).get(volume).cloned()
     }
 
-    pub(super) fn announce(
+    pub(super) async fn stored_note(&self, volume: &VolumeId) -> Outcome<Option<Note>> {
+        Ok(self
+            .noticeboard(volume)
+            .await?
+            .and_then(|it| it.note.clone()))
+    }
+
+    pub(super) async fn announce(
         &self,
         volume: &VolumeId,
         instance: &InstanceId,
         owner: &Owner,
     ) -> Result<Announced, Reason> {
+        let pv = self
+            .noticeboard(volume)
+            .await
+            .map_err(Reason::ClusterUnreadable)?;
         let now = self.host.now();
-        let mut notes = lock(&self.notes.0);
-        let foreign = notes
-            .get(volume)
+        let known = [
+            self.own_note(volume),
+            pv.as_ref().and_then(|it| it.note.clone()),
+        ];
+        let foreign = known
+            .iter()
+            .flatten()
             .filter(|it| it.owner != *owner && it.stands(now));
-        if let Some(note) = foreign.filter(|it| it.bars(owner, instance, now).is_some()) {
+        if let Some(note) = foreign
+            .clone()
+            .find(|it| it.bars(owner, instance, now).is_some())
+        {
             return Err(note.reason());
         }
-        let inherited = foreign.map(|it| it.expires);
+        let inherited = foreign.map(|it| it.expires).max();
         let note = Note::new(instance.clone(), owner.clone(), now);
-        notes.insert(volume.clone(), note.clone());
+        if let Some(pv) = pv {
+            let entry = Entry::Note(pv.name.clone(), pv.version.clone(), Some(note.clone()));
+            self.keep(entry)
+                .await
+                .map_err(|fault| Reason::ChangeFailed(fault.to_string()))?;
+        }
+        lock(&self.notes.0).insert(volume.clone(), note.clone());
         Ok(Announced { note, inherited })
     }
 
-    pub(super) fn withdraw(&self, volume: &VolumeId, owner: &Owner) {
-        let mut notes = lock(&self.notes.0);
-        if notes.get(volume).is_some_and(|it| it.owner == *owner) {
-            notes.remove(volume);
+    /// Comes before the force, so that none goes unrecorded.
+    pub(super) async fn record_force(&self, detach: &Detach) -> Outcome<()> {
+        let Some(pv) = self.noticeboard(&detach.volume).await? else {
+            return Ok(());
+        };
+        let stamp = Stamp {
+            instance: detach.instance.clone(),
+            at: self.host.now().wall,
+        };
+        self.keep(Entry::Forced(pv.name.clone(), stamp)).await
+    }
+
+    /// A note that we fail to take down only holds a Publish until it expires.
+    pub(super) async fn withdraw(&self, volume: &VolumeId, owner: &Owner) {
+        const ATTEMPTS: usize = 3;
+        lock(&self.notes.0).retain(|noted, note| noted != volume || note.owner != *owner);
+        for _ in 0..ATTEMPTS {
+            let Ok(Some(pv)) = self.noticeboard(volume).await else {
+                return;
+            };
+            if pv.note.as_ref().is_none_or(|it| it.owner != *owner)
+                || self
+                    .keep(Entry::Note(pv.name.clone(), pv.version.clone(), None))
+                    .await
+                    != Err(ClusterFault::Conflict)
+            {
+                return;
+            }
+        }
+    }
+
+    /// The PV that carries the volume's note, read past the cache.
+    async fn noticeboard(&self, volume: &VolumeId) -> Outcome<Option<Arc<PersistentVolume>>> {
+        match &self.cluster {
+            Some(link) => Ok(link.volumes(volume, Read::Fresh).await?.into_iter().next()),
+            None => Ok(None),
+        }
+    }
+
+    pub(super) async fn keep(&self, entry: Entry) -> Outcome<()> {
+        match &self.cluster {
+            Some(link) if !self.policy.dry_run => link.api.keep(entry).await,
+            _ => Ok(()),
         }
     }
 }

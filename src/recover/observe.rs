@@ -1,20 +1,38 @@
-//! Gathers the evidence for a decision.
+//! Gathers the evidence for a decision to detach.
+
+use std::collections::BTreeSet;
 
 use futures::future::{OptionFuture, join_all};
+use jiff::Timestamp;
 
 use super::{Recovery, Request};
+use crate::cluster::{Affected, Feature, Link, Outcome, Read};
 use crate::safety::{
-    Detach, DetachEvidence, InstanceId, MachineEvidence, Owner, Progress, Step, Verdict,
-    decide_detach,
+    Case, Cause, Context, Detach, DetachEvidence, InstanceId, MachineEvidence, Owner, Progress,
+    Site, Step, Verdict, VolumeAttachment, VolumeId, decide_detach,
 };
+
+/// How many of the cluster's machines we ask about, to learn whether our credentials can see any.
+const CLUSTER_WITNESSES: usize = 16;
+
+/// The observer's own part in the evidence.
+pub(super) struct Viewpoint<'a> {
+    pub progress: &'a mut Progress,
+    pub owner: &'a Owner,
+    pub announced: Option<Step>,
+    pub read: Read,
+}
 
 impl Recovery {
     /// What we would do first about `request`, without doing it.
     pub async fn examine(&self, request: &Request) -> (DetachEvidence, Verdict<Detach>) {
-        let nobody = Owner(String::new());
-        let evidence = self
-            .observe(request, &mut Progress::default(), &nobody, None)
-            .await;
+        let viewpoint = Viewpoint {
+            progress: &mut Progress::default(),
+            owner: &Owner(String::new()),
+            announced: None,
+            read: Read::Fresh,
+        };
+        let evidence = self.observe(request, viewpoint).await;
         let verdict = decide_detach(&evidence, &self.policy, self.host.now());
         (evidence, verdict)
     }
@@ -22,16 +40,30 @@ impl Recovery {
     pub(super) async fn observe(
         &self,
         request: &Request,
-        progress: &mut Progress,
-        owner: &Owner,
-        announced: Option<Step>,
+        viewpoint: Viewpoint<'_>,
     ) -> DetachEvidence {
+        let Viewpoint {
+            progress,
+            owner,
+            announced,
+            read,
+        } = viewpoint;
         let case = &request.case;
         let read_at = self.host.now();
-        let machine = OptionFuture::from(case.holder.as_ref().map(|it| self.machine(it)));
-        let (volume, mut machine) = futures::join!(self.cloud.volume(&case.volume), machine);
-        if let (Some(machine), Some(volume)) = (&mut machine, volume.found()) {
-            machine.existed = volume.attachment_to(&machine.id).and_then(|it| it.since);
+        let machine = OptionFuture::from(case.holder.as_ref().map(|it| self.machine(it, None)));
+        let context = OptionFuture::from(self.cluster.as_ref().map(|it| context(it, case, read)));
+        let (volume, mut machine, context) =
+            futures::join!(self.cloud.volume(&case.volume), machine, context);
+        let context = context.unwrap_or_else(|| Ok(Context::default()));
+        if let Some(machine) = &mut machine {
+            let attached = volume
+                .found()
+                .and_then(|it| it.attachment_to(&machine.id)?.since);
+            machine.existed = context
+                .iter()
+                .flat_map(|it| it.existed(&machine.id))
+                .chain(attached)
+                .min();
         }
         let in_scope = volume.found().is_some()
             || machine
@@ -39,18 +71,24 @@ impl Recovery {
                 .is_some_and(|it| it.lookup.found().is_some())
             || self.sees_this_cluster().await;
         // Our own state is read last, so that it includes whatever happened during the reads.
+        let note = match context.as_ref().ok().and_then(Context::pv) {
+            Some(pv) => pv.note.clone(),
+            None => self.own_note(&case.volume),
+        };
         let mut evidence = DetachEvidence {
             case: case.clone(),
             read_at,
             volume,
             machine,
             in_scope,
+            context,
             publish: self
                 .traffic
                 .activity(&case.volume, case.holder.as_ref(), request.asked_at),
+            asked_since: request.driver_asked_since.unwrap_or(request.asked_at),
             progress: *progress,
             owner: owner.clone(),
-            note: self.note(&case.volume),
+            note,
             announced,
         };
         let now = self.host.now().instant;
@@ -65,20 +103,39 @@ impl Recovery {
         evidence
     }
 
-    async fn machine(&self, id: &InstanceId) -> MachineEvidence {
+    pub(super) async fn machine(
+        &self,
+        id: &InstanceId,
+        existed: Option<Timestamp>,
+    ) -> MachineEvidence {
         let lookup = self.cloud.instance(id).await;
+        let sighting = self.memory.sight(id, &lookup, self.host.now());
         MachineEvidence {
             id: id.clone(),
-            sighting: self.memory.sight(id, &lookup, self.host.now()),
+            sighting,
             lookup,
-            existed: None,
+            existed,
         }
     }
 
     /// Whether our credentials can see anything of this cluster's. If not, "not found" may only
     /// mean the wrong account or region.
-    async fn sees_this_cluster(&self) -> bool {
-        let (volumes, instances) = self.memory.witnesses();
+    pub(super) async fn sees_this_cluster(&self) -> bool {
+        let (volumes, mut instances) = self.memory.witnesses();
+        if let Some(link) = &self.cluster {
+            let (cache, now) = (link.view.read(), self.host.now());
+            let well = cache
+                .sites()
+                .filter(|it| it.pulse.is_none_or(|it| !it.is_overdue(now)));
+            instances.extend(
+                well.filter_map(|it| it.registered.id().cloned())
+                    .take(CLUSTER_WITNESSES),
+            );
+        }
+        self.sees_any(&volumes, &instances).await
+    }
+
+    pub(super) async fn sees_any(&self, volumes: &[VolumeId], instances: &[InstanceId]) -> bool {
         let (volumes, instances) = futures::join!(
             join_all(volumes.iter().map(|it| self.cloud.volume(it))),
             join_all(instances.iter().map(|it| self.cloud.instance(it))),
@@ -86,4 +143,73 @@ impl Recovery {
         volumes.iter().any(|it| it.found().is_some())
             || instances.iter().any(|it| it.found().is_some())
     }
+}
+
+async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
+    let volumes = link.volumes(&case.volume, read).await?;
+    let (node, mut names): (_, BTreeSet<_>) = {
+        let cache = link.view.read();
+        let node = case
+            .holder
+            .as_ref()
+            .and_then(|it| cache.node_of(it))
+            .cloned();
+        (
+            node,
+            cache
+                .attachments_of(&case.volume)
+                .iter()
+                .map(|it| it.name.clone())
+                .collect(),
+        )
+    };
+    // By name too, since the cache may not have a new attachment yet.
+    names.extend(
+        node.iter()
+            .flat_map(|node| volumes.iter().map(|pv| link.api.attachment_name(pv, node))),
+    );
+    let site = async {
+        OptionFuture::from(node.as_ref().map(|it| link.site(it, read)))
+            .await
+            .unwrap_or(Ok(None))
+    };
+    let (mut attachments, site) = futures::try_join!(link.attachments(&names, read), site)?;
+    attachments.retain(|it| concerns(it, case.holder.as_ref(), site.as_ref()));
+
+    let needs: &[Feature] = match case.cause {
+        Cause::Unfinished | Cause::Release => &[Feature::Detach, Feature::Lead],
+        Cause::Unpublish | Cause::Publish(_) | Cause::Operator { .. } => &[Feature::Detach],
+    };
+    let volumes = if volumes.is_empty() {
+        vec![None]
+    } else {
+        volumes.into_iter().map(Some).collect()
+    };
+    let restraints = link
+        .restraints(
+            needs,
+            Affected {
+                site: site.as_ref(),
+                volumes,
+                pods: &[],
+            },
+            read,
+        )
+        .await?;
+    Ok(Context {
+        restraints,
+        attachments,
+        site,
+    })
+}
+
+/// Whether the attachment has put the volume on `holder`, or is about to.
+fn concerns(
+    attachment: &VolumeAttachment,
+    holder: Option<&InstanceId>,
+    site: Option<&Site>,
+) -> bool {
+    let on_its_node =
+        site.is_some_and(|it| it.node.name == attachment.node && it.instance() == holder);
+    holder.is_none() || attachment.instance() == holder || on_its_node
 }

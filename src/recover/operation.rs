@@ -11,7 +11,7 @@ use super::Recovery;
 use super::call::Ending;
 use super::work::Work;
 use crate::host::{self, lock};
-use crate::safety::{Case, Cause, InstanceId, Reason, VolumeId};
+use crate::safety::{Case, Cause, InstanceId, Proof, Reason, VolumeId};
 
 /// An operation that nobody has asked about for this long is given up. Attachers retry sooner.
 const FORGOTTEN: Duration = Duration::from_secs(10 * 60);
@@ -46,6 +46,8 @@ pub enum Phase {
 pub struct Status {
     pub phase: Phase,
     pub reason: Reason,
+    /// Comes with a detach that is done.
+    pub proof: Option<Proof>,
 }
 
 /// Sends the caller's Unpublish once more, with this deadline.
@@ -142,10 +144,7 @@ impl Recovery {
         replay: Option<Replay>,
         latest: &mut Status,
     ) {
-        *latest = Status {
-            phase: Phase::Waiting,
-            reason: Reason::Occupied,
-        };
+        *latest = Status::new(Phase::Waiting, Reason::Occupied);
         let mut statuses = self.pursue(request, replay).await;
         latest.reason = Reason::Reading;
         while let Some(status) = statuses.recv().await {
@@ -178,10 +177,14 @@ impl Operation {
         replay: Option<Replay>,
         follower: mpsc::UnboundedSender<Status>,
     ) {
-        // An Unpublish allows all that a Publish does, so a Publish only follows one.
-        let follows = matches!(request.case.cause, Cause::Publish(_))
-            && self.request.case.cause == Cause::Unpublish;
-        if !follows {
+        // The cause that allows the most is the one to judge by; the others follow it.
+        let rank = |cause| match cause {
+            Cause::Publish(_) => 0,
+            Cause::Release => 1,
+            Cause::Unfinished => 2,
+            Cause::Unpublish | Cause::Operator { .. } => 3,
+        };
+        if rank(request.case.cause) >= rank(self.request.case.cause) {
             self.request = request;
         }
         self.replay = replay.or(self.replay.take());
@@ -194,10 +197,15 @@ impl Operation {
 }
 
 impl Status {
-    pub(super) fn reading() -> Self {
+    pub(super) fn new(phase: Phase, reason: Reason) -> Self {
         Self {
-            phase: Phase::Waiting,
-            reason: Reason::Reading,
+            phase,
+            reason,
+            proof: None,
         }
+    }
+
+    pub(super) fn reading() -> Self {
+        Self::new(Phase::Waiting, Reason::Reading)
     }
 }

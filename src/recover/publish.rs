@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use tonic::Code;
 
 use super::call::{Answer, Call, Ending, answer_by};
+use super::traffic::Flight;
 use super::{Phase, Recovery, Request, Status};
 use crate::host::{self, before};
-use crate::safety::{Access, Case, Cause, InstanceId, Lookup, Reason, VolumeId};
+use crate::safety::limits::{CLOCK_SKEW, NOTE_LIFE};
+use crate::safety::{Access, Case, Cause, ClusterFault, InstanceId, Lookup, Reason, VolumeId};
 
 const HOLD_POLL: Duration = Duration::from_millis(500);
 
@@ -28,31 +30,45 @@ impl Recovery {
             Ok((_, reply)) => return Answer::Driver(reply),
             Err(reason) => return Answer::Busy(reason),
         };
-        let holder = match before(answer_by, self.other_holder(&volume, &target)).await {
-            Some(Ok(Some(holder))) => holder,
-            Some(Ok(None)) | None => return Answer::Driver(reply),
-            Some(Err(reason)) => {
-                self.report_refusal(&volume, Cause::Publish(access), &reason);
-                return Answer::Explained(reply, reason);
-            }
-        };
-        let case = Case {
-            volume: volume.clone(),
-            holder: Some(holder),
-            cause: Cause::Publish(access),
-        };
-        let mut latest = Status::reading();
-        before(
-            answer_by,
-            self.follow(Request::new(case), None, &mut latest),
-        )
-        .await;
-        match latest.phase {
-            Phase::Done if self.policy.dry_run => Answer::Driver(reply),
-            Phase::Done => send()
+        match self
+            .remove_other_holder(&volume, &target, access, answer_by)
+            .await
+        {
+            Ok(true) => send()
                 .await
                 .map_or_else(Answer::Busy, |(_, reply)| Answer::Driver(reply)),
-            _ => Answer::Explained(reply, latest.reason),
+            Ok(false) => Answer::Driver(reply),
+            Err(reason) => Answer::Explained(reply, reason),
+        }
+    }
+
+    /// Whether another machine stood in the way of attaching to `target`, and no longer does.
+    pub(super) async fn remove_other_holder(
+        self: &Arc<Self>,
+        volume: &VolumeId,
+        target: &InstanceId,
+        access: Access,
+        answer_by: Option<Instant>,
+    ) -> Result<bool, Reason> {
+        let cause = Cause::Publish(access);
+        let holder = before(answer_by, self.other_holder(volume, target))
+            .await
+            .unwrap_or(Ok(None));
+        let Some(holder) =
+            holder.inspect_err(|reason| self.report_refusal(volume, cause, reason))?
+        else {
+            return Ok(false);
+        };
+        let request = Request::new(Case {
+            volume: volume.clone(),
+            holder: Some(holder),
+            cause,
+        });
+        let mut latest = Status::reading();
+        before(answer_by, self.follow(request, None, &mut latest)).await;
+        match latest.phase {
+            Phase::Done => Ok(!self.policy.dry_run),
+            _ => Err(latest.reason),
         }
     }
 
@@ -68,23 +84,48 @@ impl Recovery {
             // We mark, then look for a note; a detach notes, then looks for a mark. So at least
             // one of the two sees the other.
             let mut flight = self.traffic.publish_arrived(volume, target);
-            let Some(note) = self
-                .note(volume)
-                .filter(|it| it.holds(target, self.host.now()))
+            let held = before(answer_by, self.hold(volume, target, &flight)).await;
+            let Some(reason) =
+                held.unwrap_or(Some(Reason::ClusterUnreadable(ClusterFault::NotSynced)))
             else {
                 flight.ending = Ending::Lost;
                 let (ending, reply) = call.send(deadline).await;
                 flight.ending = ending;
                 if ending == Ending::Answered(Code::Ok) {
                     self.memory.add_witness(volume, target);
+                    self.metrics.stuck.clear(volume);
                 }
                 return Ok((ending, reply));
             };
             drop(flight);
             if answer_by.is_some_and(|at| host::instant() + HOLD_POLL >= at) {
-                return Err(note.reason());
+                return Err(reason);
             }
             tokio::time::sleep(HOLD_POLL).await;
+        }
+    }
+
+    /// Why this Publish must wait, if it must.
+    async fn hold(
+        &self,
+        volume: &VolumeId,
+        target: &InstanceId,
+        flight: &Flight<'_>,
+    ) -> Option<Reason> {
+        let stored = self.stored_note(volume).await;
+        let blind_for = flight.blind_for(stored.is_err());
+        let own = self.own_note(volume);
+        let mut notes = own.iter().chain(stored.iter().flatten());
+        if let Some(note) = notes.find(|it| it.holds(target, self.host.now())) {
+            return Some(note.reason());
+        }
+        match stored {
+            // Replicas share their rights, and one that may not read PVs writes no notes either.
+            Ok(_) | Err(ClusterFault::Denied(_)) => None,
+            // A note from before this Publish has expired, and the VolumeAttachment behind the
+            // Publish stops any later detach. So our own trouble cannot block attaches for ever.
+            Err(_) if blind_for >= NOTE_LIFE + CLOCK_SKEW => None,
+            Err(fault) => Some(Reason::ClusterUnreadable(fault)),
         }
     }
 

@@ -1,10 +1,11 @@
 //! The controller's gRPC service: two methods are intercepted, and the rest pass as bytes.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::{Request, Response};
 use hyper::body::Incoming;
+use tokio::sync::OnceCell;
 use tonic::Code;
 
 use super::Recovery;
@@ -16,20 +17,44 @@ use crate::telemetry::Metrics;
 /// For the calls that we make to the driver on our own account.
 const OWN_TIMEOUT: Duration = Duration::from_secs(3);
 
+const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
+
 type Outcome = Result<Response<Body>, h2::Error>;
 
-type Discover = Box<dyn Fn(&str) -> Option<Arc<Recovery>> + Send + Sync>;
+/// Sets up recovery for the driver of this name; `None` means that we only forward.
+type Setup = Box<dyn Fn(&str) -> Option<Arc<Recovery>> + Send + Sync>;
 
 pub struct Sidecar {
-    pub driver: Arc<Upstream>,
-    pub metrics: Arc<Metrics>,
-    /// Empty until the cloud is known; `None` if there is none, and we only forward.
-    pub recovery: OnceLock<Option<Arc<Recovery>>>,
-    /// Finds the cloud, if the driver can be asked its name by now.
-    pub discover: Discover,
+    driver: Arc<Upstream>,
+    metrics: Arc<Metrics>,
+    setup: Setup,
+    /// Empty until we know the driver's name.
+    recovery: OnceCell<Option<Arc<Recovery>>>,
 }
 
 impl Sidecar {
+    /// With no `name`, the driver is asked for it.
+    pub fn new(
+        driver: Arc<Upstream>,
+        metrics: Arc<Metrics>,
+        name: Option<&str>,
+        setup: Setup,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            driver,
+            metrics,
+            recovery: OnceCell::new_with(name.map(&setup)),
+            setup,
+        })
+    }
+
+    /// Waits for the driver, so that the cluster loop need not wait for a first call.
+    pub async fn discover(self: Arc<Self>) {
+        while self.recovery().await.is_err() {
+            tokio::time::sleep(DISCOVERY_PAUSE).await;
+        }
+    }
+
     pub async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Outcome {
         let method = match request.uri().path() {
             csi::CONTROLLER_PUBLISH => Method::Publish,
@@ -70,7 +95,13 @@ impl Sidecar {
         call: Arc<DriverCall>,
     ) -> Answer<Result<Reply, Failure>> {
         let deadline = call.call.deadline();
-        if let Some(recovery) = self.recovery().await {
+        let recovery = match self.recovery().await {
+            Ok(recovery) => recovery,
+            // The driver may come up just now, and must not get a call that we have not looked at.
+            Err(Some(failure)) => return Answer::Driver(Err(failure)),
+            Err(None) => None,
+        };
+        if let Some(recovery) = recovery {
             let cloud = recovery.cloud();
             match method {
                 Method::Publish => {
@@ -99,21 +130,24 @@ impl Sidecar {
         Answer::Driver(call.send(deadline).await.1)
     }
 
-    async fn recovery(&self) -> Option<&Arc<Recovery>> {
-        if self.recovery.get().is_none() {
-            let name = driver_name(&self.driver).await?;
-            self.recovery.get_or_init(|| (self.discover)(&name));
-        }
-        self.recovery.get()?.as_ref()
+    async fn recovery(&self) -> Result<Option<&Arc<Recovery>>, Option<Failure>> {
+        let set_up = async || {
+            let info: csi::GetPluginInfoResponse = ask(&self.driver, csi::GET_PLUGIN_INFO).await?;
+            Ok::<_, Option<Failure>>((self.setup)(&info.name))
+        };
+        Ok(self.recovery.get_or_try_init(set_up).await?.as_ref())
     }
 
     /// Sidecars exit on any Probe error, but wait for as long as the answer is "not ready".
     async fn probe(&self, request: Request<Incoming>) -> Outcome {
-        match self
-            .driver
-            .forward(Received::opaque(request).into_request())
-            .await
-        {
+        let answer = match Received::read(request).await? {
+            Received::Call(call) => call
+                .send(&self.driver, call.deadline())
+                .await
+                .map(Reply::into_response),
+            opaque => self.driver.forward(opaque.into_request()).await,
+        };
+        match answer {
             Err(Failure::Unreachable(_) | Failure::Lost) => {
                 Ok(Reply::ok(&csi::ProbeResponse::not_ready()).into_response())
             }
@@ -129,27 +163,22 @@ impl Sidecar {
     }
 }
 
-pub async fn driver_name(driver: &Upstream) -> Option<String> {
-    Some(
-        ask::<csi::GetPluginInfoResponse>(driver, csi::GET_PLUGIN_INFO)
-            .await?
-            .name,
-    )
-}
-
 pub async fn driver_ready(driver: &Upstream) -> bool {
     ask::<csi::ProbeResponse>(driver, csi::PROBE)
         .await
-        .is_some_and(|it| it.is_ready())
+        .is_ok_and(|it| it.is_ready())
 }
 
-async fn ask<M: prost::Message + Default>(driver: &Upstream, path: &'static str) -> Option<M> {
+/// `Err(None)` means that the driver is there, but gave no usable answer.
+async fn ask<M: prost::Message + Default>(
+    driver: &Upstream,
+    path: &'static str,
+) -> Result<M, Option<Failure>> {
     let call = UnaryCall::to(path);
-    tokio::time::timeout(OWN_TIMEOUT, call.send(driver, None))
+    let reply = tokio::time::timeout(OWN_TIMEOUT, call.send(driver, None))
         .await
-        .ok()?
-        .ok()?
-        .decode()
+        .map_err(|_| None)?;
+    reply?.decode().ok_or(None)
 }
 
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::call::Ending;
-use super::memory::Fading;
+use crate::fading::Fading;
 use crate::host::{self, lock};
 use crate::safety::limits::{LATE_LANDING, READ_LAG};
 use crate::safety::{InstanceId, PublishActivity, VolumeId};
@@ -23,6 +23,8 @@ struct Record {
     publishes: u32,
     publish_arrived: Option<Instant>,
     publish_settles: Option<Instant>,
+    /// Since when its Publish calls have been unable to look for a note.
+    blind_since: Option<Instant>,
     /// The start of an unbroken run of Unpublish calls that did not succeed.
     unpublish_since: Option<Instant>,
 }
@@ -37,6 +39,7 @@ impl Traffic {
             publishes: 0,
             publish_arrived: None,
             publish_settles: None,
+            blind_since: None,
             unpublish_since: None,
         });
         record.touched = now;
@@ -46,6 +49,7 @@ impl Traffic {
     /// Returns since when the driver has been asked for this detach.
     pub fn unpublish_arrived(&self, pair: Pair) -> Instant {
         self.update(pair, |record, now| {
+            record.blind_since = None;
             *record.unpublish_since.get_or_insert(now)
         })
     }
@@ -95,6 +99,16 @@ pub struct Flight<'a> {
     pair: Pair,
     /// How the call counts if the guard is dropped now.
     pub ending: Ending,
+}
+
+impl Flight<'_> {
+    /// Records whether this call could look for a note, and says for how long none could.
+    pub fn blind_for(&self, blind: bool) -> Duration {
+        self.traffic.update(self.pair.clone(), |record, now| {
+            record.blind_since = record.blind_since.or(Some(now)).filter(|_| blind);
+            now - record.blind_since.unwrap_or(now)
+        })
+    }
 }
 
 impl Drop for Flight<'_> {

@@ -44,6 +44,7 @@ impl Recovery {
             Err((Ending::Answered(Code::Ok), reply)) => {
                 self.traffic.unpublish_succeeded(pair);
                 self.operations.forget_replay(&request.case);
+                self.metrics.stuck.clear(&request.case.volume);
                 return Answer::Driver(reply);
             }
             Err((ending, reply)) if ending.is_failure() => {

@@ -6,8 +6,11 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
+use super::observe::Viewpoint;
 use super::operation::Replay;
+use super::report::Narrator;
 use super::{Phase, Recovery, Request, Status};
+use crate::cluster::Read;
 use crate::host::{self, before, sleep_until};
 use crate::safety::limits::PERMIT_LIFE;
 use crate::safety::{
@@ -19,6 +22,9 @@ use crate::safety::{
 const FASTEST_POLL: Duration = Duration::from_millis(200);
 const SLOWEST_POLL: Duration = Duration::from_secs(5);
 
+/// A note is renewed while it still has this much to spare for the second Unpublish.
+const RENEW_AHEAD: Duration = Duration::from_secs(20);
+
 /// Lets the cancellation of the first Unpublish reach the driver before the second does.
 const CANCEL_LEAD: Duration = Duration::from_millis(100);
 
@@ -27,6 +33,7 @@ pub struct Work {
     volume: VolumeId,
     owner: Owner,
     progress: Progress,
+    narrator: Narrator,
     stuck_since: Instant,
     changed_at: Instant,
     announced: Option<Step>,
@@ -36,14 +43,10 @@ pub struct Work {
     /// A request went unanswered, and may land until this time whatever the reads show.
     doubt: Option<Timestamp>,
     failures: u32,
-    reported: Option<(Phase, &'static str)>,
 }
 
-/// What a turn of the loop has to say, and when the next one is due.
-struct Turn {
-    status: Status,
-    due: Instant,
-}
+/// What a turn of the loop has to say, and how long to wait for the next.
+type Turn = (Status, Duration);
 
 impl Work {
     pub fn new(recovery: Arc<Recovery>, request: &Request) -> Self {
@@ -52,6 +55,7 @@ impl Work {
             volume: request.case.volume.clone(),
             owner: Owner(format!("{:016x}", fastrand::u64(..))),
             progress: Progress::default(),
+            narrator: Narrator::default(),
             stuck_since: request.driver_asked_since.unwrap_or(request.asked_at),
             changed_at: host::instant(),
             announced: None,
@@ -59,22 +63,32 @@ impl Work {
             unconfirmed: false,
             doubt: None,
             failures: 0,
-            reported: None,
         }
     }
 
     pub async fn run(mut self, joined: Arc<Notify>) {
         let recovery = Arc::clone(&self.recovery);
+        let mut waited_in = None;
         while let Some((request, round)) = recovery.operations.current(&self.volume) {
-            let evidence = (recovery.observe(
-                &request,
-                &mut self.progress,
-                &self.owner,
-                self.announced.take(),
-            ))
-            .await;
+            // The cache serves only to go on waiting; no answer and no action rests on it.
+            let decisive = self.announced.is_some() || self.progress.absent_since.is_some();
+            let viewpoint = Viewpoint {
+                read: if decisive || waited_in != Some(round) {
+                    Read::Fresh
+                } else {
+                    Read::Cached
+                },
+                announced: self.announced.take(),
+                progress: &mut self.progress,
+                owner: &self.owner,
+            };
+            let evidence = recovery.observe(&request, viewpoint).await;
             let verdict = decide_detach(&evidence, &recovery.policy, recovery.host.now());
-            let Turn { status, due } = self.obey(verdict, &evidence).await;
+            let (status, pause) = self.obey(verdict, &evidence).await;
+            if status.phase != Phase::Acting {
+                recovery.report(&mut self.narrator, &evidence, &status);
+            }
+            waited_in = Some(round).filter(|_| status.phase != Phase::Refused);
             let may_end = match status.phase {
                 Phase::Done => true,
                 // Seeing our own detach finish frees a held Publish before the note expires.
@@ -85,67 +99,76 @@ impl Work {
                 .operations
                 .report(&self.volume, round, &status, may_end)
             {
-                return self
-                    .finish(replay.filter(|_| status.phase == Phase::Done))
-                    .await;
+                return self.finish(status.phase == Phase::Done, replay).await;
             }
-            before(Some(due), joined.notified()).await;
+            before(Some(host::instant() + pause), joined.notified()).await;
         }
     }
 
-    async fn obey(&mut self, verdict: Verdict<Detach>, evidence: &DetachEvidence) -> Turn {
-        let Verdict { next, reason } = verdict;
+    async fn obey(
+        &mut self,
+        Verdict { next, reason }: Verdict<Detach>,
+        evidence: &DetachEvidence,
+    ) -> Turn {
         match next {
-            Next::Done => {
+            Next::Done(proof) => {
                 self.unconfirmed = false;
-                self.turn(Phase::Done, reason, evidence, Duration::ZERO)
+                (
+                    Status {
+                        phase: Phase::Done,
+                        reason,
+                        proof,
+                    },
+                    Duration::ZERO,
+                )
             }
-            Next::Refuse => self.turn(Phase::Refused, reason, evidence, self.poll_interval()),
+            Next::Refuse => (Status::new(Phase::Refused, reason), self.poll_interval()),
+            Next::Recheck => (Status::reading(), self.poll_interval()),
             Next::Wait(until) => {
                 self.keep_note(evidence).await;
-                let pause = self
-                    .poll_interval()
-                    .min(until.saturating_duration_since(host::instant()));
+                let left = until.saturating_duration_since(host::instant());
                 let pause = if reason == Reason::Confirming {
-                    until - host::instant()
+                    left
                 } else {
-                    pause
+                    left.min(self.poll_interval())
                 };
-                self.turn(Phase::Waiting, reason, evidence, pause)
+                (Status::new(Phase::Waiting, reason), pause)
             }
             Next::Prepare(detach) if self.recovery.policy.dry_run => {
                 self.recovery.metrics.dry_run(detach.step.code());
-                self.turn(
-                    Phase::Refused,
-                    Reason::DryRun(reason.into()),
-                    evidence,
+                (
+                    Status::new(Phase::Refused, Reason::DryRun(reason.into())),
                     Duration::ZERO,
                 )
             }
             Next::Prepare(detach) => {
                 self.recovery.cloud.reserve_change().await;
                 if let Err(reason) = self.announce(&detach.instance).await {
-                    return self.back_off(reason, evidence);
+                    return self.back_off(reason);
                 }
                 self.announced = Some(detach.step);
-                Turn {
-                    status: Status::reading(),
-                    due: host::instant(),
-                }
+                (Status::reading(), Duration::ZERO)
             }
-            Next::Act(permit) => self.act(permit, reason, evidence).await,
+            Next::Act(permit) => {
+                self.act(permit, Status::new(Phase::Acting, reason), evidence)
+                    .await
+            }
         }
     }
 
     async fn act(
         &mut self,
         permit: Permit<Detach>,
-        reason: Reason,
+        status: Status,
         evidence: &DetachEvidence,
     ) -> Turn {
         let step = permit.action().step;
-        self.reported = None;
-        let Turn { status, .. } = self.turn(Phase::Acting, reason, evidence, Duration::ZERO);
+        if step == Step::Force
+            && let Err(fault) = self.recovery.record_force(permit.action()).await
+        {
+            return self.back_off(Reason::ChangeFailed(fault.to_string()));
+        }
+        self.recovery.report(&mut self.narrator, evidence, &status);
         let result = self.recovery.cloud.detach(permit).await;
         self.changed_at = host::instant();
         self.progress.record(
@@ -156,49 +179,27 @@ impl Work {
         self.recovery.metrics.action(step.code(), result.is_ok());
         let Err(fault) = result else {
             self.unconfirmed = true;
-            return Turn {
-                status,
-                due: self.changed_at + FASTEST_POLL,
-            };
+            return (status, FASTEST_POLL);
         };
         if fault.kind == FaultKind::Unanswered {
             self.doubt_until_note_expires();
         }
         if fault.kind.is_lasting() {
-            return self.turn(
-                Phase::Refused,
-                Reason::DetachFailed(fault),
-                evidence,
+            return (
+                Status::new(Phase::Refused, Reason::DetachFailed(fault)),
                 SLOWEST_POLL,
             );
         }
-        self.back_off(Reason::DetachFailed(fault), evidence)
+        self.back_off(Reason::DetachFailed(fault))
     }
 
-    fn back_off(&mut self, reason: Reason, evidence: &DetachEvidence) -> Turn {
+    fn back_off(&mut self, reason: Reason) -> Turn {
         const LONGEST_DOUBLING: u32 = 6;
         self.failures += 1;
-        let pause = FASTEST_POLL * (1 << self.failures.min(LONGEST_DOUBLING));
-        self.turn(Phase::Waiting, reason, evidence, pause)
-    }
-
-    /// Reports a verdict, unless it is the same as the last.
-    fn turn(
-        &mut self,
-        phase: Phase,
-        reason: Reason,
-        evidence: &DetachEvidence,
-        pause: Duration,
-    ) -> Turn {
-        let status = Status { phase, reason };
-        let this = Some((phase, status.reason.code()));
-        if std::mem::replace(&mut self.reported, this) != this {
-            self.recovery.report(evidence, &status);
-        }
-        Turn {
-            status,
-            due: host::instant() + pause,
-        }
+        (
+            Status::new(Phase::Waiting, reason),
+            FASTEST_POLL * (1 << self.failures.min(LONGEST_DOUBLING)),
+        )
     }
 
     fn poll_interval(&self) -> Duration {
@@ -208,7 +209,8 @@ impl Work {
     async fn announce(&mut self, instance: &InstanceId) -> Result<(), Reason> {
         let announced = self
             .recovery
-            .announce(&self.volume, instance, &self.owner)?;
+            .announce(&self.volume, instance, &self.owner)
+            .await?;
         self.doubt = self.doubt.max(announced.inherited);
         self.note = Some(announced.note);
         Ok(())
@@ -220,9 +222,9 @@ impl Work {
             return;
         };
         if self.unconfirmed
-            && !evidence.publish.supersedes
+            && !evidence.is_wanted()
             && self.note_stands()
-            && !self.note_covers_a_call()
+            && !self.note_covers_a_call(RENEW_AHEAD)
         {
             // On failure the old note stands, and the next step announces itself anyway.
             let _ = self.announce(&note.instance).await;
@@ -235,8 +237,10 @@ impl Work {
             .is_some_and(|it| it.stands(self.recovery.host.now()))
     }
 
-    fn note_covers_a_call(&self) -> bool {
-        (self.note.as_ref()).is_some_and(|it| it.covers(&self.owner, self.recovery.host.now()))
+    fn note_covers_a_call(&self, from_now: Duration) -> bool {
+        self.note
+            .as_ref()
+            .is_some_and(|it| it.covers(&self.owner, self.recovery.host.now() + from_now))
     }
 
     fn doubt_until_note_expires(&mut self) {
@@ -244,17 +248,19 @@ impl Work {
     }
 
     /// Runs after the followers have their answer, so nothing here delays it.
-    async fn finish(mut self, replay: Option<Replay>) {
+    async fn finish(mut self, done: bool, replay: Option<Replay>) {
+        let recovery = Arc::clone(&self.recovery);
         if self.note.is_none() {
             return;
         }
-        if self.progress.sent && self.reported.is_some_and(|(phase, _)| phase == Phase::Done) {
-            self.recovery
+        if done && self.progress.sent {
+            recovery
                 .metrics
                 .recovered(host::instant() - self.stuck_since);
+            recovery.wake_attacher(&self.volume).await;
         }
         // The second Unpublish is a detach too, so it goes out only under our note.
-        if let Some(replay) = replay.filter(|_| self.note_covers_a_call()) {
+        if let Some(replay) = replay.filter(|_| done && self.note_covers_a_call(Duration::ZERO)) {
             let deadline = host::instant() + PERMIT_LIFE;
             tokio::time::sleep(CANCEL_LEAD).await;
             let ending = before(Some(deadline), replay(deadline)).await;
@@ -267,8 +273,8 @@ impl Work {
             self.doubt_until_note_expires();
         }
         if let Some(doubt) = self.doubt {
-            sleep_until(self.recovery.host.now().instant_of(doubt)).await;
+            sleep_until(recovery.host.now().instant_of(doubt)).await;
         }
-        self.recovery.withdraw(&self.volume, &self.owner);
+        recovery.withdraw(&self.volume, &self.owner).await;
     }
 }

@@ -30,6 +30,10 @@ pub struct Instance {
     pub state: State,
     /// The cloud's own word for the state.
     pub status: String,
+    /// Whether it is executing now, unlike a Live machine that is pending or hibernated.
+    pub running: bool,
+    /// The machine type, which tells whether it has local disks.
+    pub kind: Option<String>,
     /// When it was last started.
     pub launched: Option<Timestamp>,
     pub root_device: Option<String>,

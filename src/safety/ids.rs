@@ -40,3 +40,33 @@ identifier! {
     /// A machine, as its cloud names it. Never a node name: those are reused.
     InstanceId
 }
+
+identifier! {
+    /// The name of a Node, which a new machine may take over.
+    NodeName
+}
+
+identifier! {
+    /// The name of a VolumeAttachment.
+    AttachmentName
+}
+
+identifier! {
+    /// The name of a PersistentVolume.
+    PvName
+}
+
+identifier! {
+    /// Tells an object from a later one of the same name.
+    Uid
+}
+
+identifier! {
+    /// An object's resource version: a write that names it fails if the object has changed.
+    Version
+}
+
+identifier! {
+    /// Changes whenever a machine boots.
+    BootId
+}

@@ -4,26 +4,38 @@
 //! changes in the cloud or the cluster without one. Missing, stale or contradictory evidence
 //! means no.
 
+mod change;
 mod detach;
+mod drift;
 mod facts;
+mod fence;
+mod finalizer;
 mod ids;
 mod machine;
 mod note;
+mod objects;
 mod policy;
-mod progress;
 mod reason;
+mod release;
+mod restraint;
+mod site;
 mod time;
 mod verdict;
 
-pub use detach::{Case, Cause, Detach, DetachEvidence, PublishActivity, Step, decide_detach};
-pub use facts::{
-    Access, AttachState, Attachment, CloudFault, FaultKind, Instance, Lookup, Volume, printable,
-};
-pub use ids::{InstanceId, VolumeId};
-pub use machine::{Machine, MachineEvidence, Sighting, State};
-pub use note::{Note, Owner};
-pub use policy::{Policy, limits};
-pub use progress::Progress;
-pub use reason::Reason;
-pub use time::{Now, Span};
-pub use verdict::{Next, Permit, Verdict};
+pub use change::*;
+pub use detach::*;
+pub use drift::*;
+pub use facts::*;
+pub use fence::*;
+pub use finalizer::*;
+pub use ids::*;
+pub use machine::*;
+pub use note::*;
+pub use objects::*;
+pub use policy::*;
+pub use reason::*;
+pub use release::*;
+pub use restraint::*;
+pub use site::*;
+pub use time::*;
+pub use verdict::*;

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::limits::{LATE_LANDING, NOTE_COURTESY, NOTE_LIFE, PERMIT_LIFE};
+use super::limits::{CLOCK_SKEW, LATE_LANDING, NOTE_COURTESY, NOTE_LIFE, PERMIT_LIFE};
 use super::{InstanceId, Now, Reason};
 
 /// A random name for one operation.
@@ -39,7 +39,7 @@ impl Note {
 
     /// Whether it is `owner`'s, and outlasts any detach permitted on reads begun at `read_at`.
     pub fn covers(&self, owner: &Owner, read_at: Now) -> bool {
-        self.owner == *owner && self.stands(read_at + PERMIT_LIFE + LATE_LANDING)
+        self.owner == *owner && self.stands(read_at + PERMIT_LIFE + LATE_LANDING + CLOCK_SKEW)
     }
 
     pub fn reason(&self) -> Reason {

@@ -2,12 +2,41 @@
 
 use std::time::Duration;
 
-#[derive(Clone, Debug)]
+use super::NodeName;
+
+#[derive(Clone, Debug, Default)]
 pub struct Policy {
     /// How long a machine that may still write gets to finish before a force.
     pub force_after: Duration,
     /// Decide and report, but change nothing.
     pub dry_run: bool,
+    /// Allow a plain detach from a live node that Kubernetes has forgotten the volume on.
+    pub reclaim_forgotten: bool,
+    /// Evict pods whose disk was pulled from under them.
+    pub evict_pods: bool,
+    pub fencing: Option<Fencing>,
+    /// If not empty, only volumes claimed in these namespaces are ours to touch.
+    pub namespaces: Vec<String>,
+    /// If not empty, only volumes of these classes are ours to touch.
+    pub storage_classes: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fencing {
+    pub after: Duration,
+    /// Stop even a machine whose local disks would be wiped.
+    pub local_disks: bool,
+    pub own_node: OwnNode,
+}
+
+/// The node that this process runs on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OwnNode {
+    Named(NodeName),
+    /// We run outside the cluster.
+    Outside,
+    /// It could be any, so none is fenced.
+    Unknown,
 }
 
 pub mod limits {
@@ -32,8 +61,11 @@ pub mod limits {
     /// mounts a disk this fast.
     pub const PERMIT_LIFE: Duration = Duration::from_secs(10);
 
-    /// A note's life: a permit, a late landing, and room for slow reads and clock skew.
-    pub const NOTE_LIFE: Duration = Duration::from_secs(90);
+    /// How far the wall clocks of two replicas may differ.
+    pub const CLOCK_SKEW: Duration = Duration::from_secs(10);
+
+    /// A note's life: a permit, a late landing, clock skew, and room for slow reads.
+    pub const NOTE_LIFE: Duration = Duration::from_secs(120);
 
     /// How long we leave a volume to whoever else has just noted a detach of it.
     pub const NOTE_COURTESY: Duration = Duration::from_secs(15);
@@ -43,4 +75,16 @@ pub mod limits {
 
     /// Sightings further apart than this may hide a stop and a start between them.
     pub const SIGHTING_GAP: Duration = Duration::from_secs(60);
+
+    /// A kubelet renews its Lease every 10 s.
+    pub const OVERDUE: Duration = Duration::from_secs(12);
+
+    /// A heartbeat older than this, by the node's own clock, proves no life.
+    pub const HEARTBEAT_AGE: Duration = Duration::from_secs(60);
+
+    /// A shorter silence from a running machine is not worth a person's attention.
+    pub const SILENCE_REPORTED: Duration = Duration::from_secs(30);
+
+    /// At most one machine is fenced in this time.
+    pub const FENCE_INTERVAL: Duration = Duration::from_secs(10 * 60);
 }

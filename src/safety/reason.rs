@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Attachment, CloudFault, InstanceId, Machine, Span, Step, VolumeId};
+use super::{Attachment, CloudFault, ClusterFault, InstanceId, Machine, Span, Step, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Reason {
@@ -61,6 +61,104 @@ pub enum Reason {
     SharedVolume(Machine),
     #[error("the volume is wanted on {0} again")]
     WantedAgain(InstanceId),
+    #[error("the holder {0}, and the cloud reports the volume still mounted there")]
+    StillMounted(Machine),
+    #[error("the plain detach has not finished, and is never forced, because the holder {0}")]
+    PlainOnly(Machine),
+    #[error("the driver is still busy with an earlier call for the volume")]
+    DriverBusy,
+
+    #[error("nothing needs doing yet")]
+    Watching,
+    #[error("the node's volumes have left it")]
+    Released,
+    #[error("the node's volumes are being detached; {0}")]
+    Leaving(Machine),
+    #[error("cannot tell which machine the node is")]
+    Unidentified,
+    #[error(
+        "the kubelet is silent, but {0} and may still write. Its volumes move once it is stopped: \
+         stop it in the cloud if it hangs, or see --fence"
+    )]
+    NodeSilent(Machine),
+    #[error("{machine} and may still write; its volumes are detached if that lasts {grace}")]
+    StillDying { machine: Machine, grace: Span },
+    #[error("{0} and is stuck, so its volumes are detached before its pods are released")]
+    StuckDying(Machine),
+    #[error("{0} and may still write to volumes that are not ours to detach")]
+    OtherVolumes(Machine),
+    #[error(
+        "someone else has tainted the node out of service, and Kubernetes is evicting its pods"
+    )]
+    ForeignTaint,
+    #[error("tainting the node out of service, because {0}")]
+    Taint(Machine),
+    #[error("force-deleting the pods that use its volumes, because {0}")]
+    DeletePods(Machine),
+    #[error("deleting the VolumeAttachments of a deleted Node, because {0}")]
+    DeleteAttachments(Machine),
+    #[error(
+        "{machine}, but these pods have no controller or tolerate the out-of-service taint, \
+         and keep their volumes until a person deletes them: {pods}"
+    )]
+    PodsLeft { machine: Machine, pods: String },
+    #[error("the node is back, but keeps our taint until its old volumes are detached")]
+    TaintKept,
+    #[error("removing our taint, because the node is back")]
+    Untaint,
+
+    #[error("the kubelet is silent, but {machine}; it is stopped if that lasts {after}")]
+    FencePending { machine: Machine, after: Span },
+    #[error("stopping the machine, because its kubelet has long been silent while {0}")]
+    Fence(Machine),
+    #[error("not fencing: so many nodes are silent that the control plane is the likelier fault")]
+    FenceBrake,
+    #[error("not fencing yet: {0} was fenced only a short time ago")]
+    FenceCapped(InstanceId),
+    #[error("not fencing: this may be the node that we run on (see --node-name)")]
+    FenceOwnNode,
+    #[error("not fencing a control-plane node")]
+    FenceControlPlane,
+    #[error(
+        "not fencing: the machine may have local disks, which a stop wipes (see --fence-local-disks)"
+    )]
+    FenceLocalDisks,
+
+    #[error("the volume is not on its node, though Kubernetes says so; having it attached again")]
+    MarkDetached,
+    #[error(
+        "the pod's disk was detached from under it, and its mount stays dead until it is restarted"
+    )]
+    PodNeedsRestart,
+    #[error("evicting the pod, because its disk was detached from under it")]
+    EvictPod,
+    #[error("Kubernetes has the volume on this node, but it is held by {0}, and is left there")]
+    AttachedElsewhere(Attachment),
+    #[error("Kubernetes has the volume on this node, but the cloud has no such volume")]
+    VolumeMissing,
+    #[error("the volume is held by {0} with no VolumeAttachment, and is left there")]
+    NoVolumeAttachment(Attachment),
+    #[error(
+        "the volume is confirmed detached and the attacher cannot finish; dropping its finalizer"
+    )]
+    DropFinalizer,
+
+    #[error("no evidence from the cluster: {0}")]
+    ClusterUnreadable(ClusterFault),
+    #[error("the change did not go through: {0}")]
+    ChangeFailed(String),
+    #[error("we lack the right to {0}")]
+    MissingRight(&'static str),
+    #[error("paused by the annotation csi-unstick/paused on our Lease")]
+    Paused,
+    #[error("a standalone csi-unstick controller is in charge of this driver")]
+    StandaloneActive,
+    #[error("this replica no longer leads")]
+    NotLeading,
+    #[error("{0} has the annotation csi-unstick/opt-out")]
+    OptedOut(String),
+    #[error("{0} is outside --namespaces or --storage-classes")]
+    OutOfScope(String),
     #[error("dry run, so nothing is changed: {0}")]
     DryRun(Box<Reason>),
 }
@@ -91,6 +189,46 @@ impl Reason {
             Self::AttachmentUnknown(_) => "attachment_unknown",
             Self::SharedVolume(_) => "shared_volume",
             Self::WantedAgain(_) => "wanted_again",
+            Self::StillMounted(_) => "still_mounted",
+            Self::PlainOnly(_) => "plain_only",
+            Self::DriverBusy => "driver_busy",
+            Self::Watching => "watching",
+            Self::Released => "released",
+            Self::Leaving(_) => "leaving",
+            Self::Unidentified => "unidentified",
+            Self::NodeSilent(_) => "node_silent",
+            Self::StillDying { .. } => "still_dying",
+            Self::StuckDying(_) => "stuck_dying",
+            Self::OtherVolumes(_) => "other_volumes",
+            Self::ForeignTaint => "foreign_taint",
+            Self::Taint(_) => "taint",
+            Self::DeletePods(_) => "delete_pods",
+            Self::DeleteAttachments(_) => "delete_attachments",
+            Self::PodsLeft { .. } => "pods_left",
+            Self::TaintKept => "taint_kept",
+            Self::Untaint => "untaint",
+            Self::FencePending { .. } => "fence_pending",
+            Self::Fence(_) => "fence",
+            Self::FenceBrake => "fence_brake",
+            Self::FenceCapped(_) => "fence_capped",
+            Self::FenceOwnNode => "fence_own_node",
+            Self::FenceControlPlane => "fence_control_plane",
+            Self::FenceLocalDisks => "fence_local_disks",
+            Self::MarkDetached => "mark_detached",
+            Self::PodNeedsRestart => "pod_needs_restart",
+            Self::EvictPod => "evict_pod",
+            Self::AttachedElsewhere(_) => "attached_elsewhere",
+            Self::VolumeMissing => "volume_missing",
+            Self::NoVolumeAttachment(_) => "no_volume_attachment",
+            Self::DropFinalizer => "drop_finalizer",
+            Self::ClusterUnreadable(_) => "cluster_unreadable",
+            Self::ChangeFailed(_) => "change_failed",
+            Self::MissingRight(_) => "missing_right",
+            Self::Paused => "paused",
+            Self::StandaloneActive => "standalone_active",
+            Self::NotLeading => "not_leading",
+            Self::OptedOut(_) => "opted_out",
+            Self::OutOfScope(_) => "out_of_scope",
             Self::DryRun(_) => "dry_run",
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::limits::PERMIT_LIFE;
-use super::{Now, Reason};
+use super::{Case, InstanceId, Now, Reason, VolumeId};
 
 #[derive(Debug)]
 pub struct Verdict<A> {
@@ -13,8 +13,10 @@ pub struct Verdict<A> {
 
 #[derive(Debug)]
 pub enum Next<A> {
-    /// The goal is reached, as a fact.
-    Done,
+    /// Nothing is left to do. A detach that is done comes with its proof.
+    Done(Option<Proof>),
+    /// An action looks allowed, but only on cached evidence: read everything afresh.
+    Recheck,
     /// The action is allowed, but must be announced and the evidence read again first.
     Prepare(A),
     Act(Permit<A>),
@@ -26,8 +28,27 @@ pub enum Next<A> {
 impl<A> Verdict<A> {
     pub(super) fn done(reason: Reason) -> Self {
         Self {
-            next: Next::Done,
+            next: Next::Done(None),
             reason,
+        }
+    }
+
+    pub(super) fn detached(case: &Case, read_at: Now, reason: Reason) -> Self {
+        let proof = Proof {
+            volume: case.volume.clone(),
+            holder: case.holder.clone(),
+            read_at,
+        };
+        Self {
+            next: Next::Done(Some(proof)),
+            reason,
+        }
+    }
+
+    pub(super) fn recheck() -> Self {
+        Self {
+            next: Next::Recheck,
+            reason: Reason::Reading,
         }
     }
 
@@ -77,5 +98,34 @@ impl<A> Permit<A> {
 
     pub fn expires(&self) -> Now {
         self.expires
+    }
+}
+
+impl<A> Permit<Vec<A>> {
+    /// One permit for each action, in order.
+    pub fn split(self) -> impl Iterator<Item = Permit<A>> {
+        let expires = self.expires;
+        self.action
+            .into_iter()
+            .map(move |action| Permit { action, expires })
+    }
+}
+
+/// That a volume was confirmed to be off a machine, or off every machine. Only a decision can
+/// make one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Proof {
+    volume: VolumeId,
+    holder: Option<InstanceId>,
+    read_at: Now,
+}
+
+impl Proof {
+    pub(super) fn covers(&self, volume: &VolumeId, instance: Option<&InstanceId>) -> bool {
+        self.volume == *volume && (self.holder.is_none() || self.holder.as_ref() == instance)
+    }
+
+    pub(super) fn read_at(&self) -> Now {
+        self.read_at
     }
 }

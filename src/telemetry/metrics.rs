@@ -1,13 +1,16 @@
 //! Prometheus metrics. Every label value is a `&'static str`, so their number is bounded.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tonic::Code;
 
+use super::stuck::Stuck;
 use crate::safety::{CloudFault, FaultKind};
 
 type Counters<const N: usize> = Family<[(&'static str, &'static str); N], Counter>;
@@ -20,6 +23,10 @@ pub struct Metrics {
     actions: Counters<2>,
     refusals: Counters<1>,
     recovery: Histogram,
+    pub stuck: Arc<Stuck>,
+    pub leader: Gauge,
+    pub paused: Gauge,
+    pub fence_brake: Gauge,
 }
 
 impl Default for Metrics {
@@ -30,6 +37,10 @@ impl Default for Metrics {
             actions: Family::default(),
             refusals: Family::default(),
             recovery: Histogram::new(RECOVERY_BUCKETS),
+            stuck: Arc::default(),
+            leader: Gauge::default(),
+            paused: Gauge::default(),
+            fence_brake: Gauge::default(),
         }
     }
 }
@@ -52,6 +63,19 @@ impl Metrics {
         registry.register("refusals", "Decisions not to act", self.refusals.clone());
         let help = "Time from the first sign of a stuck volume to its confirmed detach";
         registry.register("recovery_seconds", help, self.recovery.clone());
+        registry.register(
+            "leader",
+            "Whether this replica runs the cluster loop",
+            self.leader.clone(),
+        );
+        registry.register(
+            "paused",
+            "Whether the pause switch is on",
+            self.paused.clone(),
+        );
+        let help = "Whether so many nodes are silent that fencing has halted";
+        registry.register("fence_brake", help, self.fence_brake.clone());
+        registry.register_collector(Box::new(Arc::clone(&self.stuck)));
         registry
     }
 

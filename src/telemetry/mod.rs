@@ -3,6 +3,7 @@
 mod endpoint;
 mod logs;
 mod metrics;
+mod stuck;
 
 pub use endpoint::serve;
 pub use logs::{LogFormat, LogLevel, init_logs};

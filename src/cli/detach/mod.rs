@@ -93,7 +93,13 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             dry_run,
             ..args.policy.policy()
         };
-        Recovery::new(host.clone(), Arc::clone(&cloud), policy, Arc::default())
+        Recovery::new(
+            host.clone(),
+            Arc::clone(&cloud),
+            None,
+            policy,
+            Arc::default(),
+        )
     };
     let mut command = Command {
         output: Output::new(args.output, volume.clone()),
@@ -237,7 +243,8 @@ impl Command {
     ) -> Outcome {
         let mut statuses = recovery.pursue(Request::new(request.case), None).await;
         let mut last = Reason::Reading;
-        while let Some(Status { phase, reason }) = self.in_time(statuses.recv()).await.flatten() {
+        while let Some(Status { phase, reason, .. }) = self.in_time(statuses.recv()).await.flatten()
+        {
             match phase {
                 Phase::Done => return done(reason),
                 Phase::Refused => return Outcome::stopped_by(reason),

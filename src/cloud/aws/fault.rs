@@ -37,10 +37,14 @@ pub fn of<E: ProvideErrorMetadata + Error + 'static>(
                 Some(_) if status.is_client_error() => FaultKind::Rejected,
                 _ => FaultKind::Unanswered,
             };
-            (
-                kind,
-                code.map_or_else(|| format!("HTTP {status}"), printable),
-            )
+            let detail = match code {
+                Some("AuthFailure") => {
+                    "AuthFailure (AWS did not accept the credentials)".to_owned()
+                }
+                Some(code) => printable(code),
+                None => format!("HTTP {status}"),
+            };
+            (kind, detail)
         }
         _ if causes().any(|it| it.is::<PermitExpired>()) => {
             (FaultKind::Expired, PermitExpired.to_string())

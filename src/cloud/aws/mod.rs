@@ -7,12 +7,14 @@ mod translate;
 
 use async_trait::async_trait;
 use aws_sdk_ec2::Client;
-use aws_sdk_ec2::types::Filter;
+use aws_sdk_ec2::types::{Filter, InstanceType};
 use tokio::sync::OnceCell;
 
 use super::{Cloud, Limits, Rate};
 use crate::host::Host;
-use crate::safety::{CloudFault, Detach, Instance, InstanceId, Permit, Step, Volume, VolumeId};
+use crate::safety::{
+    CloudFault, Detach, Instance, InstanceId, Permit, Step, Stop, Volume, VolumeId,
+};
 use fault::Checkpoint;
 
 /// The largest page that both Describe calls accept.
@@ -131,6 +133,42 @@ impl Cloud for Aws {
             .send()
             .await;
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))
+    }
+
+    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+        const ACTION: &str = "ec2:StopInstances";
+        // Force alone still waits for a guest that hangs.
+        let sent = (self.client(ACTION).await?.stop_instances())
+            .instance_ids(permit.action().0.as_str())
+            .force(true)
+            .skip_os_shutdown(true)
+            .customize()
+            .interceptor(Checkpoint::new(self.host.clone(), permit.expires()))
+            .send()
+            .await;
+        sent.map(drop).map_err(|error| fault::of(ACTION, &error))
+    }
+
+    async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
+        const ACTION: &str = "ec2:DescribeInstanceTypes";
+        let kind = instance
+            .kind
+            .as_deref()
+            .ok_or_else(|| fault::malformed(ACTION))?;
+        let request = self
+            .client(ACTION)
+            .await?
+            .describe_instance_types()
+            .instance_types(InstanceType::from(kind));
+        let answer = request
+            .send()
+            .await
+            .map_err(|error| fault::of(ACTION, &error))?;
+        let supported = answer
+            .instance_types()
+            .first()
+            .and_then(|it| it.instance_storage_supported());
+        supported.ok_or_else(|| fault::malformed(ACTION))
     }
 }
 

@@ -63,6 +63,9 @@ fn instance(instance: &ec2::Instance) -> Option<Instance> {
     Some(Instance {
         id: InstanceId::new(instance.instance_id()?),
         state,
+        running: instance.state().and_then(|it| it.name())
+            == Some(&ec2::InstanceStateName::Running),
+        kind: instance.instance_type().map(|it| it.as_str().to_owned()),
         status,
         launched: instance.launch_time().and_then(timestamp),
         root_device: instance.root_device_name().map(device),

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::{Attachment, FaultKind, Step};
+use super::Step;
+use crate::safety::{Attachment, FaultKind};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Progress {

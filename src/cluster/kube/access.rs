@@ -1,0 +1,98 @@
+//! How we reach the API server: a kubeconfig, or the pod's service account.
+
+use std::path::{Path, PathBuf};
+
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use kube::api::PostParams;
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::{Api, Client, Config};
+
+use super::fault::call;
+use crate::safety::{NodeName, OwnNode};
+
+const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+
+/// The libraries' own messages are left out where they can quote the file, token and all.
+#[derive(Debug, thiserror::Error)]
+pub enum AccessError {
+    #[error("cannot read the kubeconfig {0}: {1}")]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("the kubeconfig is not valid YAML, or not a kubeconfig")]
+    Malformed,
+    #[error("the kubeconfig is not usable: {0}")]
+    Unusable(KubeconfigError),
+    #[error("the pod's service account is not usable: {0}")]
+    ServiceAccount(kube::config::InClusterError),
+    #[error("the cluster's certificates, credentials or proxy cannot be loaded")]
+    Credentials,
+}
+
+impl From<KubeconfigError> for AccessError {
+    fn from(error: KubeconfigError) -> Self {
+        match error {
+            KubeconfigError::ReadConfig(error, path) => Self::Unreadable(path, error),
+            KubeconfigError::Parse(_) => Self::Malformed,
+            other => Self::Unusable(other),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Access {
+    pub(super) client: Client,
+    pub(super) lease_namespace: String,
+}
+
+impl Access {
+    /// `None` if there is no cluster to be found. `~/.kube/config` is never used unasked: it would
+    /// point a trial run at whatever cluster its owner last worked on.
+    pub async fn find(
+        kubeconfig: Option<&Path>,
+        lease_namespace: &str,
+    ) -> Result<Option<Self>, AccessError> {
+        let file = match kubeconfig {
+            Some(path) => Some(Kubeconfig::read_from(path)?),
+            None => Kubeconfig::from_env()?,
+        };
+        let mut config = match file {
+            Some(file) => {
+                Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
+            }
+            None if is_in_pod() && Path::new(SERVICE_ACCOUNT_TOKEN).exists() => {
+                Config::incluster().map_err(AccessError::ServiceAccount)?
+            }
+            None => return Ok(None),
+        };
+        // A retried write would outlive its permit.
+        config.default_retry = false;
+        let client = Client::try_from(config).map_err(|_| AccessError::Credentials)?;
+        Ok(Some(Self {
+            client,
+            lease_namespace: lease_namespace.to_owned(),
+        }))
+    }
+
+    /// A pod's token names its node, from Kubernetes 1.30.
+    pub async fn own_node(&self) -> OwnNode {
+        if !is_in_pod() {
+            return OwnNode::Outside;
+        }
+        let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
+        let review =
+            call(reviews.create(&PostParams::default(), &SelfSubjectReview::default())).await;
+        let name = || {
+            review
+                .ok()?
+                .status?
+                .user_info?
+                .extra?
+                .remove("authentication.kubernetes.io/node-name")?
+                .pop()
+        };
+        name().map_or(OwnNode::Unknown, |it| OwnNode::Named(NodeName::new(&it)))
+    }
+}
+
+fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some()
+}

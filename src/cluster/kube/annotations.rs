@@ -1,0 +1,124 @@
+//! The names and formats of what we store in the cluster. Later releases must go on reading them.
+
+use kube::core::ObjectMeta;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::safety::Release;
+
+pub const OPT_OUT: &str = "csi-unstick/opt-out";
+pub const PAUSED: &str = "csi-unstick/paused";
+pub const MODE: &str = "csi-unstick/mode";
+pub const FENCED: &str = "csi-unstick/fenced";
+pub const RELEASED: &str = "csi-unstick/released";
+pub const ATTACHED: &str = "csi-unstick/attached";
+pub const NUDGED: &str = "csi-unstick/nudged";
+pub const DETACHING: &str = "csi-unstick/detaching";
+pub const FORCED: &str = "csi-unstick/forced";
+
+pub const STANDALONE: &str = "standalone";
+pub const SIDECAR: &str = "sidecar";
+
+pub const TAINT_KEY: &str = "node.kubernetes.io/out-of-service";
+pub const TAINT_VALUE: &str = "csi-unstick";
+
+const FORMAT: u32 = 1;
+
+/// Readers ignore fields that they do not know, so replicas of two releases can run together.
+#[derive(Serialize, Deserialize)]
+struct Stored<T> {
+    v: u32,
+    #[serde(flatten)]
+    value: T,
+}
+
+/// A node has one such taint, so the controllers of two drivers must be able to tell whose it is.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Released {
+    pub driver: String,
+    #[serde(flatten)]
+    pub release: Release,
+}
+
+pub fn encode(value: &impl Serialize) -> Option<String> {
+    serde_json::to_string(&Stored { v: FORMAT, value }).ok()
+}
+
+pub fn decode<T: DeserializeOwned>(meta: &ObjectMeta, key: &str) -> Option<T> {
+    let stored = serde_json::from_str::<Stored<T>>(text(meta, key)?);
+    if stored.is_err() {
+        tracing::warn!(
+            object = meta.name,
+            annotation = key,
+            "ignoring an annotation that cannot be read"
+        );
+    }
+    Some(stored.ok()?.value)
+}
+
+pub fn text<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
+    meta.annotations.as_ref()?.get(key).map(String::as_str)
+}
+
+/// Both switches keep us from acting, so any value but a plain "false" turns them on.
+pub fn is_set(meta: &ObjectMeta, key: &str) -> bool {
+    text(meta, key).is_some_and(|it| !it.eq_ignore_ascii_case("false"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fmt::Debug;
+
+    use super::*;
+    use crate::safety::{AttachRecord, Note, Stamp};
+
+    fn meta(value: &str) -> ObjectMeta {
+        ObjectMeta {
+            annotations: Some([("k".to_owned(), value.to_owned())].into()),
+            ..ObjectMeta::default()
+        }
+    }
+
+    fn survives<T: Serialize + DeserializeOwned + Debug + PartialEq>(stored: &str) {
+        let value: T = decode(&meta(stored), "k").expect(stored);
+        assert_eq!(encode(&value).unwrap(), stored);
+        let from_a_later_release = stored.replacen(r#""v":1"#, r#""v":2,"new":true"#, 1);
+        assert_eq!(decode(&meta(&from_a_later_release), "k"), Some(value));
+    }
+
+    /// These texts are in users' clusters. Add to them, but never change them.
+    #[test]
+    fn format_1_opens_whole() {
+        survives::<Note>(
+            r#"{"v":1,"instance":"i-1","expires":"2026-01-02T03:04:05.5Z","owner":"ab"}"#,
+        );
+        survives::<Stamp>(r#"{"v":1,"instance":"i-1","at":"2026-01-02T03:04:05Z"}"#);
+        survives::<AttachRecord>(
+            r#"{"v":1,"volume":"vol-1","instance":"i-1","boot":"b","at":"2026-01-02T03:04:05Z"}"#,
+        );
+        survives::<Released>(
+            r#"{"v":1,"driver":"d","attachments":["csi-1"],"heartbeat":"2026-01-02T03:04:05.123456Z"}"#,
+        );
+    }
+
+    #[test]
+    fn a_damaged_annotation_reads_as_absent() {
+        for text in ["", "{", "[]", r#"{"v":1}"#] {
+            assert_eq!(decode::<Stamp>(&meta(text), "k"), None);
+        }
+    }
+
+    #[test]
+    fn a_switch_is_on_unless_it_says_false() {
+        for (text, on) in [
+            ("true", true),
+            ("yes", true),
+            ("", true),
+            ("false", false),
+            ("False", false),
+        ] {
+            assert_eq!(is_set(&meta(text), "k"), on, "{text}");
+        }
+        assert!(!is_set(&ObjectMeta::default(), "k"));
+    }
+}

@@ -1,0 +1,169 @@
+//! The real API server, through kube-rs.
+
+mod access;
+mod annotations;
+mod events;
+mod fault;
+mod translate;
+mod watch;
+mod write;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::storage::v1 as storage;
+use kube::api::ListParams;
+use kube::{Api, Client};
+use sha2::{Digest, Sha256};
+
+use super::{Cluster, Control, Entry, Event, Outcome, View};
+use crate::cloud::Cloud;
+use crate::host::Host;
+use crate::safety::{
+    AttachmentName, Change, ClaimName, MachineRef, Node, NodeName, Permit, PersistentVolume, Pod,
+    PvName, VolumeAttachment,
+};
+pub use access::Access;
+use fault::call;
+use translate::Translator;
+
+const NODE_LEASES: &str = "kube-node-lease";
+
+pub struct Kube {
+    client: Client,
+    host: Host,
+    translator: Translator,
+    lease_namespace: String,
+    events: events::Recorder,
+}
+
+impl Kube {
+    /// Starts the watches that feed `view`, and the check of our rights.
+    pub fn start(
+        access: &Access,
+        host: &Host,
+        driver: &str,
+        cloud: Arc<dyn Cloud>,
+        view: &Arc<View>,
+    ) -> Arc<Self> {
+        let this = Arc::new(Self {
+            client: access.client.clone(),
+            host: host.clone(),
+            translator: Translator {
+                driver: driver.to_owned(),
+                cloud,
+            },
+            lease_namespace: access.lease_namespace.clone(),
+            events: events::Recorder::start(access.client.clone(), host, Arc::clone(view)),
+        });
+        host.spawn(Arc::clone(&this).watch(Arc::clone(view)));
+        this
+    }
+
+    /// Driver names may hold capitals, and object names may not.
+    fn lease_name(&self) -> String {
+        format!(
+            "csi-unstick-{}",
+            self.translator.driver.to_ascii_lowercase()
+        )
+    }
+
+    fn all<K: kube::Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    fn within<K>(&self, namespace: &str) -> Api<K>
+    where
+        K: kube::Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
+    {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+}
+
+#[async_trait]
+impl Cluster for Kube {
+    async fn node(&self, name: &NodeName) -> Outcome<Option<Node>> {
+        let node = call(self.all::<core::Node>().get_opt(name.as_str())).await?;
+        Ok(node.map(|it| self.translator.node(&it)))
+    }
+
+    async fn registration(&self, node: &NodeName) -> Outcome<MachineRef> {
+        let found = call(self.all::<storage::CSINode>().get_opt(node.as_str())).await?;
+        Ok(found
+            .map(|it| self.translator.registration(&it))
+            .unwrap_or_default())
+    }
+
+    async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>> {
+        let lease = call(self.within::<Lease>(NODE_LEASES).get_opt(node.as_str())).await?;
+        Ok(lease.as_ref().and_then(translate::renewed))
+    }
+
+    async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {
+        let found = call(self.all::<core::PersistentVolume>().get_opt(name.as_str())).await?;
+        Ok(found.and_then(|it| self.translator.volume(&it)))
+    }
+
+    async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>> {
+        let found = call(
+            self.all::<storage::VolumeAttachment>()
+                .get_opt(name.as_str()),
+        )
+        .await?;
+        Ok(found.and_then(|it| self.translator.attachment(&it)))
+    }
+
+    fn attachment_name(&self, pv: &PersistentVolume, node: &NodeName) -> AttachmentName {
+        AttachmentName::new(&format!(
+            "csi-{}",
+            digest(&[&pv.handle, &self.translator.driver, node.as_str()])
+        ))
+    }
+
+    async fn is_opted_out(&self, claim: &ClaimName) -> Outcome<bool> {
+        let claims = self.within::<core::PersistentVolumeClaim>(&claim.namespace);
+        let found = call(claims.get_metadata_opt(&claim.name)).await?;
+        Ok(found.is_some_and(|it| annotations::is_set(&it.metadata, annotations::OPT_OUT)))
+    }
+
+    async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>> {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.as_str()));
+        Ok(call(self.all::<core::Pod>().list(&on_node))
+            .await?
+            .iter()
+            .map(translate::pod)
+            .collect())
+    }
+
+    async fn control(&self) -> Outcome<Option<Control>> {
+        let lease = call(
+            self.within::<Lease>(&self.lease_namespace)
+                .get_opt(&self.lease_name()),
+        )
+        .await?;
+        Ok(lease.as_ref().map(translate::control))
+    }
+
+    async fn keep(&self, entry: Entry) -> Outcome<()> {
+        self.write_entry(entry).await
+    }
+
+    async fn change(&self, permit: Permit<Change>) -> Outcome<()> {
+        self.write_change(&permit).await
+    }
+
+    fn event(&self, event: Event) {
+        self.events.record(event);
+    }
+}
+
+/// The SHA-256 of `parts` joined without separators, in hex.
+fn digest(parts: &[&str]) -> String {
+    Sha256::digest(parts.concat())
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}

@@ -1,0 +1,262 @@
+//! Kubernetes' objects in our terms.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::storage::v1 as storage;
+use kube::ResourceExt;
+use kube::core::ObjectMeta;
+
+use super::annotations::{self, Released, TAINT_KEY, TAINT_VALUE};
+use crate::cloud::Cloud;
+use crate::cluster::Control;
+use crate::safety::{
+    Access, AttacherError, AttachmentName, BootId, ClaimName, MachineRef, Node, NodeName,
+    PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, Version, VolumeAttachment, VolumeId,
+};
+
+const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
+const CONTROL_PLANE: [&str; 4] = [
+    "node-role.kubernetes.io/control-plane",
+    "node-role.kubernetes.io/controlplane",
+    "node-role.kubernetes.io/etcd",
+    "node-role.kubernetes.io/master",
+];
+
+pub struct Translator {
+    pub driver: String,
+    pub cloud: Arc<dyn Cloud>,
+}
+
+impl Translator {
+    pub fn node(&self, node: &core::Node) -> Node {
+        let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
+        let taints = spec.iter().flat_map(|it| it.taints.iter().flatten());
+        let released = annotations::decode::<Released>(&node.metadata, annotations::RELEASED);
+        let may_be_ours = released.as_ref().is_none_or(|it| it.driver == self.driver);
+        let (ours, foreign): (Vec<&core::Taint>, Vec<&core::Taint>) =
+            (taints.clone().filter(|it| it.key == TAINT_KEY))
+                .partition(|it| may_be_ours && is_our_taint(it));
+        let in_use = status
+            .iter()
+            .flat_map(|it| it.volumes_in_use.iter().flatten());
+        let attached = status
+            .iter()
+            .flat_map(|it| it.volumes_attached.iter().flatten())
+            .map(|it| &it.name);
+        let mut conditions = status.iter().flat_map(|it| it.conditions.iter().flatten());
+        let boot = status
+            .and_then(|it| it.node_info.as_ref())
+            .map(|it| it.boot_id.as_str());
+        Node {
+            name: NodeName::new(&node.name_any()),
+            version: version(&node.metadata),
+            created: node.metadata.creation_timestamp.as_ref().map(|it| it.0),
+            deleting: node.metadata.deletion_timestamp.is_some(),
+            provider: self.machine(spec.and_then(|it| it.provider_id.as_deref())),
+            boot: boot.filter(|it| !it.is_empty()).map(BootId::new),
+            ready: conditions.any(|it| it.type_ == "Ready" && it.status == "True"),
+            control_plane: (node.labels().keys().chain(taints.map(|it| &it.key)))
+                .any(|it| CONTROL_PLANE.contains(&it.as_str())),
+            opted_out: annotations::is_set(&node.metadata, annotations::OPT_OUT),
+            in_use: in_use.filter_map(|it| self.listed_volume(it)).collect(),
+            attached: attached
+                .clone()
+                .filter_map(|it| self.listed_volume(it))
+                .collect(),
+            has_other_volumes: attached
+                .into_iter()
+                .any(|it| self.listed_volume(it).is_none()),
+            tainted_by_us: !ours.is_empty(),
+            foreign_taint: match foreign.as_slice() {
+                [] => None,
+                some if some.iter().any(|it| it.effect == "NoExecute") => {
+                    Some(TaintEffect::NoExecute)
+                }
+                _ => Some(TaintEffect::Other),
+            },
+            release: released.filter(|_| may_be_ours).map(|it| it.release),
+        }
+    }
+
+    pub fn registration(&self, node: &storage::CSINode) -> MachineRef {
+        let ours = node.spec.drivers.iter().find(|it| it.name == self.driver);
+        self.machine(ours.map(|it| it.node_id.as_str()))
+    }
+
+    pub fn volume(&self, pv: &core::PersistentVolume) -> Option<PersistentVolume> {
+        let spec = pv.spec.as_ref()?;
+        let csi = spec.csi.as_ref().filter(|it| it.driver == self.driver)?;
+        let modes = spec.access_modes.as_deref().unwrap_or_default();
+        Some(PersistentVolume {
+            name: PvName::new(&pv.name_any()),
+            version: version(&pv.metadata),
+            volume: self.cloud.volume_id(&csi.volume_handle)?,
+            handle: csi.volume_handle.clone(),
+            access: match modes {
+                [] => Access::Unknown,
+                _ if modes.iter().all(|it| it.starts_with("ReadWriteOnce")) => Access::SingleNode,
+                _ => Access::MultiNode,
+            },
+            claim: spec.claim_ref.as_ref().and_then(|it| {
+                let name = ClaimName {
+                    namespace: it.namespace.clone()?,
+                    name: it.name.clone()?,
+                };
+                Some((name, Uid::new(it.uid.as_deref().unwrap_or_default())))
+            }),
+            storage_class: spec.storage_class_name.clone(),
+            note: annotations::decode(&pv.metadata, annotations::DETACHING),
+        })
+    }
+
+    pub fn attachment(&self, attachment: &storage::VolumeAttachment) -> Option<VolumeAttachment> {
+        let (meta, status) = (&attachment.metadata, attachment.status.as_ref());
+        (attachment.spec.attacher == self.driver).then(|| VolumeAttachment {
+            name: AttachmentName::new(&attachment.name_any()),
+            uid: uid(meta),
+            version: version(meta),
+            node: NodeName::new(&attachment.spec.node_name),
+            pv: attachment
+                .spec
+                .source
+                .persistent_volume_name
+                .as_deref()
+                .map(PvName::new),
+            published_to: self.machine(annotations::text(meta, NODE_ID)),
+            attached: status.is_some_and(|it| it.attached),
+            deleting: meta.deletion_timestamp.is_some(),
+            has_finalizer: attachment.finalizers().contains(&self.finalizer()),
+            attach_error: status
+                .and_then(|it| it.attach_error.as_ref())
+                .map(attacher_error),
+            detach_error: status
+                .and_then(|it| it.detach_error.as_ref())
+                .map(attacher_error),
+            record: annotations::decode(meta, annotations::ATTACHED),
+        })
+    }
+
+    /// The attacher's finalizer, named as the attacher names it.
+    pub fn finalizer(&self) -> String {
+        let name = self
+            .driver
+            .replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+        let filler = if name.ends_with('-') { "X" } else { "" };
+        format!("external-attacher/{name}{filler}")
+    }
+
+    fn machine(&self, id: Option<&str>) -> MachineRef {
+        match id {
+            None | Some("") => MachineRef::Absent,
+            Some(id) => self
+                .cloud
+                .instance_id(id)
+                .map_or(MachineRef::Foreign, MachineRef::Id),
+        }
+    }
+
+    /// An entry of a Node's status: `kubernetes.io/csi/DRIVER^HANDLE`.
+    fn listed_volume(&self, entry: &str) -> Option<VolumeId> {
+        let (driver, handle) = entry.strip_prefix("kubernetes.io/csi/")?.split_once('^')?;
+        self.cloud
+            .volume_id(handle)
+            .filter(|_| driver == self.driver)
+    }
+}
+
+pub fn is_our_taint(taint: &core::Taint) -> bool {
+    taint.key == TAINT_KEY && taint.value.as_deref() == Some(TAINT_VALUE)
+}
+
+/// The text only tells us where to look, or to hold back. It is never evidence for acting.
+fn attacher_error(error: &storage::VolumeError) -> AttacherError {
+    match error.message.as_deref().unwrap_or_default() {
+        text if text.contains("rpc error: code = Aborted") => AttacherError::Aborted,
+        text if text.contains("rpc error: code = ") => AttacherError::Failed,
+        _ => AttacherError::CouldNotCall,
+    }
+}
+
+pub fn pod(pod: &core::Pod) -> Pod {
+    let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref(), pod.status.as_ref());
+    let name = pod.name_any();
+    let claims = spec
+        .iter()
+        .flat_map(|it| it.volumes.iter().flatten())
+        .filter_map(|volume| {
+            let ephemeral = volume
+                .ephemeral
+                .as_ref()
+                .map(|_| format!("{name}-{}", volume.name));
+            volume
+                .persistent_volume_claim
+                .as_ref()
+                .map(|it| it.claim_name.clone())
+                .or(ephemeral)
+        });
+    let mut tolerations = spec.iter().flat_map(|it| it.tolerations.iter().flatten());
+    let mut containers = (status.iter())
+        .flat_map(|it| {
+            it.container_statuses
+                .iter()
+                .chain(&it.init_container_statuses)
+        })
+        .flatten();
+    let finished = matches!(
+        status.and_then(|it| it.phase.as_deref()),
+        Some("Succeeded" | "Failed")
+    );
+    Pod {
+        namespace: pod.namespace().unwrap_or_default(),
+        uid: uid(meta),
+        claims: claims.collect(),
+        name,
+        has_controller: pod
+            .owner_references()
+            .iter()
+            .any(|it| it.controller == Some(true)),
+        // Whatever its value or effect, such a toleration says that the pod means to stay.
+        tolerates_out_of_service: tolerations
+            .any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY))),
+        stage: match (&meta.deletion_timestamp, meta.deletion_grace_period_seconds) {
+            _ if finished => PodStage::Finished,
+            (Some(_), Some(0)) => PodStage::ForceDeleted,
+            (Some(_), _) => PodStage::Terminating,
+            _ if containers.any(|it| it.state.as_ref().is_some_and(|it| it.running.is_some())) => {
+                PodStage::Running
+            }
+            _ => PodStage::Waiting,
+        },
+    }
+}
+
+pub fn renewed(lease: &Lease) -> Option<Timestamp> {
+    Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
+}
+
+pub fn control(lease: &Lease) -> Control {
+    let meta = &lease.metadata;
+    Control {
+        version: version(meta),
+        holder: lease
+            .spec
+            .as_ref()
+            .and_then(|it| it.holder_identity.clone())
+            .filter(|it| !it.is_empty()),
+        renewed: renewed(lease),
+        standalone: annotations::text(meta, annotations::MODE) == Some(annotations::STANDALONE),
+        paused: annotations::is_set(meta, annotations::PAUSED),
+        last_fence: annotations::decode(meta, annotations::FENCED),
+    }
+}
+
+fn version(meta: &ObjectMeta) -> Version {
+    Version::new(meta.resource_version.as_deref().unwrap_or_default())
+}
+
+fn uid(meta: &ObjectMeta) -> Uid {
+    Uid::new(meta.uid.as_deref().unwrap_or_default())
+}

@@ -1,0 +1,178 @@
+//! Keeps the view up to date, and finds out which rights we have.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::try_join_all;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
+use kube::api::PostParams;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+
+use super::fault::{self, call};
+use super::{Kube, NODE_LEASES, translate};
+use crate::cluster::rights::{Place, RIGHTS, Right};
+use crate::cluster::{Kind, Outcome, Update, View};
+use crate::safety::{AttachmentName, ClusterFault, NodeName, PvName};
+
+const FIRST_RETRY: Duration = Duration::from_millis(500);
+
+/// Short, because every node looks silent for as long as the Lease watch is down.
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
+/// How often we look whether a missing right has been granted.
+const RIGHTS_AGAIN: Duration = Duration::from_secs(30);
+
+impl Kube {
+    pub(super) async fn watch(self: Arc<Self>, view: Arc<View>) {
+        let translator = &self.translator;
+        futures::join!(
+            self.check_rights(&view),
+            mirror(self.all(), Kind::Node, &view, |name, it| {
+                Update::Node(NodeName::new(name), it.map(|it| translator.node(it)))
+            }),
+            mirror(self.all(), Kind::Registration, &view, |name, it| {
+                Update::Registration(
+                    NodeName::new(name),
+                    it.map(|it| translator.registration(it)).unwrap_or_default(),
+                )
+            }),
+            mirror(
+                self.within(NODE_LEASES),
+                Kind::Heartbeat,
+                &view,
+                |name, it| {
+                    Update::Heartbeat(NodeName::new(name), it.and_then(translate::renewed))
+                }
+            ),
+            mirror(self.all(), Kind::Volume, &view, |name, it| {
+                Update::Volume(PvName::new(name), it.and_then(|it| translator.volume(it)))
+            }),
+            mirror(self.all(), Kind::Attachment, &view, |name, it| {
+                Update::Attachment(
+                    AttachmentName::new(name),
+                    it.and_then(|it| translator.attachment(it)),
+                )
+            }),
+        );
+    }
+
+    async fn check_rights(&self, view: &View) {
+        let mut reported = BTreeSet::new();
+        loop {
+            let Ok(answers) = try_join_all(RIGHTS.iter().map(|it| self.is_allowed(it))).await
+            else {
+                // The watches are reporting the same trouble.
+                tokio::time::sleep(FIRST_RETRY * 2).await;
+                continue;
+            };
+            let mut missing = BTreeMap::new();
+            for (right, _) in RIGHTS.iter().zip(answers).filter(|(_, allowed)| !allowed) {
+                missing.entry(right.feature).or_insert(right.text);
+                if reported.insert(right.text) {
+                    tracing::warn!(
+                        right = right.text,
+                        disables = right.feature.describe(),
+                        "missing right"
+                    );
+                }
+            }
+            let complete = missing.is_empty();
+            view.set_missing(missing);
+            if complete {
+                return tracing::info!("every right is granted");
+            }
+            tokio::time::sleep(RIGHTS_AGAIN).await;
+        }
+    }
+
+    async fn is_allowed(&self, right: &Right) -> Outcome<bool> {
+        let mut words = right.text.split(' ');
+        let verb = words.next().map(str::to_owned);
+        let mut path = words
+            .next()
+            .unwrap_or_default()
+            .split('/')
+            .map(str::to_owned);
+        let attributes = ResourceAttributes {
+            verb,
+            group: Some(right.group.to_owned()),
+            resource: path.next(),
+            subresource: path.next(),
+            name: (right.place == Place::OwnLease).then(|| self.lease_name()),
+            namespace: match right.place {
+                Place::Everywhere => None,
+                Place::NodeLeases => Some(NODE_LEASES.to_owned()),
+                Place::OwnLease | Place::OwnNamespace => Some(self.lease_namespace.clone()),
+            },
+            ..ResourceAttributes::default()
+        };
+        let spec = SelfSubjectAccessReviewSpec {
+            resource_attributes: Some(attributes),
+            ..Default::default()
+        };
+        let review = SelfSubjectAccessReview {
+            spec,
+            ..Default::default()
+        };
+        let answer = call(self.all().create(&PostParams::default(), &review)).await?;
+        Ok(answer.status.is_some_and(|it| it.allowed))
+    }
+}
+
+/// Only the translation is kept, so the cache stays small however large the objects are.
+async fn mirror<K>(
+    api: Api<K>,
+    kind: Kind,
+    view: &View,
+    update: impl Fn(&str, Option<&K>) -> Update,
+) where
+    K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let mut events = pin!(watcher::watcher(api, watcher::Config::default()));
+    let mut listed = BTreeSet::new();
+    let mut pause = FIRST_RETRY;
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Init) => listed.clear(),
+            Ok(Event::InitApply(object)) => {
+                view.apply(update(&object.name_any(), Some(&object)));
+                listed.insert(object.name_any());
+            }
+            Ok(Event::InitDone) => {
+                view.listed(kind, &std::mem::take(&mut listed));
+                pause = FIRST_RETRY;
+            }
+            Ok(Event::Apply(object)) => {
+                view.apply(update(&object.name_any(), Some(&object)));
+                pause = FIRST_RETRY;
+            }
+            Ok(Event::Delete(object)) => view.apply(update(&object.name_any(), None)),
+            Err(error) => {
+                if let Some(fault) = worth_reporting(&error).filter(|_| pause == FIRST_RETRY) {
+                    tracing::warn!(?kind, %fault, "a watch failed; retrying");
+                }
+                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                pause = (pause * 2).min(LONGEST_RETRY);
+            }
+        }
+    }
+}
+
+/// An expired watch is routine, and a missing right is reported as such.
+fn worth_reporting(error: &watcher::Error) -> Option<ClusterFault> {
+    use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
+            Some(fault::of(error)).filter(|it| !matches!(it, ClusterFault::Denied(_)))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,170 @@
+//! The cluster as the recovery code uses it: from the cache while watching, and past it before acting.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+use futures::future::try_join_all;
+use tokio::sync::Notify;
+
+use super::election::Standing;
+use super::{Cluster, Control, Feature, Outcome, Role, View};
+use crate::host::{self, lock};
+use crate::safety::{
+    AttachmentName, ClaimName, NodeName, PersistentVolume, Pod, Restraints, Site, VolumeAttachment,
+    VolumeId,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    Cached,
+    Fresh,
+}
+
+/// What an action would touch.
+pub struct Affected<'a> {
+    pub site: Option<&'a Site>,
+    /// `None` for a volume whose PV we do not have.
+    pub volumes: Vec<Option<Arc<PersistentVolume>>>,
+    pub pods: &'a [Pod],
+}
+
+pub struct Link {
+    pub api: Arc<dyn Cluster>,
+    pub view: Arc<View>,
+    pub role: Role,
+    pub(super) standing: Mutex<Standing>,
+    pub(super) standing_changed: Notify,
+}
+
+impl Link {
+    pub fn new(api: Arc<dyn Cluster>, view: Arc<View>, role: Role) -> Arc<Self> {
+        Arc::new(Self {
+            api,
+            view,
+            role,
+            standing: Mutex::default(),
+            standing_changed: Notify::new(),
+        })
+    }
+
+    pub fn can(&self, feature: Feature) -> bool {
+        self.view.read().lacks(&[feature]).is_none()
+    }
+
+    /// Our Lease, as last read.
+    pub fn last_control(&self) -> Option<Control> {
+        lock(&self.standing).control.clone()
+    }
+
+    pub async fn site(&self, name: &NodeName, read: Read) -> Outcome<Option<Site>> {
+        if read == Read::Cached {
+            return Ok(self.view.read().site(name));
+        }
+        let pulse = self.view.read().pulse(name);
+        let heartbeat = async {
+            if pulse.is_some() {
+                self.api.heartbeat(name).await
+            } else {
+                Ok(None)
+            }
+        };
+        let (node, registered, renewed) =
+            futures::try_join!(self.api.node(name), self.api.registration(name), heartbeat)?;
+        let pulse = pulse.map(|it| it.updated(renewed, host::instant()));
+        Ok(node.map(|node| Site {
+            node: Arc::new(node),
+            registered,
+            pulse,
+        }))
+    }
+
+    /// Those of `names` that exist.
+    pub async fn attachments(
+        &self,
+        names: &BTreeSet<AttachmentName>,
+        read: Read,
+    ) -> Outcome<Vec<Arc<VolumeAttachment>>> {
+        if read == Read::Cached {
+            let cache = self.view.read();
+            return Ok(names
+                .iter()
+                .filter_map(|it| cache.attachment(it).cloned())
+                .collect());
+        }
+        let found = try_join_all(names.iter().map(|it| self.api.attachment(it))).await?;
+        Ok(found.into_iter().flatten().map(Arc::new).collect())
+    }
+
+    pub async fn attachment(
+        &self,
+        name: &AttachmentName,
+    ) -> Outcome<Option<Arc<VolumeAttachment>>> {
+        Ok(self.api.attachment(name).await?.map(Arc::new))
+    }
+
+    /// The PVs that name `volume`: nearly always one. Notes go on the first.
+    pub async fn volumes(
+        &self,
+        volume: &VolumeId,
+        read: Read,
+    ) -> Outcome<Vec<Arc<PersistentVolume>>> {
+        let cached: Vec<_> = {
+            let cache = self.view.read();
+            cache.ready()?;
+            cache.volumes_of(volume).cloned().collect()
+        };
+        if read == Read::Cached {
+            return Ok(cached);
+        }
+        let found = try_join_all(cached.iter().map(|it| self.api.volume(&it.name))).await?;
+        Ok(found.into_iter().flatten().map(Arc::new).collect())
+    }
+
+    /// What stands against an action on these objects. Opt-outs on claims need a fresh read.
+    pub async fn restraints(
+        &self,
+        needs: &[Feature],
+        Affected {
+            site,
+            volumes,
+            pods,
+        }: Affected<'_>,
+        read: Read,
+    ) -> Outcome<Restraints> {
+        let mut opted_out = site
+            .filter(|it| it.node.opted_out)
+            .map(|it| format!("Node {}", it.node.name));
+        let mut control = self.last_control();
+        if read == Read::Fresh {
+            let bound = volumes
+                .iter()
+                .flatten()
+                .filter_map(|it| Some(it.claim.as_ref()?.0.clone()));
+            let mounted = pods.iter().flat_map(|pod| {
+                (pod.claims.iter()).map(|name| ClaimName {
+                    namespace: pod.namespace.clone(),
+                    name: name.clone(),
+                })
+            });
+            let claims: BTreeSet<ClaimName> = bound.chain(mounted).collect();
+            let marks = try_join_all(claims.iter().map(|it| self.api.is_opted_out(it)));
+            let (marks, fresh) = futures::try_join!(marks, self.control())?;
+            control = fresh;
+            let claim = claims.iter().zip(marks).find(|(_, marked)| *marked);
+            opted_out = opted_out.or(claim.map(|(it, _)| format!("PersistentVolumeClaim {it}")));
+        }
+        let (missing_right, deposed) = (self.view.read().lacks(needs), !self.leads());
+        let standing = lock(&self.standing);
+        Ok(Restraints {
+            missing_right,
+            paused: control.is_some_and(|it| it.paused),
+            standalone_active: !self.role.dry_run
+                && standing
+                    .rival(&self.role.identity)
+                    .is_some_and(|it| it.standalone),
+            deposed: deposed && needs.contains(&Feature::Lead),
+            opted_out,
+            volumes,
+        })
+    }
+}

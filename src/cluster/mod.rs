@@ -1,0 +1,107 @@
+//! Kubernetes: a cache fed by watches, reads past it, the few writes that we make, and the Lease.
+
+mod election;
+mod kube;
+mod link;
+mod rights;
+mod view;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use crate::safety::{
+    AttachRecord, AttachmentName, Change, ClaimName, ClusterFault, MachineRef, Node, NodeName,
+    Note, Permit, PersistentVolume, Pod, PvName, Stamp, Uid, Version, VolumeAttachment,
+};
+
+pub use election::{Control, Role};
+pub use kube::{Access, Kube};
+pub use link::{Affected, Link, Read};
+pub use rights::Feature;
+pub use view::{Cache, Kind, Update, View};
+
+pub type Outcome<T> = Result<T, ClusterFault>;
+
+/// The API server. Every read goes to it and not to a cache; `None` means that there is no such
+/// object of our driver's.
+#[async_trait]
+pub trait Cluster: Send + Sync {
+    async fn node(&self, name: &NodeName) -> Outcome<Option<Node>>;
+
+    /// The machine that our driver is registered from on this node.
+    async fn registration(&self, node: &NodeName) -> Outcome<MachineRef>;
+
+    async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>>;
+
+    async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>>;
+
+    async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>>;
+
+    /// The name that an attachment of `pv` to `node` has, if there is one.
+    fn attachment_name(&self, pv: &PersistentVolume, node: &NodeName) -> AttachmentName;
+
+    async fn is_opted_out(&self, claim: &ClaimName) -> Outcome<bool>;
+
+    async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>>;
+
+    /// Our Lease.
+    async fn control(&self) -> Outcome<Option<Control>>;
+
+    async fn keep(&self, entry: Entry) -> Outcome<()>;
+
+    /// Sends at most one request that changes anything, and none after the permit has expired.
+    async fn change(&self, permit: Permit<Change>) -> Outcome<()>;
+
+    /// Never waits, and drops repeats.
+    fn event(&self, event: Event);
+}
+
+/// Our own bookkeeping, which needs no permit because it moves no pod and no disk. An entry that
+/// carries a version is written only if the object still has it.
+#[derive(Clone, Debug)]
+pub enum Entry {
+    Note(PvName, Version, Option<Note>),
+    Forced(PvName, Stamp),
+    Attached(Arc<VolumeAttachment>, AttachRecord),
+    /// Any change to a VolumeAttachment ends the attacher's back-off.
+    Nudge(AttachmentName),
+    /// Takes, renews or gives up our Lease; with no version, creates it.
+    Lead {
+        version: Option<Version>,
+        holder: Option<String>,
+        standalone: bool,
+    },
+    Fenced(Version, Stamp),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Event {
+    pub subject: Subject,
+    /// A reason's code.
+    pub code: &'static str,
+    pub message: String,
+    pub warning: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Node(NodeName),
+    Claim(ClaimName, Uid),
+    Pod {
+        namespace: String,
+        name: String,
+        uid: Uid,
+    },
+}
+
+impl From<&Pod> for Subject {
+    fn from(pod: &Pod) -> Self {
+        Self::Pod {
+            namespace: pod.namespace.clone(),
+            name: pod.name.clone(),
+            uid: pod.uid.clone(),
+        }
+    }
+}

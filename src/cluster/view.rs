@@ -1,0 +1,310 @@
+//! The cache that watches feed. It may lag, so it tells us where to look but permits nothing.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Instant;
+
+use jiff::Timestamp;
+use tokio::sync::Notify;
+
+use super::{Feature, Outcome};
+use crate::host::{self, lock};
+use crate::safety::{
+    AttachmentName, ClusterFault, InstanceId, MachineRef, Node, NodeName, PersistentVolume, Pulse,
+    PvName, Site, VolumeAttachment, VolumeId,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Node,
+    Registration,
+    Heartbeat,
+    Volume,
+    Attachment,
+}
+
+/// An object as it is now; `None` or `Absent` if it is gone, or not our driver's.
+#[derive(Clone, Debug)]
+pub enum Update {
+    Node(NodeName, Option<Node>),
+    Registration(NodeName, MachineRef),
+    Heartbeat(NodeName, Option<Timestamp>),
+    Volume(PvName, Option<PersistentVolume>),
+    Attachment(AttachmentName, Option<VolumeAttachment>),
+}
+
+#[derive(Default)]
+pub struct View {
+    cache: Mutex<Cache>,
+    changed: Notify,
+}
+
+impl View {
+    pub fn read(&self) -> MutexGuard<'_, Cache> {
+        lock(&self.cache)
+    }
+
+    pub fn apply(&self, update: Update) {
+        // Heartbeats are most of the traffic, and only their absence is news.
+        let news = !matches!(update, Update::Heartbeat(..));
+        self.read().apply(update, host::instant());
+        if news {
+            self.changed.notify_one();
+        }
+    }
+
+    /// A full listing has been applied; whatever it did not name is gone.
+    pub fn listed(&self, kind: Kind, names: &BTreeSet<String>) {
+        self.read().listed(kind, names, host::instant());
+        self.changed.notify_one();
+    }
+
+    /// For each feature that is off, a right that it lacks.
+    pub fn set_missing(&self, missing: BTreeMap<Feature, &'static str>) {
+        self.read().missing = Some(missing);
+        self.changed.notify_one();
+    }
+
+    /// For one listener. A change since its last call counts.
+    pub async fn changed(&self) {
+        self.changed.notified().await;
+    }
+}
+
+#[derive(Default)]
+pub struct Cache {
+    nodes: BTreeMap<NodeName, Arc<Node>>,
+    registrations: BTreeMap<NodeName, MachineRef>,
+    pulses: BTreeMap<NodeName, Pulse>,
+    volumes: BTreeMap<PvName, Arc<PersistentVolume>>,
+    attachments: BTreeMap<AttachmentName, Arc<VolumeAttachment>>,
+    by_provider: Index<InstanceId, NodeName>,
+    by_registration: Index<InstanceId, NodeName>,
+    by_volume: Index<VolumeId, PvName>,
+    by_node: Index<NodeName, AttachmentName>,
+    by_pv: Index<PvName, AttachmentName>,
+    by_record: Index<VolumeId, AttachmentName>,
+    synced: BTreeSet<Kind>,
+    missing: Option<BTreeMap<Feature, &'static str>>,
+}
+
+impl Cache {
+    pub fn ready(&self) -> Outcome<()> {
+        let kinds = [
+            Kind::Node,
+            Kind::Registration,
+            Kind::Volume,
+            Kind::Attachment,
+        ];
+        let heartbeats =
+            self.synced.contains(&Kind::Heartbeat) || self.lacks(&[Feature::Heartbeats]).is_some();
+        match self.lacks(&[Feature::Observe]) {
+            Some(right) => Err(ClusterFault::Denied(right.to_owned())),
+            None if self.missing.is_some()
+                && heartbeats
+                && kinds.iter().all(|it| self.synced.contains(it)) =>
+            {
+                Ok(())
+            }
+            None => Err(ClusterFault::NotSynced),
+        }
+    }
+
+    /// A right that one of `features` needs and we do not have.
+    pub fn lacks(&self, features: &[Feature]) -> Option<&'static str> {
+        features
+            .iter()
+            .find_map(|it| self.missing.as_ref()?.get(it).copied())
+    }
+
+    pub fn site(&self, name: &NodeName) -> Option<Site> {
+        Some(Site {
+            node: Arc::clone(self.nodes.get(name)?),
+            registered: self.registrations.get(name).cloned().unwrap_or_default(),
+            pulse: self.pulse(name),
+        })
+    }
+
+    pub fn sites(&self) -> impl Iterator<Item = Site> {
+        self.nodes.keys().filter_map(|it| self.site(it))
+    }
+
+    pub fn pulse(&self, name: &NodeName) -> Option<Pulse> {
+        self.pulses
+            .get(name)
+            .copied()
+            .filter(|_| self.synced.contains(&Kind::Heartbeat))
+    }
+
+    pub fn node_of(&self, instance: &InstanceId) -> Option<&NodeName> {
+        self.by_registration
+            .get(instance)
+            .chain(self.by_provider.get(instance))
+            .next()
+    }
+
+    pub fn volume(&self, name: &PvName) -> Option<&Arc<PersistentVolume>> {
+        self.volumes.get(name)
+    }
+
+    pub fn volume_ids(&self) -> impl Iterator<Item = &VolumeId> {
+        self.by_volume.0.keys()
+    }
+
+    /// Nearly always one. Notes go on the first.
+    pub fn volumes_of(
+        &self,
+        volume: &VolumeId,
+    ) -> impl Iterator<Item = &Arc<PersistentVolume>> + use<'_> {
+        self.by_volume
+            .get(volume)
+            .filter_map(|it| self.volumes.get(it))
+    }
+
+    pub fn attachment(&self, name: &AttachmentName) -> Option<&Arc<VolumeAttachment>> {
+        self.attachments.get(name)
+    }
+
+    pub fn attachments(&self) -> impl Iterator<Item = &Arc<VolumeAttachment>> {
+        self.attachments.values()
+    }
+
+    /// Includes nodes that have been deleted.
+    pub fn nodes_with_attachments(&self) -> impl Iterator<Item = &NodeName> {
+        self.by_node.0.keys()
+    }
+
+    pub fn attachments_on(
+        &self,
+        node: &NodeName,
+    ) -> impl Iterator<Item = &Arc<VolumeAttachment>> + use<'_> {
+        self.by_node
+            .get(node)
+            .filter_map(|it| self.attachments.get(it))
+    }
+
+    pub fn attachments_of(&self, volume: &VolumeId) -> Vec<Arc<VolumeAttachment>> {
+        let by_pv = self.by_volume.get(volume).flat_map(|it| self.by_pv.get(it));
+        let names: BTreeSet<_> = by_pv.chain(self.by_record.get(volume)).collect();
+        names
+            .into_iter()
+            .filter_map(|it| self.attachments.get(it).cloned())
+            .collect()
+    }
+
+    fn apply(&mut self, update: Update, now: Instant) {
+        match update {
+            Update::Node(name, node) => {
+                let (old, new) = replace(&mut self.nodes, &name, node.map(Arc::new));
+                self.by_provider
+                    .shift(&name, &old, &new, |it| it.provider.id());
+                if new.is_some() {
+                    self.pulses
+                        .entry(name)
+                        .or_insert(Pulse::first_seen(None, now));
+                } else {
+                    self.pulses.remove(&name);
+                }
+            }
+            Update::Registration(name, machine) => {
+                let machine = Some(machine).filter(|it| *it != MachineRef::Absent);
+                let (old, new) = replace(&mut self.registrations, &name, machine);
+                self.by_registration
+                    .shift(&name, &old, &new, MachineRef::id);
+            }
+            Update::Heartbeat(name, renewed) => {
+                let pulse = match self.pulses.get(&name) {
+                    Some(known) if known.renewed.is_some() || renewed.is_none() => {
+                        Some(known.updated(renewed, now))
+                    }
+                    _ => renewed.map(|_| Pulse::first_seen(renewed, now)),
+                };
+                let is_needed = renewed.is_some() || self.nodes.contains_key(&name);
+                replace(&mut self.pulses, &name, pulse.filter(|_| is_needed));
+            }
+            Update::Volume(name, pv) => {
+                let (old, new) = replace(&mut self.volumes, &name, pv.map(Arc::new));
+                self.by_volume
+                    .shift(&name, &old, &new, |it| Some(&it.volume));
+            }
+            Update::Attachment(name, attachment) => {
+                let (old, new) = replace(&mut self.attachments, &name, attachment.map(Arc::new));
+                self.by_node.shift(&name, &old, &new, |it| Some(&it.node));
+                self.by_pv.shift(&name, &old, &new, |it| it.pv.as_ref());
+                self.by_record.shift(&name, &old, &new, |it| {
+                    it.record.as_ref().map(|it| &it.volume)
+                });
+            }
+        }
+    }
+
+    fn listed(&mut self, kind: Kind, names: &BTreeSet<String>, now: Instant) {
+        let gone = |name: &str| !names.contains(name);
+        let updates: Vec<Update> = match kind {
+            Kind::Node => (self.nodes.keys().filter(|it| gone(it.as_str())))
+                .map(|it| Update::Node(it.clone(), None))
+                .collect(),
+            Kind::Registration => (self.registrations.keys().filter(|it| gone(it.as_str())))
+                .map(|it| Update::Registration(it.clone(), MachineRef::Absent))
+                .collect(),
+            Kind::Heartbeat => (self.pulses.keys().filter(|it| gone(it.as_str())))
+                .map(|it| Update::Heartbeat(it.clone(), None))
+                .collect(),
+            Kind::Volume => (self.volumes.keys().filter(|it| gone(it.as_str())))
+                .map(|it| Update::Volume(it.clone(), None))
+                .collect(),
+            Kind::Attachment => (self.attachments.keys().filter(|it| gone(it.as_str())))
+                .map(|it| Update::Attachment(it.clone(), None))
+                .collect(),
+        };
+        updates.into_iter().for_each(|it| self.apply(it, now));
+        self.synced.insert(kind);
+    }
+}
+
+/// Returns the old value and the new.
+fn replace<K: Clone + Ord, V: Clone>(
+    map: &mut BTreeMap<K, V>,
+    key: &K,
+    value: Option<V>,
+) -> (Option<V>, Option<V>) {
+    let old = match &value {
+        Some(value) => map.insert(key.clone(), value.clone()),
+        None => map.remove(key),
+    };
+    (old, value)
+}
+
+/// From a field of an object to the names of the objects that have it.
+struct Index<K, N>(BTreeMap<K, BTreeSet<N>>);
+
+impl<K, N> Default for Index<K, N> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<K: Clone + Ord, N: Clone + Ord> Index<K, N> {
+    fn get<'a>(&'a self, key: &K) -> impl Iterator<Item = &'a N> + use<'a, K, N> {
+        self.0.get(key).into_iter().flatten()
+    }
+
+    fn shift<V>(
+        &mut self,
+        name: &N,
+        old: &Option<V>,
+        new: &Option<V>,
+        field: impl Fn(&V) -> Option<&K>,
+    ) {
+        if let Some(key) = old.as_ref().and_then(&field)
+            && let Some(names) = self.0.get_mut(key)
+            && names.remove(name)
+            && names.is_empty()
+        {
+            self.0.remove(key);
+        }
+        if let Some(key) = new.as_ref().and_then(&field) {
+            self.0.entry(key.clone()).or_default().insert(name.clone());
+        }
+    }
+}

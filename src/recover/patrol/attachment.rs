@@ -1,0 +1,225 @@
+//! Looks after single VolumeAttachments: records each attach, and finishes what the attacher cannot.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Patrol;
+use crate::cluster::{Affected, Cache, Entry, Feature, Outcome, Read};
+use crate::host;
+use crate::recover::report::{Narrator, Topic};
+use crate::recover::{Phase, Request, Status};
+use crate::safety::limits::PLAIN_GRACE;
+use crate::safety::{
+    Access, AttachRecord, AttacherError, AttachmentName, Case, Cause, MachineRef, Uid,
+    VolumeAttachment, VolumeId, decide_finalizer,
+};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+pub(super) fn lacks_record(attachment: &VolumeAttachment, cache: &Cache) -> bool {
+    let has_pv = || {
+        attachment
+            .pv
+            .as_ref()
+            .is_some_and(|it| cache.volume(it).is_some())
+    };
+    attachment.current_record().is_none() && attachment.published_to.id().is_some() && has_pv()
+}
+
+impl Patrol {
+    pub(super) async fn record(&self, name: &AttachmentName) {
+        let turn = self.recording.acquire().await;
+        let result = self.write_record(name).await;
+        drop(turn);
+        if let Err(fault) = result {
+            tracing::debug!(attachment = %name, %fault, "cannot record the attach yet");
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    async fn write_record(&self, name: &AttachmentName) -> Outcome<()> {
+        let cached = self.link.view.read().attachment(name).cloned();
+        let Some(attachment) =
+            cached.filter(|it| it.is_established() && it.current_record().is_none())
+        else {
+            return Ok(());
+        };
+        let Some(((volume, _), instance)) = self
+            .volume_of(&attachment)
+            .zip(attachment.published_to.id().cloned())
+        else {
+            return Ok(());
+        };
+        // Past the cache: a boot ID from before the attach would later pass for a reboot.
+        let node = self.link.api.node(&attachment.node).await?;
+        let record = AttachRecord {
+            volume,
+            instance,
+            boot: node.and_then(|it| it.boot),
+            at: self.recovery.host.now().wall,
+        };
+        self.recovery
+            .keep(Entry::Attached(attachment, record))
+            .await
+    }
+
+    /// Steps in if the attachment is still not settled after the driver has had its time.
+    pub(super) async fn escort(&self, name: &AttachmentName, uid: &Uid) {
+        let current = || {
+            self.link
+                .view
+                .read()
+                .attachment(name)
+                .cloned()
+                .filter(|it| it.uid == *uid && !it.is_established())
+        };
+        let (mut narrator, mut phase, mut stuck) = (Narrator::default(), None, None);
+        while let Some(attachment) = current() {
+            // Attaching and detaching each get their own time.
+            let since = phase
+                .filter(|(deleting, _)| *deleting == attachment.deleting)
+                .map_or_else(host::instant, |it| it.1);
+            phase = Some((attachment.deleting, since));
+            let waited = host::instant() - since;
+            let mut pause = Duration::from_secs(1);
+            if let Some((volume, access)) = self
+                .volume_of(&attachment)
+                .filter(|_| waited >= PLAIN_GRACE)
+                && self.is_ours_to_finish(&attachment)
+            {
+                let result = if attachment.deleting {
+                    self.finish_detach(&attachment, &volume, since, &mut narrator)
+                        .await
+                } else {
+                    self.clear_the_way(&attachment, &volume, access).await
+                };
+                if let Err(fault) = result {
+                    tracing::debug!(attachment = %name, %fault, "cannot read the attachment");
+                }
+                stuck = Some(volume);
+                pause = (waited / 4).min(LONGEST_PAUSE);
+            }
+            tokio::time::sleep(pause).await;
+        }
+        stuck.inspect(|it| self.recovery.metrics.stuck.clear(it));
+    }
+
+    /// A sidecar sees every call that the attacher can make, and deals with those itself.
+    fn is_ours_to_finish(&self, attachment: &VolumeAttachment) -> bool {
+        let no_call =
+            attachment.deleting && attachment.detach_error == Some(AttacherError::CouldNotCall);
+        attachment.has_finalizer && (no_call || self.link.role.standalone)
+    }
+
+    async fn finish_detach(
+        &self,
+        cached: &VolumeAttachment,
+        volume: &VolumeId,
+        since: Instant,
+        narrator: &mut Narrator,
+    ) -> Outcome<()> {
+        let (recovery, link) = (&self.recovery, &self.link);
+        let fresh = async || {
+            Ok(link
+                .attachment(&cached.name)
+                .await?
+                .filter(|it| it.uid == cached.uid))
+        };
+        let Some(attachment) = fresh()
+            .await?
+            .filter(|it| it.published_to != MachineRef::Foreign)
+        else {
+            return Ok(());
+        };
+        let case = Case {
+            volume: volume.clone(),
+            holder: attachment.instance().cloned(),
+            cause: Cause::Unfinished,
+        };
+        let mut status = Status::reading();
+        recovery
+            .follow(
+                Request {
+                    driver_asked_since: Some(since),
+                    ..Request::new(case)
+                },
+                None,
+                &mut status,
+            )
+            .await;
+        // The same object, still deleting, cannot have been published to since the proof.
+        let (Some(proof), Some(attachment)) = (&status.proof, fresh().await?) else {
+            return Ok(());
+        };
+        let (site, pv) = (
+            link.site(&attachment.node, Read::Fresh).await?,
+            link.view.read().volumes_of(volume).next().cloned(),
+        );
+        let restraints = link
+            .restraints(
+                &[Feature::Lead, Feature::Annotate],
+                Affected {
+                    site: site.as_ref(),
+                    volumes: vec![pv],
+                    pods: &[],
+                },
+                Read::Fresh,
+            )
+            .await?;
+        let (status, granted) = self.weigh(decide_finalizer(
+            proof,
+            (&attachment, volume),
+            &restraints,
+            &recovery.policy,
+        ));
+        let topic = || Topic {
+            cause: Cause::Unfinished.code(),
+            node: Some(&attachment.node),
+            volume: Some(volume),
+            instance: attachment.instance(),
+            evidence: None,
+            subjects: recovery.claims_of(volume),
+        };
+        if status.phase != Phase::Done && narrator.is_news(&status) {
+            self.tell(topic(), &status);
+        }
+        self.apply(granted, topic).await;
+        Ok(())
+    }
+
+    /// What a sidecar does for a failed Publish.
+    async fn clear_the_way(
+        &self,
+        attachment: &Arc<VolumeAttachment>,
+        volume: &VolumeId,
+        access: Access,
+    ) -> Outcome<()> {
+        let recovery = &self.recovery;
+        let Some(target) = attachment.published_to.id() else {
+            return Ok(());
+        };
+        if recovery
+            .remove_other_holder(volume, target, access, None)
+            .await
+            == Ok(true)
+        {
+            recovery.wake_attacher(volume).await;
+        }
+        Ok(())
+    }
+
+    fn volume_of(&self, attachment: &VolumeAttachment) -> Option<(VolumeId, Access)> {
+        let pv = attachment
+            .pv
+            .as_ref()
+            .and_then(|it| self.link.view.read().volume(it).cloned());
+        let recorded = || {
+            attachment
+                .record
+                .as_ref()
+                .map(|it| (it.volume.clone(), Access::Unknown))
+        };
+        pv.map(|it| (it.volume.clone(), it.access))
+            .or_else(recorded)
+    }
+}

@@ -1,0 +1,253 @@
+//! Sweeps every volume in the cloud, to find where Kubernetes and the cloud disagree.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::Patrol;
+use crate::cluster::{Affected, Entry, Feature, Outcome, Read, Subject};
+use crate::host::{self, lock, sleep_until};
+use crate::recover::report::{Narrator, Topic};
+use crate::recover::{Phase, Status};
+use crate::safety::limits::READ_LAG;
+use crate::safety::{
+    Drift, DriftEvidence, Lookup, Note, Reason, Suspicion, Volume, VolumeAttachment, VolumeId,
+    decide_drift,
+};
+
+const PERIOD: Duration = Duration::from_secs(20);
+
+/// Keeps a sweep under 2 requests a second, a tenth of what EC2 allows an account. With 200
+/// volumes in each, 5,000 fit in one period.
+const BATCH_GAP: Duration = Duration::from_millis(600);
+
+/// What we last said of each volume that is adrift.
+type Findings = Mutex<BTreeMap<VolumeId, Narrator>>;
+
+impl Patrol {
+    pub(super) async fn sweep(&self) {
+        let findings = Findings::default();
+        loop {
+            let began = host::instant();
+            let volumes: Vec<VolumeId> = {
+                let cache = self.link.view.read();
+                cache
+                    .volume_ids()
+                    .filter(|_| cache.ready().is_ok())
+                    .cloned()
+                    .collect()
+            };
+            lock(&findings).retain(|volume, _| volumes.binary_search(volume).is_ok());
+            let batches = volumes.chunks(self.recovery.cloud.batch_size()).zip(0..);
+            join_all(batches.map(async |(batch, number)| {
+                sleep_until(began + BATCH_GAP * number).await;
+                join_all(batch.iter().map(|it| self.check_volume(it, &findings))).await;
+            }))
+            .await;
+            sleep_until(began + PERIOD).await;
+        }
+    }
+
+    async fn check_volume(&self, volume: &VolumeId, findings: &Findings) {
+        // Before the cloud is read, so that "attached" is older than what contradicts it.
+        let attachments = self.link.view.read().attachments_of(volume);
+        let disk = self.recovery.cloud.volume(volume).await;
+        if matches!(disk, Lookup::Failed(_)) {
+            return;
+        }
+        self.clear_expired_note(volume).await;
+        let suspicions: Vec<Suspicion> = attachments
+            .iter()
+            .filter_map(|it| self.suspect(it, &disk))
+            .collect();
+        let orphaned =
+            attachments.is_empty() && disk.found().is_some_and(|it| !it.attachments.is_empty());
+        if suspicions.is_empty() && !orphaned {
+            if lock(findings).remove(volume).is_some() {
+                self.recovery.metrics.stuck.clear(volume);
+            }
+            return;
+        }
+        tokio::time::sleep(READ_LAG).await;
+        // Boxed, because thousands of these futures exist at once and nearly none gets this far.
+        if orphaned {
+            Box::pin(self.report_orphan(volume, findings)).await;
+        }
+        for suspicion in suspicions {
+            if let Err(fault) = Box::pin(self.confirm_drift(suspicion, findings)).await {
+                tracing::debug!(%volume, %fault, "cannot confirm the drift");
+            }
+        }
+    }
+
+    fn suspect(
+        &self,
+        attachment: &Arc<VolumeAttachment>,
+        disk: &Lookup<Volume>,
+    ) -> Option<Suspicion> {
+        let cache = self.link.view.read();
+        let pv = Arc::clone(cache.volume(attachment.pv.as_ref()?)?);
+        let site = cache.site(&attachment.node).filter(|it| {
+            it.pulse
+                .is_some_and(|it| !it.is_overdue(self.recovery.host.now()))
+        })?;
+        let drift = Drift::of(attachment, &pv, &site, disk)?;
+        Some(Suspicion {
+            attachment: Arc::clone(attachment),
+            pv,
+            drift,
+            seen_at: host::instant(),
+        })
+    }
+
+    async fn confirm_drift(&self, first: Suspicion, findings: &Findings) -> Outcome<()> {
+        let recovery = &self.recovery;
+        let evidence = self.observe_drift(first).await?;
+        let (first, now) = (&evidence.first, recovery.host.now());
+        let (volume, node) = (&first.pv.volume, &first.attachment.node);
+        let (status, granted) = self.weigh(decide_drift(&evidence, &recovery.policy, now));
+        let topic = || Topic {
+            cause: "drift",
+            node: Some(node),
+            volume: Some(volume),
+            evidence: evidence.disk.found().map(ToString::to_string),
+            subjects: recovery.claims_of(volume),
+            ..Topic::default()
+        };
+        self.tell_finding(volume, findings, topic(), &status);
+        if granted.is_none() {
+            return Ok(());
+        }
+        for pod in evidence.broken_pods() {
+            let status = match recovery.policy.evict_pods && pod.has_controller {
+                true => Status::new(Phase::Acting, Reason::EvictPod),
+                false => Status::new(Phase::Refused, Reason::PodNeedsRestart),
+            };
+            self.tell(
+                Topic {
+                    subjects: vec![Subject::from(pod)],
+                    ..topic()
+                },
+                &status,
+            );
+        }
+        if self.apply(granted, topic).await {
+            recovery.metrics.recovered(host::instant() - first.seen_at);
+        }
+        Ok(())
+    }
+
+    async fn observe_drift(&self, first: Suspicion) -> Outcome<DriftEvidence> {
+        let (recovery, link) = (&self.recovery, &self.link);
+        let (read_at, node) = (recovery.host.now(), &first.attachment.node);
+        let curable = matches!(first.drift, Drift::Detached | Drift::LeftBehind(_));
+        let pods = async {
+            if curable && link.can(Feature::Pods) {
+                link.api.pods(node).await
+            } else {
+                Ok(Vec::new())
+            }
+        };
+        let (attachment, site, pods) = futures::try_join!(
+            link.attachment(&first.attachment.name),
+            link.site(node, Read::Fresh),
+            pods
+        )?;
+        let affected = Affected {
+            site: site.as_ref(),
+            volumes: vec![Some(Arc::clone(&first.pv))],
+            pods: &[],
+        };
+        let restraints = link
+            .restraints(&[Feature::Lead, Feature::Reattach], affected, Read::Fresh)
+            .await?;
+        let old = first
+            .attachment
+            .instance()
+            .filter(|_| matches!(first.drift, Drift::LeftBehind(_)));
+        let recorded = first.attachment.current_record().map(|it| it.at);
+        let current = site
+            .as_ref()
+            .and_then(|it| it.instance())
+            .filter(|_| curable);
+        let machines = (current
+            .map(|it| (it, None))
+            .into_iter()
+            .chain(old.map(|it| (it, recorded))))
+        .map(|(id, existed)| recovery.machine(id, existed));
+        let (disk, machines) =
+            futures::join!(recovery.cloud.volume(&first.pv.volume), join_all(machines));
+        let machines = machines
+            .iter()
+            .map(|it| it.judge(disk.found().is_some(), recovery.host.now()))
+            .collect();
+        Ok(DriftEvidence {
+            first,
+            read_at,
+            attachment,
+            site,
+            disk,
+            machines,
+            pods,
+            restraints,
+        })
+    }
+
+    /// It may be someone's repair in progress, so we only say that it is there.
+    async fn report_orphan(&self, volume: &VolumeId, findings: &Findings) {
+        let disk = self.recovery.cloud.volume(volume).await;
+        let still_orphaned = self.link.view.read().attachments_of(volume).is_empty();
+        if let Some(holder) = disk
+            .found()
+            .and_then(|it| it.attachments.first())
+            .filter(|_| still_orphaned)
+        {
+            let topic = Topic {
+                cause: "drift",
+                volume: Some(volume),
+                subjects: self.recovery.claims_of(volume),
+                ..Topic::default()
+            };
+            self.tell_finding(
+                volume,
+                findings,
+                topic,
+                &Status::new(Phase::Refused, Reason::NoVolumeAttachment(holder.clone())),
+            );
+        }
+    }
+
+    fn tell_finding(
+        &self,
+        volume: &VolumeId,
+        findings: &Findings,
+        topic: Topic<'_>,
+        status: &Status,
+    ) {
+        if status.phase == Phase::Done {
+            return;
+        }
+        self.recovery.mark_stuck(volume, status);
+        if lock(findings)
+            .entry(volume.clone())
+            .or_default()
+            .is_news(status)
+        {
+            self.tell(topic, status);
+        }
+    }
+
+    /// Left by a replica that died. It holds nothing any more, but would puzzle a reader.
+    async fn clear_expired_note(&self, volume: &VolumeId) {
+        let pv = self.link.view.read().volumes_of(volume).next().cloned();
+        let expired = |note: &Note| self.recovery.host.now().age_of(note.expires) > PERIOD;
+        if let Some(pv) = pv.filter(|it| it.note.as_ref().is_some_and(expired)) {
+            let _ = self
+                .recovery
+                .keep(Entry::Note(pv.name.clone(), pv.version.clone(), None))
+                .await;
+        }
+    }
+}

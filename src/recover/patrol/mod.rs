@@ -1,0 +1,188 @@
+//! The cluster loop: what no CSI call tells us. It runs in the leader, and only in memory: a
+//! successor finds everything again in the cluster and the cloud.
+
+mod apply;
+mod attachment;
+mod drift;
+mod fence;
+mod node;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::Semaphore;
+
+use super::Recovery;
+use crate::cluster::{Cache, Entry, Feature, Link};
+use crate::host::{self, before, lock};
+use crate::safety::limits::OVERDUE;
+use crate::safety::{AttachmentName, NodeName, Now, Uid, VolumeId, brakes};
+
+/// Changes that come together are looked at together.
+const SETTLE: Duration = Duration::from_millis(100);
+
+/// The cache may still show what a job has just dealt with.
+const COOL_DOWN: Duration = Duration::from_secs(1);
+
+/// On first install every attachment needs its record; that must not flood the API server.
+const RECORDS_AT_ONCE: usize = 4;
+
+struct Patrol {
+    recovery: Arc<Recovery>,
+    link: Arc<Link>,
+    began: Instant,
+    /// Since when we have led with the fencing brake off.
+    calm_since: Mutex<Option<Instant>>,
+    recording: Semaphore,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Job {
+    Node(NodeName),
+    Record(AttachmentName),
+    /// An attachment that is on its way in or out, and may get stuck.
+    Escort(AttachmentName, Uid),
+}
+
+impl Recovery {
+    /// Contends for the Lease, and runs the loop whenever we hold it. Never ends.
+    pub async fn patrol(self: Arc<Self>) {
+        let Some(link) = &self.cluster else { return };
+        let on_tick = |leading: bool, paused: bool| {
+            self.metrics.leader.set(leading.into());
+            self.metrics.paused.set(paused.into());
+        };
+        let lead = async || {
+            let patrol = Patrol {
+                recovery: Arc::clone(&self),
+                link: Arc::clone(link),
+                began: host::instant(),
+                calm_since: Mutex::new(None),
+                recording: Semaphore::new(RECORDS_AT_ONCE),
+            };
+            futures::join!(patrol.dispatch(), patrol.sweep());
+        };
+        link.while_leading(on_tick, lead).await;
+    }
+
+    /// We have cleared a cause, and the attacher may be minutes from its next try.
+    pub(super) async fn wake_attacher(&self, volume: &VolumeId) {
+        let Some(link) = self.cluster.as_ref().filter(|it| it.can(Feature::Annotate)) else {
+            return;
+        };
+        let attachments = link.view.read().attachments_of(volume);
+        for attachment in attachments
+            .iter()
+            .filter(|it| it.is_failing() && !self.policy.dry_run)
+        {
+            let result = self.keep(Entry::Nudge(attachment.name.clone())).await;
+            tracing::debug!(attachment = %attachment.name, ?result, "woke the attacher");
+        }
+    }
+}
+
+impl Patrol {
+    /// Keeps one job running for everything that needs one.
+    async fn dispatch(&self) {
+        let mut jobs = FuturesUnordered::new();
+        let mut running = BTreeSet::new();
+        loop {
+            let (wanted, look_again) = self.survey();
+            for job in wanted {
+                if running.insert(job.clone()) {
+                    jobs.push(self.perform(job));
+                }
+            }
+            let news = async {
+                if before(Some(look_again), self.link.view.changed())
+                    .await
+                    .is_some()
+                {
+                    tokio::time::sleep(SETTLE).await;
+                }
+            };
+            tokio::select! {
+                biased;
+                Some(job) = jobs.next() => drop(running.remove(&job)),
+                () = news => {}
+            }
+        }
+    }
+
+    async fn perform(&self, job: Job) -> Job {
+        match &job {
+            Job::Node(name) => self.watch_node(name).await,
+            Job::Record(name) => self.record(name).await,
+            Job::Escort(name, uid) => self.escort(name, uid).await,
+        }
+        tokio::time::sleep(COOL_DOWN).await;
+        job
+    }
+
+    /// The jobs that are called for, and when the next Lease would be overdue.
+    fn survey(&self) -> (Vec<Job>, Instant) {
+        let (cache, now) = (self.link.view.read(), self.recovery.host.now());
+        let mut look_again = now.instant + OVERDUE;
+        if cache.ready().is_err() {
+            return (Vec::new(), look_again);
+        }
+        let mut nodes: Vec<NodeName> = cache
+            .nodes_with_attachments()
+            .filter(|it| cache.site(it).is_none())
+            .cloned()
+            .collect();
+        for site in cache.sites() {
+            let Some(pulse) = site.pulse else { continue };
+            let suspect = site.node.deleting || pulse.is_overdue(now);
+            let holds_volumes = || cache.attachments_on(&site.node.name).next().is_some();
+            if site.node.tainted_by_us
+                || site.node.release.is_some()
+                || (suspect && holds_volumes())
+            {
+                nodes.push(site.node.name.clone());
+            } else if !pulse.is_overdue(now) {
+                look_again = look_again.min(pulse.changed_at + OVERDUE);
+            }
+        }
+        self.check_brake(&cache, now);
+        let may_record =
+            !self.recovery.policy.dry_run && cache.lacks(&[Feature::Annotate]).is_none();
+        let attachments = cache
+            .attachments()
+            .filter_map(|it| match it.is_established() {
+                true => (may_record && attachment::lacks_record(it, &cache))
+                    .then(|| Job::Record(it.name.clone())),
+                false => Some(Job::Escort(it.name.clone(), it.uid.clone())),
+            });
+        (
+            nodes
+                .into_iter()
+                .map(Job::Node)
+                .chain(attachments)
+                .collect(),
+            look_again,
+        )
+    }
+
+    fn check_brake(&self, cache: &Cache, now: Now) {
+        // Nodes that are known to be off say nothing about the control plane.
+        let ours = (cache.sites()).filter(|it| {
+            it.registered.id().is_some()
+                && !it.node.tainted_by_us
+                && it.node.foreign_taint.is_none()
+        });
+        let (silent, nodes) = ours.fold((0, 0), |(silent, nodes), site| {
+            (
+                silent + usize::from(site.pulse.is_none_or(|it| it.is_overdue(now))),
+                nodes + 1,
+            )
+        });
+        let braked = brakes(silent, nodes);
+        self.recovery.metrics.fence_brake.set(braked.into());
+        let mut calm_since = lock(&self.calm_since);
+        *calm_since = calm_since.or(Some(now.instant)).filter(|_| !braked);
+    }
+}

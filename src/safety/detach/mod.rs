@@ -1,0 +1,292 @@
+//! Whether a volume is off a machine, and whether we may take it off.
+
+mod evidence;
+mod progress;
+
+use std::time::{Duration, Instant};
+
+use super::limits::{FORCE_REPEAT, LATE_LANDING, PLAIN_GRACE, READ_LAG, READS_APART};
+use super::{
+    Access, AttachState, Attachment, CloudFault, Lookup, Machine, MachineEvidence, Now, Policy,
+    Reason, Span, State, Verdict,
+};
+pub use evidence::{Case, Cause, Context, Detach, DetachEvidence, PublishActivity, Step};
+pub use progress::Progress;
+
+pub fn decide_detach(evidence: &DetachEvidence, policy: &Policy, now: Now) -> Verdict<Detach> {
+    let context = match &evidence.context {
+        Ok(context) => context,
+        Err(fault) => {
+            return lacking_evidence(evidence, Reason::ClusterUnreadable(fault.clone()), now);
+        }
+    };
+    if let Err(reason) = context.restraints.check(policy) {
+        return Verdict::refuse(reason);
+    }
+    let decision = Decision {
+        evidence,
+        context,
+        policy,
+        now,
+    };
+    match evidence.attachment() {
+        Ok(None) => decision.confirm(),
+        Ok(Some(attachment)) => decision.remove(attachment).unwrap_or_else(Verdict::refuse),
+        Err(reason) => lacking_evidence(evidence, reason, now),
+    }
+}
+
+/// Before we act, doubt hands the call back to the driver. Afterwards we owe a confirmation, so
+/// doubt that may pass is waited out.
+fn lacking_evidence(evidence: &DetachEvidence, reason: Reason, now: Now) -> Verdict<Detach> {
+    let lasting =
+        matches!(&reason, Reason::CloudUnreadable(CloudFault { kind, .. }) if kind.is_lasting());
+    if evidence.progress.sent && !lasting {
+        Verdict::wait(now.instant + READS_APART, reason)
+    } else {
+        Verdict::refuse(reason)
+    }
+}
+
+/// When a plain detach that does not finish may be forced.
+enum Force {
+    /// The machine cannot write, or has had its grace already.
+    Soon,
+    /// The machine may write, and gets `--force-after`.
+    AfterGrace,
+    Never(Reason),
+}
+
+struct Decision<'a> {
+    evidence: &'a DetachEvidence,
+    context: &'a Context,
+    policy: &'a Policy,
+    now: Now,
+}
+
+impl Decision<'_> {
+    /// OK is a fact: two reads, apart in time, with no attach that could overtake them.
+    fn confirm(&self) -> Verdict<Detach> {
+        let Self { evidence, now, .. } = *self;
+        if self.publish_in_flight() {
+            return Verdict::wait(now.instant + READS_APART, Reason::PublishInFlight);
+        }
+        // Nothing can be attached to a machine that is gone.
+        let gone = evidence
+            .holder(now)
+            .is_some_and(|it| it.state == State::Gone);
+        if let Some(settles) = self.publish_settles()
+            && evidence.read_at.instant < settles
+            && !gone
+        {
+            return Verdict::wait(settles, Reason::PublishInFlight);
+        }
+        let second_read = evidence.progress.absent_since.unwrap_or(now.instant) + READS_APART;
+        if evidence.read_at.instant < second_read {
+            return Verdict::wait(second_read, Reason::Confirming);
+        }
+        let reason = match evidence.volume {
+            Lookup::NotFound => Reason::VolumeDeleted,
+            _ => Reason::NotAttached,
+        };
+        Verdict::detached(&evidence.case, evidence.read_at, reason)
+    }
+
+    /// An attacher makes one call at a time for an attachment, so its Publish is over once we see
+    /// its Unpublish, or the error from one.
+    fn publish_in_flight(&self) -> bool {
+        let unseen = self.evidence.case.cause != Cause::Unpublish;
+        let mut attachments = self.context.attachments.iter();
+        self.evidence.publish.in_flight
+            || (unseen
+                && attachments.any(|it| it.deleting && !it.attached && it.detach_error.is_none()))
+    }
+
+    /// Includes Publish calls that went through another replica, or an earlier process.
+    fn publish_settles(&self) -> Option<Instant> {
+        let asked = self.evidence.asked_since;
+        let attachments = self
+            .context
+            .attachments
+            .iter()
+            .map(|it| match it.current_record() {
+                _ if !it.attached => asked + LATE_LANDING + READ_LAG,
+                Some(record) if self.now.age_of(record.at) > LATE_LANDING => asked,
+                _ => asked + READ_LAG,
+            });
+        attachments.chain(self.evidence.publish.settles).max()
+    }
+
+    fn remove(&self, attachment: &Attachment) -> Result<Verdict<Detach>, Reason> {
+        let Self { evidence, now, .. } = *self;
+        let facts = evidence
+            .machine
+            .as_ref()
+            .ok_or_else(|| Reason::HolderUnnamed(attachment.clone()))?;
+        if let Lookup::Failed(fault) = &facts.lookup {
+            return Ok(lacking_evidence(
+                evidence,
+                Reason::CloudUnreadable(fault.clone()),
+                now,
+            ));
+        }
+        let machine = facts.judge(evidence.in_scope, now);
+        if is_root(attachment, facts) {
+            return Err(Reason::RootDisk(machine.id));
+        }
+        if attachment.state == AttachState::Unknown {
+            return Err(Reason::AttachmentUnknown(machine.id));
+        }
+        let force = self.allowance(attachment, &machine, facts)?;
+        if self.is_wanted_there(&machine) {
+            return Err(Reason::WantedAgain(machine.id));
+        }
+        if evidence.publish.in_flight {
+            return Ok(Verdict::wait(
+                now.instant + READS_APART,
+                Reason::PublishInFlight,
+            ));
+        }
+        let Some(plain_since) = evidence.progress.plain_since else {
+            return Ok(self.permit(Step::Plain, machine));
+        };
+        let (force_from, grace) = match force {
+            Force::Never(reason) => return Ok(Verdict::wait(now.instant + PLAIN_GRACE, reason)),
+            Force::Soon => (plain_since + PLAIN_GRACE, PLAIN_GRACE),
+            // The machine gets its whole grace in this state, however old the detach.
+            Force::AfterGrace => (
+                plain_since.max(facts.unchanged_since(now)) + self.grace(),
+                self.grace(),
+            ),
+        };
+        if evidence.read_at.instant < force_from {
+            return Ok(Verdict::wait(
+                force_from,
+                Reason::PlainPending {
+                    machine,
+                    grace: Span(grace),
+                },
+            ));
+        }
+        Ok(
+            match evidence.progress.forced_at.map(|it| it + FORCE_REPEAT) {
+                Some(again) if now.instant < again => {
+                    Verdict::wait(again, Reason::ForcePending(machine))
+                }
+                _ => self.permit(Step::Force, machine),
+            },
+        )
+    }
+
+    fn grace(&self) -> Duration {
+        self.policy.force_after.max(PLAIN_GRACE)
+    }
+
+    /// Whether this cause allows a detach from this machine at all.
+    fn allowance(
+        &self,
+        attachment: &Attachment,
+        machine: &Machine,
+        facts: &MachineEvidence,
+    ) -> Result<Force, Reason> {
+        use Cause::{Operator, Publish, Release, Unfinished, Unpublish};
+        let shared = self.evidence.volume.found().is_some_and(|it| it.shared);
+        let stuck = self.now.instant >= facts.unchanged_since(self.now) + self.grace();
+        match (self.evidence.case.cause, machine.state) {
+            (_, State::Unknown) => Err(Reason::HolderUnknown(machine.clone())),
+            (Publish(access), _) if shared || access != Access::SingleNode => {
+                Err(Reason::SharedVolume(machine.clone()))
+            }
+            (_, State::Gone | State::Off) => Ok(Force::Soon),
+            (Release, State::Dying) if stuck => Ok(Force::Soon),
+            (Unpublish | Unfinished | Operator { .. }, State::Dying)
+            | (
+                Operator {
+                    overrides_live: true,
+                },
+                State::Live,
+            ) => Ok(Force::AfterGrace),
+            (Unpublish | Unfinished, State::Live) if self.has_rebooted(machine) => {
+                Ok(match attachment.state {
+                    AttachState::Busy => Force::Never(Reason::StillMounted(machine.clone())),
+                    _ => Force::AfterGrace,
+                })
+            }
+            (Publish(_), State::Live)
+                if self.policy.reclaim_forgotten && self.is_forgotten(machine) =>
+            {
+                Ok(Force::Never(Reason::PlainOnly(machine.clone())))
+            }
+            (_, State::Dying | State::Live) => Err(Reason::HolderMayWrite(machine.clone())),
+        }
+    }
+
+    /// The mounts from before the reboot are gone, and the kubelet has made no new one.
+    fn has_rebooted(&self, machine: &Machine) -> bool {
+        let Some(site) = &self.context.site else {
+            return false;
+        };
+        let mut records = self
+            .context
+            .attachments
+            .iter()
+            .filter_map(|it| it.current_record());
+        site.disowns(&self.evidence.case.volume, &machine.id, self.now)
+            && records.any(
+                |it| matches!((&it.boot, &site.node.boot), (Some(then), Some(now)) if then != now),
+            )
+    }
+
+    fn is_forgotten(&self, machine: &Machine) -> bool {
+        let volume = &self.evidence.case.volume;
+        let Some(site) = &self.context.site else {
+            return false;
+        };
+        // Without the PV we could not have looked for an attachment by name.
+        self.context.pv().is_some()
+            && self.context.attachments.is_empty()
+            && site.disowns(volume, &machine.id, self.now)
+            && !site.node.attached.contains(volume)
+    }
+
+    /// A machine that boots would mount a volume that Kubernetes still has on it. A dying one is
+    /// the exception: its pods cannot be released until the volume is off it.
+    fn is_wanted_there(&self, machine: &Machine) -> bool {
+        let releasing = self.evidence.case.cause == Cause::Release && machine.state == State::Dying;
+        !releasing && self.evidence.is_wanted()
+    }
+
+    /// A detach may land late, so it is announced first, and permitted only on reads made after that.
+    fn permit(&self, step: Step, machine: Machine) -> Verdict<Detach> {
+        let Self { evidence, now, .. } = *self;
+        if let Some(note) = &evidence.note
+            && let Some(until) = note.bars(&evidence.owner, &machine.id, now)
+        {
+            return Verdict::wait(now.instant_of(until), note.reason());
+        }
+        let detach = Detach {
+            volume: evidence.case.volume.clone(),
+            instance: machine.id.clone(),
+            step,
+        };
+        let covered = evidence
+            .note
+            .as_ref()
+            .is_some_and(|it| it.covers(&evidence.owner, evidence.read_at));
+        let reason = Reason::Permitted { step, machine };
+        if covered && evidence.announced == Some(step) {
+            Verdict::act(detach, evidence.read_at, reason)
+        } else {
+            Verdict::prepare(detach, reason)
+        }
+    }
+}
+
+fn is_root(attachment: &Attachment, machine: &MachineEvidence) -> bool {
+    let root_device = machine
+        .lookup
+        .found()
+        .and_then(|it| it.root_device.as_ref());
+    attachment.reserved_for_root
+        || (root_device.is_some() && root_device == attachment.device.as_ref())
+}

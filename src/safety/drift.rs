@@ -1,0 +1,139 @@
+//! Whether Kubernetes is wrong to believe that a volume is attached.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::limits::READ_LAG;
+use super::{
+    Access, Attachment, Change, InstanceId, Lookup, Machine, Now, PersistentVolume, Pod, PodStage,
+    Policy, Reason, Restraints, Site, State, Verdict, Volume, VolumeAttachment,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Drift {
+    /// The disk is not on the node, nor anywhere that would matter.
+    Detached,
+    /// The disk is still on a machine that has since lost the node's name to another.
+    LeftBehind(InstanceId),
+    Elsewhere(Attachment),
+    Deleted,
+}
+
+impl Drift {
+    /// What one read shows; `None` if all is well, or we cannot tell.
+    pub fn of(
+        attachment: &VolumeAttachment,
+        pv: &PersistentVolume,
+        site: &Site,
+        disk: &Lookup<Volume>,
+    ) -> Option<Self> {
+        let current = site.instance().filter(|_| attachment.is_established())?;
+        let disk = match disk {
+            Lookup::Found(disk)
+                if !disk.in_use_by_nobody && disk.attachment_to(current).is_none() =>
+            {
+                disk
+            }
+            Lookup::NotFound => return Some(Self::Deleted),
+            Lookup::Found(_) | Lookup::Failed(_) => return None,
+        };
+        Some(match disk.attachments.first() {
+            None => Self::Detached,
+            Some(_) if pv.access == Access::MultiNode => Self::Detached,
+            Some(Attachment {
+                instance: Some(old),
+                ..
+            }) if Some(old) == attachment.instance() => Self::LeftBehind(old.clone()),
+            Some(other) => Self::Elsewhere(other.clone()),
+        })
+    }
+}
+
+/// The first sight of a drift.
+#[derive(Clone, Debug)]
+pub struct Suspicion {
+    /// As it was before the cloud was read.
+    pub attachment: Arc<VolumeAttachment>,
+    pub pv: Arc<PersistentVolume>,
+    pub drift: Drift,
+    pub seen_at: Instant,
+}
+
+#[derive(Clone, Debug)]
+pub struct DriftEvidence {
+    pub first: Suspicion,
+    pub read_at: Now,
+    pub attachment: Option<Arc<VolumeAttachment>>,
+    pub site: Option<Site>,
+    pub disk: Lookup<Volume>,
+    /// The node's machine, and the one that the disk was left on, if any.
+    pub machines: Vec<Machine>,
+    pub pods: Vec<Pod>,
+    pub restraints: Restraints,
+}
+
+impl DriftEvidence {
+    /// The pods whose mount died with the detach. On a new machine there was none to die.
+    pub fn broken_pods(&self) -> impl Iterator<Item = &Pod> {
+        let same_machine = self
+            .site
+            .as_ref()
+            .is_some_and(|it| it.instance() == self.first.attachment.instance());
+        (self.pods.iter()).filter(move |it| {
+            same_machine && it.stage == PodStage::Running && it.uses(&self.first.pv)
+        })
+    }
+
+    fn state_of(&self, id: Option<&InstanceId>) -> Option<&Machine> {
+        self.machines.iter().find(|it| Some(&it.id) == id)
+    }
+}
+
+pub fn decide_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Change>> {
+    let first = &evidence.first;
+    let unchanged = evidence
+        .attachment
+        .as_ref()
+        .filter(|it| it.version == first.attachment.version);
+    let (Some(attachment), Some(site)) = (unchanged, &evidence.site) else {
+        return Verdict::done(Reason::Watching);
+    };
+    // The second read comes too late to be lagging behind the attach.
+    let agrees = evidence.read_at.instant >= first.seen_at + READ_LAG
+        && Drift::of(attachment, &first.pv, site, &evidence.disk).as_ref() == Some(&first.drift);
+    // A node that is not alive is the business of the release.
+    if !agrees || !site.beats(now) {
+        return Verdict::done(Reason::Watching);
+    }
+    match &first.drift {
+        Drift::Detached => {}
+        Drift::Deleted => return Verdict::refuse(Reason::VolumeMissing),
+        Drift::Elsewhere(holder) => {
+            return Verdict::refuse(Reason::AttachedElsewhere(holder.clone()));
+        }
+        Drift::LeftBehind(old) => match evidence.state_of(Some(old)) {
+            Some(machine) if machine.state.cannot_write() => {}
+            Some(machine) => return Verdict::refuse(Reason::HolderMayWrite(machine.clone())),
+            None => return Verdict::refuse(Reason::Unidentified),
+        },
+    }
+    // A machine that has just died loses its disks before its Lease is overdue.
+    if evidence
+        .state_of(site.instance())
+        .is_none_or(|it| it.state != State::Live)
+    {
+        return Verdict::done(Reason::Watching);
+    }
+    if let Err(reason) = evidence.restraints.check(policy) {
+        return Verdict::refuse(reason);
+    }
+    // Evictions go first: if we die between the two, the drift is still there to be found.
+    let evictions = evidence
+        .broken_pods()
+        .filter(|it| policy.evict_pods && it.has_controller);
+    let changes = evictions
+        .cloned()
+        .map(Change::EvictPod)
+        .chain([Change::MarkDetached(Arc::clone(attachment))]);
+    Verdict::act(changes.collect(), evidence.read_at, Reason::MarkDetached)
+}

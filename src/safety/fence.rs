@@ -1,0 +1,116 @@
+//! Whether to stop a machine that runs while its kubelet is silent.
+
+use std::time::Instant;
+
+use super::limits::{FENCE_INTERVAL, FORCE_REPEAT};
+use super::{
+    Fencing, InstanceId, Machine, NodeEvidence, Now, OwnNode, Policy, Reason, Site, Span, Stamp,
+    State, Verdict,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stop(pub InstanceId);
+
+#[derive(Clone, Debug)]
+pub struct FenceEvidence {
+    /// Since when we have led with the brake off; `None` while it is on. Silence from before
+    /// then may have been the control plane's.
+    pub calm_since: Option<Instant>,
+    pub last_fence: Option<Stamp>,
+    /// `None` if the cloud did not say.
+    pub local_disks: Option<bool>,
+    /// The fence that we put on record just before these reads.
+    pub announced: Option<Stop>,
+}
+
+/// When many nodes look silent at once, the fault is probably not theirs.
+pub fn brakes(silent: usize, nodes: usize) -> bool {
+    silent > 0 && (silent == nodes || (silent >= 2 && silent * 5 > nodes))
+}
+
+pub fn decide_fence(
+    evidence: &NodeEvidence,
+    facts: &FenceEvidence,
+    policy: &Policy,
+    now: Now,
+) -> Verdict<Stop> {
+    let Some((fencing, site)) = policy.fencing.as_ref().zip(evidence.site.as_ref()) else {
+        return Verdict::refuse(Reason::Watching);
+    };
+    fence(evidence, facts, (policy, fencing), site, now).unwrap_or_else(Verdict::refuse)
+}
+
+fn fence(
+    evidence: &NodeEvidence,
+    facts: &FenceEvidence,
+    (policy, fencing): (&Policy, &Fencing),
+    site: &Site,
+    now: Now,
+) -> Result<Verdict<Stop>, Reason> {
+    let machines = evidence.judged(now)?;
+    let [(machine, seen)] = machines.as_slice() else {
+        return Err(Reason::Unidentified);
+    };
+    let silent = || Reason::NodeSilent(machine.clone());
+    let instance = seen
+        .lookup
+        .found()
+        .filter(|it| it.state == State::Live && it.running)
+        .ok_or_else(silent)?;
+    match &fencing.own_node {
+        OwnNode::Unknown => return Err(Reason::FenceOwnNode),
+        OwnNode::Named(name) if *name == site.node.name => return Err(Reason::FenceOwnNode),
+        OwnNode::Named(_) | OwnNode::Outside => {}
+    }
+    if site.node.control_plane {
+        return Err(Reason::FenceControlPlane);
+    }
+    let calm_since = facts.calm_since.ok_or(Reason::FenceBrake)?;
+    let due = site.pulse.ok_or_else(silent)?.changed_at.max(calm_since) + fencing.after;
+    // Kubernetes must agree, since our own watch may have stalled; and a machine that has just
+    // started has had no time to speak.
+    if now.instant < due
+        || site.node.ready
+        || instance
+            .launched
+            .is_none_or(|it| now.age_of(it) < fencing.after)
+    {
+        let reason = Reason::FencePending {
+            machine: machine.clone(),
+            after: Span(fencing.after),
+        };
+        return Ok(Verdict::wait(due, reason));
+    }
+    capped(facts, machine, now)?;
+    if !evidence.fresh {
+        return Ok(Verdict::recheck());
+    }
+    evidence.restraints.check(policy)?;
+    let mut disks = evidence.held.iter().filter_map(|it| it.exclusive_disk());
+    disks
+        .find(|it| it.attachment_to(&machine.id).is_some())
+        .ok_or_else(silent)?;
+    if facts.local_disks != Some(false) && !fencing.local_disks {
+        return Err(Reason::FenceLocalDisks);
+    }
+    let (stop, reason) = (Stop(machine.id.clone()), Reason::Fence(machine.clone()));
+    Ok(if facts.announced.as_ref() == Some(&stop) {
+        Verdict::act(stop, evidence.read_at, reason)
+    } else {
+        Verdict::prepare(stop, reason)
+    })
+}
+
+fn capped(facts: &FenceEvidence, machine: &Machine, now: Now) -> Result<(), Reason> {
+    let Some(last) = &facts.last_fence else {
+        return Ok(());
+    };
+    let clear = if last.instance == machine.id {
+        facts.announced.is_some() || now.age_of(last.at) >= FORCE_REPEAT
+    } else {
+        now.age_of(last.at) >= FENCE_INTERVAL
+    };
+    clear
+        .then_some(())
+        .ok_or_else(|| Reason::FenceCapped(last.instance.clone()))
+}

@@ -1,0 +1,219 @@
+//! What Kubernetes says, cut down to what the rules use and to one driver.
+
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Access, AttachmentName, BootId, InstanceId, NodeName, Note, PvName, Uid, Version, VolumeId,
+};
+
+/// How an object names a machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum MachineRef {
+    #[default]
+    Absent,
+    /// Not an ID of our cloud, so we cannot ask about it.
+    Foreign,
+    Id(InstanceId),
+}
+
+impl MachineRef {
+    pub fn id(&self) -> Option<&InstanceId> {
+        match self {
+            Self::Id(id) => Some(id),
+            Self::Absent | Self::Foreign => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub name: NodeName,
+    pub version: Version,
+    pub created: Option<Timestamp>,
+    pub deleting: bool,
+    pub provider: MachineRef,
+    pub boot: Option<BootId>,
+    pub ready: bool,
+    pub control_plane: bool,
+    pub opted_out: bool,
+    /// Our driver's volumes that the kubelet has mounted, or is about to.
+    pub in_use: Vec<VolumeId>,
+    /// Our driver's volumes that the kubelet has been told it may mount.
+    pub attached: Vec<VolumeId>,
+    pub has_other_volumes: bool,
+    pub tainted_by_us: bool,
+    pub foreign_taint: Option<TaintEffect>,
+    pub release: Option<Release>,
+}
+
+/// The effect of someone else's out-of-service taint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaintEffect {
+    NoExecute,
+    Other,
+}
+
+/// Written with our taint, so that any replica can tell when it may go.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Release {
+    pub attachments: Vec<AttachmentName>,
+    /// The last heartbeat before the release.
+    pub heartbeat: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClaimName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for ClaimName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PersistentVolume {
+    pub name: PvName,
+    pub version: Version,
+    /// As written, since VolumeAttachments are named after it.
+    pub handle: String,
+    pub volume: VolumeId,
+    pub access: Access,
+    pub claim: Option<(ClaimName, Uid)>,
+    pub storage_class: Option<String>,
+    pub note: Option<Note>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct VolumeAttachment {
+    pub name: AttachmentName,
+    pub uid: Uid,
+    pub version: Version,
+    pub node: NodeName,
+    pub pv: Option<PvName>,
+    /// The machine that the attacher last published to.
+    pub published_to: MachineRef,
+    pub attached: bool,
+    pub deleting: bool,
+    pub has_finalizer: bool,
+    pub attach_error: Option<AttacherError>,
+    pub detach_error: Option<AttacherError>,
+    pub record: Option<AttachRecord>,
+}
+
+impl VolumeAttachment {
+    /// The machine that this attachment is about.
+    pub fn instance(&self) -> Option<&InstanceId> {
+        match &self.published_to {
+            MachineRef::Absent => self.record.as_ref().map(|it| &it.instance),
+            named => named.id(),
+        }
+    }
+
+    /// Our record, unless the volume has been published to another machine since.
+    pub fn current_record(&self) -> Option<&AttachRecord> {
+        self.record
+            .as_ref()
+            .filter(|it| Some(&it.instance) == self.instance())
+    }
+
+    /// Whether Kubernetes takes the volume to be on the node, and wants it there.
+    pub fn is_established(&self) -> bool {
+        self.attached && !self.deleting
+    }
+
+    /// Whether the attacher is backing off from its present task.
+    pub fn is_failing(&self) -> bool {
+        if self.deleting {
+            self.detach_error.is_some()
+        } else {
+            !self.attached && self.attach_error.is_some()
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttacherError {
+    /// It could not make the call: the PV, a Secret or the node's ID is missing.
+    CouldNotCall,
+    /// The driver is busy with another call.
+    Aborted,
+    Failed,
+}
+
+/// What we write on a VolumeAttachment after an attach. It outlives the PV, the Node and the boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct AttachRecord {
+    pub volume: VolumeId,
+    pub instance: InstanceId,
+    pub boot: Option<BootId>,
+    /// No earlier than the attach.
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    pub uid: Uid,
+    pub claims: Vec<String>,
+    pub has_controller: bool,
+    pub tolerates_out_of_service: bool,
+    pub stage: PodStage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodStage {
+    /// No container runs.
+    Waiting,
+    Running,
+    Terminating,
+    /// Deleted with no grace, and kept only by a finalizer.
+    ForceDeleted,
+    /// Succeeded or failed, so it holds no volume.
+    Finished,
+}
+
+impl Pod {
+    /// Nothing would replace a pod that has no controller, and one that tolerates the taint means to stay.
+    pub fn may_be_deleted(&self) -> bool {
+        self.has_controller && !self.tolerates_out_of_service
+    }
+
+    pub fn uses(&self, pv: &PersistentVolume) -> bool {
+        let named = |(claim, _): &(ClaimName, Uid)| {
+            claim.namespace == self.namespace && self.claims.contains(&claim.name)
+        };
+        self.stage != PodStage::Finished && pv.claim.as_ref().is_some_and(named)
+    }
+}
+
+impl fmt::Display for Pod {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// A machine that was stopped, or a machine that a volume was forced from, and when.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub instance: InstanceId,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ClusterFault {
+    #[error("the object changed meanwhile")]
+    Conflict,
+    #[error("not allowed: {0}")]
+    Denied(String),
+    #[error("the first read of the cluster has not finished")]
+    NotSynced,
+    #[error("{0}")]
+    Failed(String),
+}

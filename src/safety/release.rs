@@ -1,0 +1,358 @@
+//! Whether a node is dead, so that its pods and volumes may move; and when it is back.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+
+use super::limits::{READS_APART, SILENCE_REPORTED};
+use super::{
+    Access, Change, InstanceId, Lookup, Machine, MachineEvidence, MachineRef, Node, Now,
+    PersistentVolume, Pod, PodStage, Policy, Reason, Release, Restraints, Site, Span, State,
+    TaintEffect, Verdict, Volume, VolumeAttachment, VolumeId,
+};
+
+/// One of our driver's attachments to the node.
+#[derive(Clone, Debug)]
+pub struct Held {
+    pub attachment: Arc<VolumeAttachment>,
+    pub pv: Option<Arc<PersistentVolume>>,
+    /// The cloud's record, read only with fresh evidence.
+    pub disk: Option<Lookup<Volume>>,
+}
+
+impl Held {
+    pub fn volume(&self) -> Option<&VolumeId> {
+        let recorded = self.attachment.record.as_ref().map(|it| &it.volume);
+        self.pv.as_ref().map(|it| &it.volume).or(recorded)
+    }
+
+    /// The cloud's record, if Kubernetes believes that this node alone has the volume.
+    pub(super) fn exclusive_disk(&self) -> Option<&Volume> {
+        let single = self
+            .pv
+            .as_ref()
+            .is_none_or(|it| it.access != Access::MultiNode);
+        (self.disk.as_ref()?.found())
+            .filter(|it| single && !it.shared && self.attachment.is_established())
+    }
+
+    fn is_used_by(&self, pod: &Pod) -> bool {
+        self.pv.as_ref().is_some_and(|it| pod.uses(it))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeEvidence {
+    /// When the reads began.
+    pub read_at: Now,
+    /// Whether the cluster was read past our cache, with pods, and the volumes from the cloud.
+    pub fresh: bool,
+    /// `None` if the Node is deleted.
+    pub site: Option<Site>,
+    pub held: Vec<Held>,
+    pub machines: Vec<MachineEvidence>,
+    pub in_scope: bool,
+    pub pods: Vec<Pod>,
+    pub restraints: Restraints,
+}
+
+/// Machines, each with the earliest time at which it is known to have existed.
+pub type Identities = BTreeMap<InstanceId, Option<Timestamp>>;
+
+impl NodeEvidence {
+    /// Whether the verdict depends on the cloud. While all is well it is never asked.
+    pub fn needs_cloud(&self, now: Now) -> bool {
+        let suspect =
+            |site: &Site| site.node.deleting || site.pulse.is_some_and(|it| it.is_overdue(now));
+        !self.held.is_empty() && self.site.as_ref().is_none_or(suspect)
+    }
+
+    /// Every machine that this node is, or was, by any account.
+    pub fn identities(&self) -> Result<Identities, Reason> {
+        let mut named = Vec::new();
+        if let Some(site) = &self.site {
+            // Old records cannot speak for a machine that has just taken the name.
+            site.instance().ok_or(Reason::Unidentified)?;
+            named.extend([
+                (site.node.provider.clone(), site.node.created),
+                (site.registered.clone(), None),
+            ]);
+        }
+        for held in &self.held {
+            named.push((held.attachment.published_to.clone(), None));
+            let record = held.attachment.record.iter();
+            named.extend(record.map(|it| (MachineRef::Id(it.instance.clone()), Some(it.at))));
+            if let Some(Lookup::Failed(fault)) = &held.disk {
+                return Err(Reason::CloudUnreadable(fault.clone()));
+            }
+            let holders = held
+                .exclusive_disk()
+                .into_iter()
+                .flat_map(|it| &it.attachments);
+            named.extend(holders.map(|it| {
+                (
+                    it.instance
+                        .clone()
+                        .map_or(MachineRef::Foreign, MachineRef::Id),
+                    it.since,
+                )
+            }));
+        }
+        let mut identities = Identities::new();
+        for (machine, existed) in named {
+            match machine {
+                MachineRef::Absent => {}
+                MachineRef::Foreign => return Err(Reason::Unidentified),
+                MachineRef::Id(id) => {
+                    let known = identities.entry(id).or_default();
+                    *known = known.iter().copied().chain(existed).min();
+                }
+            }
+        }
+        if identities.is_empty() {
+            Err(Reason::Unidentified)
+        } else {
+            Ok(identities)
+        }
+    }
+
+    pub(super) fn judged(&self, now: Now) -> Result<Vec<(Machine, &MachineEvidence)>, Reason> {
+        let judge = |id| {
+            let facts = self
+                .machines
+                .iter()
+                .find(|it| it.id == id)
+                .ok_or(Reason::Reading)?;
+            match (facts.judge(self.in_scope, now), &facts.lookup) {
+                (_, Lookup::Failed(fault)) => Err(Reason::CloudUnreadable(fault.clone())),
+                (machine, _) if machine.state == State::Unknown => {
+                    Err(Reason::HolderUnknown(machine))
+                }
+                (machine, _) => Ok((machine, facts)),
+            }
+        };
+        self.identities()?.into_keys().map(judge).collect()
+    }
+
+    pub fn pods_with_our_volumes(&self) -> impl Iterator<Item = &Pod> {
+        self.pods
+            .iter()
+            .filter(|pod| self.held.iter().any(|it| it.is_used_by(pod)))
+    }
+
+    pub fn summary(&self, now: Now) -> String {
+        let node = match &self.site {
+            None => "the Node is deleted".to_owned(),
+            Some(Site {
+                pulse: Some(pulse), ..
+            }) => format!("last heartbeat seen {} ago", Span(pulse.silence(now))),
+            Some(_) => "heartbeats cannot be read".to_owned(),
+        };
+        let machines = self
+            .machines
+            .iter()
+            .map(|it| it.judge(self.in_scope, now).to_string());
+        std::iter::once(node)
+            .chain(machines)
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+}
+
+type Changes = Verdict<Vec<Change>>;
+
+pub fn decide_release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Changes {
+    release(evidence, policy, now).unwrap_or_else(Verdict::refuse)
+}
+
+fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes, Reason> {
+    let wait = |reason| Ok(Verdict::wait(now.instant + READS_APART, reason));
+    if let Some(site) = &evidence.site {
+        let pulse = site
+            .pulse
+            .ok_or(Reason::MissingRight("watch leases in kube-node-lease"))?;
+        let marked = site.node.tainted_by_us || site.node.release.is_some();
+        let renewed_since =
+            |release: &Release| pulse.renewed != release.heartbeat && !pulse.is_overdue(now);
+        if marked
+            && site
+                .node
+                .release
+                .as_ref()
+                .map_or_else(|| pulse.beats(now), renewed_since)
+        {
+            return Ok(untaint(evidence, &site.node, now));
+        }
+        if marked && (evidence.held.is_empty() || !pulse.is_overdue(now)) {
+            return wait(Reason::Released);
+        }
+        if !pulse.is_overdue(now) {
+            return if evidence.needs_cloud(now) {
+                wait(Reason::Watching)
+            } else {
+                Ok(Verdict::done(Reason::Watching))
+            };
+        }
+    }
+    if evidence.held.is_empty() {
+        return Ok(Verdict::done(Reason::Released));
+    }
+    let machines = evidence.judged(now)?;
+    if let Some((live, _)) = machines.iter().find(|(it, _)| it.state == State::Live) {
+        return match evidence
+            .site
+            .as_ref()
+            .filter(|it| it.instance() == Some(&live.id))
+        {
+            Some(site) if site.node.tainted_by_us => Ok(untaint(evidence, &site.node, now)),
+            Some(Site {
+                pulse: Some(pulse), ..
+            }) if pulse.silence(now) < SILENCE_REPORTED => wait(Reason::Watching),
+            Some(_) => Err(Reason::NodeSilent(live.clone())),
+            None => Err(Reason::HolderMayWrite(live.clone())),
+        };
+    }
+    let mut dying = machines.iter().filter(|(it, _)| it.state == State::Dying);
+    let Some((machine, _)) = dying.clone().chain(&machines).next() else {
+        return Err(Reason::Unidentified);
+    };
+    if evidence.held.iter().all(|it| it.attachment.deleting) {
+        return wait(Reason::Leaving(machine.clone()));
+    }
+    if dying
+        .clone()
+        .any(|(_, facts)| now.instant < facts.unchanged_since(now) + policy.force_after)
+    {
+        return wait(Reason::StillDying {
+            machine: machine.clone(),
+            grace: Span(policy.force_after),
+        });
+    }
+    if !evidence.fresh {
+        return Ok(Verdict::recheck());
+    }
+    evidence.restraints.check(policy)?;
+    if let Some(reason) = dying.find_map(|(machine, facts)| still_holds(evidence, machine, facts)) {
+        return if matches!(reason, Reason::StuckDying(_)) {
+            wait(reason)
+        } else {
+            Err(reason)
+        };
+    }
+    evacuate(evidence, machine.clone(), now)
+}
+
+/// A machine that may still write is released only once it has no volume left to write to.
+fn still_holds(
+    evidence: &NodeEvidence,
+    machine: &Machine,
+    facts: &MachineEvidence,
+) -> Option<Reason> {
+    let known = |volume| evidence.held.iter().any(|it| it.volume() == Some(volume));
+    let node = evidence.site.as_ref().map(|it| &it.node);
+    if node.is_some_and(|it| it.has_other_volumes)
+        || evidence.held.iter().any(|it| it.volume().is_none())
+    {
+        return Some(Reason::OtherVolumes(machine.clone()));
+    }
+    let listed = facts.lookup.found().into_iter().flat_map(|it| &it.volumes);
+    let unaccounted =
+        |volume| node.is_some_and(|it| it.attached.contains(volume) || it.in_use.contains(volume));
+    let is_off_it = |held: &Held| match &held.disk {
+        Some(Lookup::Found(disk)) => {
+            !disk.in_use_by_nobody && disk.attachment_to(&machine.id).is_none()
+        }
+        Some(Lookup::NotFound) => true,
+        Some(Lookup::Failed(_)) | None => false,
+    };
+    let holds = listed.into_iter().any(|it| known(it) || unaccounted(it))
+        || !evidence.held.iter().all(is_off_it);
+    holds.then(|| Reason::StuckDying(machine.clone()))
+}
+
+/// One step at a time, each on evidence read after the last: taint, pods, attachments.
+fn evacuate(evidence: &NodeEvidence, machine: Machine, now: Now) -> Result<Changes, Reason> {
+    let act = |changes, reason| Ok(Verdict::act(changes, evidence.read_at, reason));
+    if let Some(Site { node, pulse, .. }) = &evidence.site {
+        // Kubernetes evicts by name for that taint, and could hit the replacement of a pod of ours.
+        if node.foreign_taint == Some(TaintEffect::NoExecute) {
+            return Err(Reason::ForeignTaint);
+        }
+        if !node.tainted_by_us && node.foreign_taint.is_none() {
+            let release = Release {
+                attachments: evidence
+                    .held
+                    .iter()
+                    .map(|it| it.attachment.name.clone())
+                    .collect(),
+                heartbeat: pulse.and_then(|it| it.renewed),
+            };
+            return act(
+                vec![Change::Taint(Arc::clone(node), release)],
+                Reason::Taint(machine),
+            );
+        }
+    }
+    let (deletable, left): (Vec<&Pod>, Vec<&Pod>) = (evidence.pods_with_our_volumes())
+        .filter(|it| it.stage != PodStage::ForceDeleted)
+        .partition(|it| it.may_be_deleted());
+    if !deletable.is_empty() {
+        return act(
+            deletable
+                .into_iter()
+                .cloned()
+                .map(Change::DeletePod)
+                .collect(),
+            Reason::DeletePods(machine),
+        );
+    }
+    // With no Node to taint, Kubernetes would wait six minutes for an unmount.
+    let unused: Vec<Change> = (evidence.held.iter())
+        .filter(|_| evidence.site.is_none())
+        .filter(|held| {
+            !held.attachment.deleting && !evidence.pods.iter().any(|it| held.is_used_by(it))
+        })
+        .map(|held| Change::DeleteAttachment(Arc::clone(&held.attachment)))
+        .collect();
+    if !unused.is_empty() {
+        return act(unused, Reason::DeleteAttachments(machine));
+    }
+    if !left.is_empty() {
+        let pods = left
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", ");
+        return Err(Reason::PodsLeft { machine, pods });
+    }
+    Ok(Verdict::wait(
+        now.instant + READS_APART,
+        Reason::Leaving(machine),
+    ))
+}
+
+/// Allowed even when paused or opted out: a taint must not outlive its cause.
+fn untaint(evidence: &NodeEvidence, node: &Arc<Node>, now: Now) -> Changes {
+    // A pod that came back now could mount a volume just before that detach lands.
+    let released = |name| {
+        node.release
+            .as_ref()
+            .is_none_or(|it| it.attachments.contains(name))
+    };
+    let mut attachments = evidence.held.iter().map(|it| &it.attachment);
+    if node.tainted_by_us && attachments.any(|it| it.deleting && released(&it.name)) {
+        return Verdict::wait(now.instant + READS_APART, Reason::TaintKept);
+    }
+    if evidence.restraints.deposed {
+        return Verdict::refuse(Reason::NotLeading);
+    }
+    if !evidence.fresh {
+        return Verdict::recheck();
+    }
+    Verdict::act(
+        vec![Change::Untaint(Arc::clone(node))],
+        evidence.read_at,
+        Reason::Untaint,
+    )
+}

@@ -1,0 +1,62 @@
+//! The operator's ways of telling us to keep our hands off, and the limits of our own standing.
+
+use std::sync::Arc;
+
+use super::{PersistentVolume, Policy, Reason};
+
+#[derive(Clone, Debug, Default)]
+pub struct Restraints {
+    pub missing_right: Option<&'static str>,
+    pub paused: bool,
+    /// A standalone controller holds the Lease, and we are not it.
+    pub standalone_active: bool,
+    /// The work is the leader's, and we are no longer the leader.
+    pub deposed: bool,
+    /// An object that carries the opt-out annotation.
+    pub opted_out: Option<String>,
+    /// Every volume that the action would affect; `None` for one whose PV we do not have.
+    pub volumes: Vec<Option<Arc<PersistentVolume>>>,
+}
+
+impl Restraints {
+    pub fn check(&self, policy: &Policy) -> Result<(), Reason> {
+        if self.deposed {
+            return Err(Reason::NotLeading);
+        }
+        if let Some(right) = self.missing_right {
+            return Err(Reason::MissingRight(right));
+        }
+        if self.standalone_active {
+            return Err(Reason::StandaloneActive);
+        }
+        if self.paused {
+            return Err(Reason::Paused);
+        }
+        if let Some(object) = &self.opted_out {
+            return Err(Reason::OptedOut(object.clone()));
+        }
+        match self
+            .volumes
+            .iter()
+            .find(|it| !is_in_scope(it.as_deref(), policy))
+        {
+            Some(Some(pv)) => Err(Reason::OutOfScope(format!("PV {}", pv.name))),
+            Some(None) => Err(Reason::OutOfScope("a volume with no PV".to_owned())),
+            None => Ok(()),
+        }
+    }
+}
+
+fn is_in_scope(pv: Option<&PersistentVolume>, policy: &Policy) -> bool {
+    let allows = |list: &[String], value: Option<&String>| {
+        list.is_empty() || value.is_some_and(|it| list.contains(it))
+    };
+    allows(
+        &policy.namespaces,
+        pv.and_then(|it| it.claim.as_ref())
+            .map(|(claim, _)| &claim.namespace),
+    ) && allows(
+        &policy.storage_classes,
+        pv.and_then(|it| it.storage_class.as_ref()),
+    )
+}

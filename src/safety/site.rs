@@ -1,0 +1,88 @@
+//! A node as the cluster shows it: the Node, its machine, and its kubelet's heartbeat.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+
+use super::limits::{HEARTBEAT_AGE, OVERDUE};
+use super::{InstanceId, MachineRef, Node, Now, VolumeId};
+
+/// A node's Lease. Silence is measured on our own clock, since the node's may be wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pulse {
+    pub renewed: Option<Timestamp>,
+    /// When we last saw it change, or first saw it at all.
+    pub changed_at: Instant,
+    witnessed: bool,
+}
+
+impl Pulse {
+    pub fn first_seen(renewed: Option<Timestamp>, now: Instant) -> Self {
+        Self {
+            renewed,
+            changed_at: now,
+            witnessed: false,
+        }
+    }
+
+    /// A Lease that has been deleted is no heartbeat.
+    pub fn updated(self, renewed: Option<Timestamp>, now: Instant) -> Self {
+        if renewed.is_none() || renewed == self.renewed {
+            return self;
+        }
+        Self {
+            renewed,
+            changed_at: now,
+            witnessed: true,
+        }
+    }
+
+    pub fn silence(self, now: Now) -> Duration {
+        now.instant.saturating_duration_since(self.changed_at)
+    }
+
+    pub fn is_overdue(self, now: Now) -> bool {
+        self.silence(now) >= OVERDUE
+    }
+
+    /// Proof of life, which "not overdue" is not: we saw it change, and the change is not old
+    /// news from a watch that had stalled.
+    pub fn beats(self, now: Now) -> bool {
+        self.witnessed
+            && !self.is_overdue(now)
+            && self
+                .renewed
+                .is_some_and(|it| now.age_of(it) < HEARTBEAT_AGE)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub node: Arc<Node>,
+    /// The machine that the driver registered from, in the CSINode.
+    pub registered: MachineRef,
+    /// `None` if we may not read Leases.
+    pub pulse: Option<Pulse>,
+}
+
+impl Site {
+    pub fn beats(&self, now: Now) -> bool {
+        self.pulse.is_some_and(|it| it.beats(now))
+    }
+
+    /// The machine that is this node now. A Node keeps its first provider ID for good.
+    pub fn instance(&self) -> Option<&InstanceId> {
+        match &self.registered {
+            MachineRef::Absent => self.node.provider.id(),
+            registered => registered.id(),
+        }
+    }
+
+    /// Whether a live kubelet on `instance` says that it has no use for `volume`.
+    pub fn disowns(&self, volume: &VolumeId, instance: &InstanceId, now: Now) -> bool {
+        let same_machine = self.registered.id() == Some(instance)
+            && self.node.provider.id().is_none_or(|it| it == instance);
+        same_machine && self.beats(now) && !self.node.in_use.contains(volume)
+    }
+}
