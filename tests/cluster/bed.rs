@@ -2,51 +2,47 @@
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use serde_json::json;
-use testbed::{
-    cluster::{Cluster, ControlPlane, JsonApi},
-    ec2::InstanceState,
+use testbed::{cluster::JsonApi, ec2::InstanceState};
+
+use crate::{
+    runner::once,
+    scene::{OUT_OF_SERVICE, empty_cluster},
 };
 
-async fn cluster() -> Option<Cluster> {
-    ControlPlane::is_installed().then_some(())?;
-    let plane = ControlPlane::shared().await;
-    Some(Cluster::start(plane, env!("CARGO_BIN_EXE_csi-unstick")).await)
+#[test]
+fn a_drained_pod_takes_its_volume_along() {
+    once(async {
+        let cluster = empty_cluster().await;
+        let (old, new) = tokio::join!(cluster.add_node("old"), cluster.add_node("new"));
+        let db = cluster.deploy("db", &old).await;
+        assert_eq!(cluster.mounted_on(db.volume), [old.instance]);
+
+        cluster.drain(&db, &old).await;
+
+        cluster.runs_on(&db, &new).await;
+        assert_eq!(cluster.ec2.holders(db.volume), [new.instance]);
+        assert_eq!(cluster.mounted_on(db.volume), [new.instance]);
+    });
 }
 
-#[tokio::test]
-async fn a_drained_pod_takes_its_volume_along() {
-    let Some(cluster) = cluster().await else {
-        return;
-    };
-    let (old, new) = tokio::join!(cluster.add_node("old"), cluster.add_node("new"));
-    let db = cluster.deploy("db", &old).await;
-    assert_eq!(cluster.mounted_on(db.volume), [old.instance]);
+#[test]
+fn a_partitioned_machine_keeps_its_mounts_until_it_stops() {
+    once(async {
+        let cluster = empty_cluster().await;
+        let (old, new) = tokio::join!(cluster.add_node("old"), cluster.add_node("new"));
+        let db = cluster.deploy("db", &old).await;
 
-    cluster.drain(&db, &old).await;
+        // What a careless person does: the pod moves although the machine still runs.
+        old.partition();
+        let taint = json!({"key": OUT_OF_SERVICE, "effect": "NoSchedule"});
+        let (nodes, patch) = (cluster.api::<Node>(), json!({"spec": {"taints": [taint]}}));
+        nodes.merge(&old.name, patch).await.unwrap();
+        cluster.local::<Pod>().remove(&db.pod).await.unwrap();
+        cluster.runs_on(&db, &new).await;
 
-    cluster.runs_on(&db, &new).await;
-    assert_eq!(cluster.ec2.holders(db.volume), [new.instance]);
-    assert_eq!(cluster.mounted_on(db.volume), [new.instance]);
-}
-
-#[tokio::test]
-async fn a_partitioned_machine_keeps_its_mounts_until_it_stops() {
-    let Some(cluster) = cluster().await else {
-        return;
-    };
-    let (old, new) = tokio::join!(cluster.add_node("old"), cluster.add_node("new"));
-    let db = cluster.deploy("db", &old).await;
-
-    // What a careless person does: the pod moves although the machine still runs.
-    old.partition();
-    let taint = json!({"key": "node.kubernetes.io/out-of-service", "effect": "NoSchedule"});
-    let (nodes, patch) = (cluster.api::<Node>(), json!({"spec": {"taints": [taint]}}));
-    nodes.merge(&old.name, patch).await.unwrap();
-    cluster.local::<Pod>().remove(&db.pod).await.unwrap();
-    cluster.runs_on(&db, &new).await;
-
-    assert_eq!(cluster.mounted_on(db.volume).len(), 2);
-    assert!(!old.is_alive(&old.mounts()[0]));
-    cluster.ec2.set_state(old.instance, InstanceState::Stopped);
-    assert_eq!(cluster.mounted_on(db.volume), [new.instance]);
+        assert_eq!(cluster.mounted_on(db.volume).len(), 2);
+        assert!(!old.is_alive(&old.mounts()[0]));
+        cluster.ec2.set_state(old.instance, InstanceState::Stopped);
+        assert_eq!(cluster.mounted_on(db.volume), [new.instance]);
+    });
 }

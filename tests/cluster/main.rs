@@ -1,4 +1,16 @@
 //! `csi-unstick controller` on a real Kubernetes control plane, against the simulated cloud.
 #![cfg(feature = "aws")]
 
+mod attachments;
 mod bed;
+mod controls;
+mod doubt;
+mod drift;
+mod fence;
+mod finalizer;
+mod leadership;
+mod load;
+mod release;
+mod runner;
+mod scene;
+mod untaint;

@@ -35,6 +35,7 @@ pub struct Workload {
     pub claim: String,
     pub persistent_volume: String,
     pub volume: VolumeId,
+    shape: Shape,
 }
 
 impl Cluster {
@@ -45,6 +46,14 @@ impl Cluster {
 
     pub async fn deploy_as(&self, shape: Shape, name: &str, home: &Machine) -> Workload {
         let workload = self.provision(shape, name).await;
+        self.launch(&workload, home).await;
+        self.runs_on(&workload, home).await;
+        workload
+    }
+
+    /// Creates the pod, or its StatefulSet, and does not wait for it.
+    pub async fn launch(&self, workload: &Workload, home: &Machine) {
+        let (name, shape) = (&workload.name, workload.shape);
         let mut spec = self.pod_spec(shape, home);
         if shape.bare {
             let source = json!({"claimName": workload.claim});
@@ -61,8 +70,6 @@ impl Cluster {
             let sets = self.local::<StatefulSet>();
             sets.add(set).await.expect("a new StatefulSet");
         }
-        self.runs_on(&workload, home).await;
-        workload
     }
 
     /// Creates a disk, its PersistentVolume and a claim, but no pod.
@@ -73,6 +80,7 @@ impl Cluster {
             claim: format!("data-{name}-0"),
             persistent_volume: self.global_name(name),
             volume: self.ec2.create_volume(),
+            shape,
         };
         let mut csi = json!({
             "driver": self.driver_name,
