@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tonic::Code;
 
 use super::call::{Answer, Call, Ending, answer_by};
+use super::report::{Narrator, Topic};
 use super::traffic::Flight;
 use super::{Phase, Recovery, Request, Status};
 use crate::host::{self, before};
@@ -80,14 +81,15 @@ impl Recovery {
         deadline: Option<Instant>,
         answer_by: Option<Instant>,
     ) -> Result<(Ending, C::Reply), Reason> {
+        let (mut narrator, mut latest) = (Narrator::default(), None);
         loop {
             // We mark, then look for a note; a detach notes, then looks for a mark. So at least
             // one of the two sees the other.
             let mut flight = self.traffic.publish_arrived(volume, target);
             let held = before(answer_by, self.hold(volume, target, &flight)).await;
-            let Some(reason) =
-                held.unwrap_or(Some(Reason::ClusterUnreadable(ClusterFault::NotSynced)))
-            else {
+            // The last look may be cut short, and then the one before it gives the reason.
+            let unread = Reason::ClusterUnreadable(ClusterFault::NotSynced);
+            let Some(reason) = held.unwrap_or_else(|| latest.take().or(Some(unread))) else {
                 flight.ending = Ending::Lost;
                 let (ending, reply) = call.send(deadline).await;
                 flight.ending = ending;
@@ -98,9 +100,20 @@ impl Recovery {
                 return Ok((ending, reply));
             };
             drop(flight);
+            let status = Status::new(Phase::Waiting, reason.clone());
+            if narrator.is_news(&status) {
+                let topic = Topic {
+                    cause: "publish",
+                    volume: Some(volume),
+                    instance: Some(target),
+                    ..Topic::default()
+                };
+                self.tell(topic, &status);
+            }
             if answer_by.is_some_and(|at| host::instant() + HOLD_POLL >= at) {
                 return Err(reason);
             }
+            latest = Some(reason);
             tokio::time::sleep(HOLD_POLL).await;
         }
     }
