@@ -69,6 +69,8 @@ pub struct DriftEvidence {
     /// The node's machine, and the one that the disk was left on, if any.
     pub machines: Vec<Machine>,
     pub pods: Vec<Pod>,
+    /// Whether we have the right to evict.
+    pub may_evict: bool,
     pub restraints: Restraints,
 }
 
@@ -82,6 +84,11 @@ impl DriftEvidence {
         (self.pods.iter()).filter(move |it| {
             same_machine && it.stage == PodStage::Running && it.uses(&self.first.pv)
         })
+    }
+
+    /// Whether we restart this broken pod, or leave that to a person.
+    pub fn evicts(&self, pod: &Pod, policy: &Policy) -> bool {
+        policy.evict_pods && self.may_evict && pod.has_controller
     }
 
     fn state_of(&self, id: Option<&InstanceId>) -> Option<&Machine> {
@@ -130,7 +137,7 @@ pub fn decide_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verd
     // Evictions go first: if we die between the two, the drift is still there to be found.
     let evictions = evidence
         .broken_pods()
-        .filter(|it| policy.evict_pods && it.has_controller);
+        .filter(|it| evidence.evicts(it, policy));
     let changes = evictions
         .cloned()
         .map(Change::EvictPod)

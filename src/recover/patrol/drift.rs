@@ -121,7 +121,7 @@ impl Patrol {
             return Ok(());
         }
         for pod in evidence.broken_pods() {
-            let status = match recovery.policy.evict_pods && pod.has_controller {
+            let status = match evidence.evicts(pod, &recovery.policy) {
                 true => Status::new(Phase::Acting, Reason::EvictPod),
                 false => Status::new(Phase::Refused, Reason::PodNeedsRestart),
             };
@@ -191,6 +191,7 @@ impl Patrol {
             disk,
             machines,
             pods,
+            may_evict: link.can(Feature::Evict),
             restraints,
         })
     }
