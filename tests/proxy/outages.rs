@@ -108,6 +108,8 @@ async fn a_driver_that_dies_between_its_message_and_its_status_has_not_answered(
         driver.write(&frame(""));
         calls.push((caller, driver));
     }
+    let (mut prober, mut probed) = rig.pending(&probe()).await;
+    probed.write(&frame(""));
     // Sent after those messages, so they have arrived too.
     rig.assert_still_forwards().await;
 
@@ -116,6 +118,7 @@ async fn a_driver_that_dies_between_its_message_and_its_status_has_not_answered(
     for (caller, _) in &mut calls {
         assert_eq!(caller.reply().await.unwrap().code(), Code::Unavailable);
     }
+    assert_eq!(prober.reply().await.unwrap(), not_ready());
 }
 
 #[tokio::test]
