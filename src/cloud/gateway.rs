@@ -70,6 +70,14 @@ impl Gateway {
         self.instances.get(id).await
     }
 
+    /// One request and no retry, so that a sweep which fails cannot crowd out urgent reads.
+    pub async fn survey(&self, ids: &[VolumeId]) -> Result<Vec<Volume>, CloudFault> {
+        self.reads.spend().await;
+        let result = self.cloud.volumes(ids).await;
+        self.reads.observe(&result);
+        self.metrics.cloud_request("read_volumes", result)
+    }
+
     pub async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
         self.reads.spend().await;
         let result = self.cloud.has_local_disks(instance).await;

@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use tokio::sync::Notify;
 
 use super::election::Standing;
-use super::{Cluster, Control, Feature, Outcome, Role, View};
+use super::{Cluster, Control, Feature, Outcome, Role, Update, View};
 use crate::host::{self, lock};
 use crate::safety::{
     AttachmentName, ClaimName, NodeName, PersistentVolume, Pod, Restraints, Site, VolumeAttachment,
@@ -70,6 +70,10 @@ impl Link {
         };
         let (node, registered, renewed) =
             futures::try_join!(self.api.node(name), self.api.registration(name), heartbeat)?;
+        // Kept, or a stalled watch would make the same heartbeat look new at every read.
+        if renewed.is_some() {
+            self.view.apply(Update::Heartbeat(name.clone(), renewed));
+        }
         let pulse = pulse.map(|it| it.updated(renewed, host::instant()));
         Ok(node.map(|node| Site {
             node: Arc::new(node),

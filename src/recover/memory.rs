@@ -1,12 +1,12 @@
-//! What we remember of the cloud. Losing it only makes us more careful.
+//! What we remember of the cloud and the cluster. Losing it only makes us more careful.
 
 use std::collections::VecDeque;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::fading::Fading;
 use crate::host::lock;
-use crate::safety::{Instance, InstanceId, Lookup, Now, Sighting, VolumeId};
+use crate::safety::{Instance, InstanceId, Lookup, Now, Sighting, Uid, VolumeId};
 
 /// EC2 lists a terminated machine for about an hour; we know it for longer.
 const REMEMBER: Duration = Duration::from_secs(24 * 3600);
@@ -16,6 +16,8 @@ const WITNESSES: usize = 16;
 #[derive(Default)]
 pub struct Memory {
     sightings: Mutex<Fading<InstanceId, Sighting>>,
+    /// When we first and last saw that an attachment would never be published again.
+    quiet: Mutex<Fading<Uid, (Instant, Instant)>>,
     witnesses: Mutex<VecDeque<(VolumeId, InstanceId)>>,
 }
 
@@ -30,6 +32,18 @@ impl Memory {
         let sighting = Sighting::after(previous, instance, now);
         sightings.entries.insert(id.clone(), sighting);
         Some(sighting)
+    }
+
+    /// Kept by attachment and not by operation, since an attacher's retries can be minutes apart.
+    pub fn quiet_since(&self, attachment: &Uid, now: Instant) -> Instant {
+        let mut quiet = lock(&self.quiet);
+        quiet.fade(now, |(_, last)| now - *last < REMEMBER);
+        let (first, last) = quiet
+            .entries
+            .entry(attachment.clone())
+            .or_insert((now, now));
+        *last = now;
+        *first
     }
 
     /// The driver attached this pair, so both are this cluster's and can vouch for our credentials.

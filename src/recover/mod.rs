@@ -21,6 +21,8 @@ use crate::host::Host;
 use crate::safety::Policy;
 use crate::telemetry::Metrics;
 
+#[cfg(test)]
+pub use call::{Answer, Call, Ending};
 pub use operation::{Phase, Request, Status};
 pub use sidecar::{Sidecar, driver_ready};
 

@@ -86,6 +86,7 @@ impl Recovery {
                 .traffic
                 .activity(&case.volume, case.holder.as_ref(), request.asked_at),
             asked_since: request.driver_asked_since.unwrap_or(request.asked_at),
+            quiet_since: read_at.instant,
             progress: *progress,
             owner: owner.clone(),
             note,
@@ -99,6 +100,16 @@ impl Recovery {
             Ok(None) => progress.saw_absent(now),
             Err(_) => progress.saw_doubt(),
         }
+        let attachments = evidence.context.iter().flat_map(|it| &it.attachments);
+        let over = |it: &VolumeAttachment| it.deleting && !evidence.publish_in_flight();
+        let quiet = attachments.map(|it| {
+            if over(it) {
+                self.memory.quiet_since(&it.uid, now)
+            } else {
+                now
+            }
+        });
+        evidence.quiet_since = quiet.max().unwrap_or(now);
         evidence.progress = *progress;
         evidence
     }
@@ -154,14 +165,17 @@ async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
             .as_ref()
             .and_then(|it| cache.node_of(it))
             .cloned();
-        (
-            node,
-            cache
-                .attachments_of(&case.volume)
-                .iter()
-                .map(|it| it.name.clone())
-                .collect(),
-        )
+        // With no PV to go by, any attachment to the holder whose volume we cannot tell may be this one's.
+        let on_holder = node
+            .iter()
+            .filter(|_| volumes.is_empty())
+            .flat_map(|it| cache.attachments_on(it));
+        let untold = on_holder.filter(|it| {
+            it.record.is_none() && it.pv.as_ref().is_none_or(|it| cache.volume(it).is_none())
+        });
+        let related = untold.cloned().chain(cache.attachments_of(&case.volume));
+        let names = related.map(|it| it.name.clone()).collect();
+        (node, names)
     };
     // By name too, since the cache may not have a new attachment yet.
     names.extend(
@@ -176,9 +190,12 @@ async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
     let (mut attachments, site) = futures::try_join!(link.attachments(&names, read), site)?;
     attachments.retain(|it| concerns(it, case.holder.as_ref(), site.as_ref()));
 
-    let needs: &[Feature] = match case.cause {
-        Cause::Unfinished | Cause::Release => &[Feature::Detach, Feature::Lead],
-        Cause::Unpublish | Cause::Publish(_) | Cause::Operator { .. } => &[Feature::Detach],
+    let for_the_loop =
+        link.role.standalone || matches!(case.cause, Cause::Unfinished | Cause::Release);
+    let needs: &[Feature] = if for_the_loop {
+        &[Feature::Detach, Feature::Lead]
+    } else {
+        &[Feature::Detach]
     };
     let volumes = if volumes.is_empty() {
         vec![None]

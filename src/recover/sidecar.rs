@@ -28,28 +28,36 @@ pub struct Sidecar {
     driver: Arc<Upstream>,
     metrics: Arc<Metrics>,
     setup: Setup,
+    has_cluster: bool,
     /// Empty until we know the driver's name.
     recovery: OnceCell<Option<Arc<Recovery>>>,
 }
 
 impl Sidecar {
     /// With no `name`, the driver is asked for it.
-    pub fn new(
+    pub fn start(
         driver: Arc<Upstream>,
         metrics: Arc<Metrics>,
         name: Option<&str>,
+        has_cluster: bool,
         setup: Setup,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let recovery = OnceCell::new_with(name.map(&setup));
+        let this = Arc::new(Self {
             driver,
             metrics,
-            recovery: OnceCell::new_with(name.map(&setup)),
             setup,
-        })
+            has_cluster,
+            recovery,
+        });
+        if has_cluster {
+            tokio::spawn(Arc::clone(&this).discover());
+        }
+        this
     }
 
     /// Waits for the driver, so that the cluster loop need not wait for a first call.
-    pub async fn discover(self: Arc<Self>) {
+    async fn discover(self: Arc<Self>) {
         while self.recovery().await.is_err() {
             tokio::time::sleep(DISCOVERY_PAUSE).await;
         }
@@ -99,6 +107,13 @@ impl Sidecar {
             Ok(recovery) => recovery,
             // The driver may come up just now, and must not get a call that we have not looked at.
             Err(Some(failure)) => return Answer::Driver(Err(failure)),
+            // Without its name we cannot look for another replica's note.
+            Err(None) if self.has_cluster && matches!(method, Method::Publish) => {
+                return Answer::Driver(Ok(Reply::error(
+                    Code::Unavailable,
+                    "the driver has not told us its name",
+                )));
+            }
             Err(None) => None,
         };
         if let Some(recovery) = recovery {

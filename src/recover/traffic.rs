@@ -114,13 +114,13 @@ impl Flight<'_> {
 impl Drop for Flight<'_> {
     fn drop(&mut self) {
         let doubt = match self.ending {
-            Ending::NotSent => Duration::ZERO,
-            ending if ending.may_still_land() => LATE_LANDING + READ_LAG,
-            _ => READ_LAG,
+            Ending::NotSent => None,
+            ending if ending.may_still_land() => Some(LATE_LANDING + READ_LAG),
+            _ => Some(READ_LAG),
         };
         self.traffic.update(self.pair.clone(), |record, now| {
             record.publishes -= 1;
-            record.publish_settles = record.publish_settles.max(Some(now + doubt));
+            record.publish_settles = record.publish_settles.max(doubt.map(|it| now + it));
         });
     }
 }

@@ -43,6 +43,8 @@ pub struct Work {
     /// A request went unanswered, and may land until this time whatever the reads show.
     doubt: Option<Timestamp>,
     failures: u32,
+    /// The wait for a Publish to settle can outlast the call, and leave the attacher in back-off.
+    outwaited_publish: bool,
 }
 
 /// What a turn of the loop has to say, and how long to wait for the next.
@@ -63,6 +65,7 @@ impl Work {
             unconfirmed: false,
             doubt: None,
             failures: 0,
+            outwaited_publish: false,
         }
     }
 
@@ -113,9 +116,14 @@ impl Work {
         match next {
             Next::Done(proof) => {
                 self.unconfirmed = false;
+                let phase = if matches!(reason, Reason::WantedAgain(_)) {
+                    Phase::Refused
+                } else {
+                    Phase::Done
+                };
                 (
                     Status {
-                        phase: Phase::Done,
+                        phase,
                         reason,
                         proof,
                     },
@@ -125,6 +133,7 @@ impl Work {
             Next::Refuse => (Status::new(Phase::Refused, reason), self.poll_interval()),
             Next::Recheck => (Status::reading(), self.poll_interval()),
             Next::Wait(until) => {
+                self.outwaited_publish |= reason == Reason::PublishInFlight;
                 self.keep_note(evidence).await;
                 let left = until.saturating_duration_since(host::instant());
                 let pause = if reason == Reason::Confirming {
@@ -250,14 +259,16 @@ impl Work {
     /// Runs after the followers have their answer, so nothing here delays it.
     async fn finish(mut self, done: bool, replay: Option<Replay>) {
         let recovery = Arc::clone(&self.recovery);
-        if self.note.is_none() {
-            return;
-        }
         if done && self.progress.sent {
             recovery
                 .metrics
                 .recovered(host::instant() - self.stuck_since);
+        }
+        if done && (self.progress.sent || self.outwaited_publish) {
             recovery.wake_attacher(&self.volume).await;
+        }
+        if self.note.is_none() {
+            return;
         }
         // The second Unpublish is a detach too, so it goes out only under our note.
         if let Some(replay) = replay.filter(|_| done && self.note_covers_a_call(Duration::ZERO)) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::limits::READ_LAG;
 use super::{
     Access, Attachment, Change, InstanceId, Lookup, Machine, Now, PersistentVolume, Pod, PodStage,
-    Policy, Reason, Restraints, Site, State, Verdict, Volume, VolumeAttachment,
+    Policy, Reason, Restraints, Site, State, Uid, Verdict, Volume, VolumeAttachment,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,6 +93,29 @@ impl DriftEvidence {
 
     fn state_of(&self, id: Option<&InstanceId>) -> Option<&Machine> {
         self.machines.iter().find(|it| Some(&it.id) == id)
+    }
+}
+
+/// Another try for a pod that [`decide_drift`] has had evicted before, in vain. `pods` is a fresh
+/// list; only a new pod gets a new mount, so the same one is still broken.
+pub fn decide_eviction(
+    broken: &Uid,
+    pods: &[Pod],
+    restraints: &Restraints,
+    policy: &Policy,
+    read_at: Now,
+) -> Verdict<Vec<Change>> {
+    let stays = |pod: &&Pod| {
+        pod.uid == *broken && matches!(pod.stage, PodStage::Running | PodStage::Waiting)
+    };
+    match (pods.iter().find(stays), restraints.check(policy)) {
+        (None, _) => Verdict::done(Reason::Watching),
+        (Some(_), Err(reason)) => Verdict::refuse(reason),
+        (Some(pod), Ok(())) => Verdict::act(
+            vec![Change::EvictPod(pod.clone())],
+            read_at,
+            Reason::EvictPod,
+        ),
     }
 }
 

@@ -37,6 +37,11 @@ impl Held {
             .filter(|it| single && !it.shared && self.attachment.is_established())
     }
 
+    /// With no PV we cannot tell, and wait for Kubernetes to clear the deleted Node's pods.
+    fn may_be_used_by(&self, pod: &Pod) -> bool {
+        self.pv.is_none() || self.is_used_by(pod)
+    }
+
     fn is_used_by(&self, pod: &Pod) -> bool {
         self.pv.as_ref().is_some_and(|it| pod.uses(it))
     }
@@ -234,6 +239,8 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
     }
     evidence.restraints.check(policy)?;
     if let Some(reason) = dying.find_map(|(machine, facts)| still_holds(evidence, machine, facts)) {
+        // Pulling its disks is worth the risk only if its pods can then move.
+        pods_left(evidence, machine)?;
         return if matches!(reason, Reason::StuckDying(_)) {
             wait(reason)
         } else {
@@ -294,9 +301,9 @@ fn evacuate(evidence: &NodeEvidence, machine: Machine, now: Now) -> Result<Chang
             );
         }
     }
-    let (deletable, left): (Vec<&Pod>, Vec<&Pod>) = (evidence.pods_with_our_volumes())
-        .filter(|it| it.stage != PodStage::ForceDeleted)
-        .partition(|it| it.may_be_deleted());
+    let deletable: Vec<&Pod> = remaining_pods(evidence)
+        .filter(|it| it.may_be_deleted())
+        .collect();
     if !deletable.is_empty() {
         return act(
             deletable
@@ -311,25 +318,38 @@ fn evacuate(evidence: &NodeEvidence, machine: Machine, now: Now) -> Result<Chang
     let unused: Vec<Change> = (evidence.held.iter())
         .filter(|_| evidence.site.is_none())
         .filter(|held| {
-            !held.attachment.deleting && !evidence.pods.iter().any(|it| held.is_used_by(it))
+            !held.attachment.deleting && !evidence.pods.iter().any(|it| held.may_be_used_by(it))
         })
         .map(|held| Change::DeleteAttachment(Arc::clone(&held.attachment)))
         .collect();
     if !unused.is_empty() {
         return act(unused, Reason::DeleteAttachments(machine));
     }
-    if !left.is_empty() {
-        let pods = left
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(", ");
-        return Err(Reason::PodsLeft { machine, pods });
-    }
+    pods_left(evidence, &machine)?;
     Ok(Verdict::wait(
         now.instant + READS_APART,
         Reason::Leaving(machine),
     ))
+}
+
+fn remaining_pods(evidence: &NodeEvidence) -> impl Iterator<Item = &Pod> {
+    evidence
+        .pods_with_our_volumes()
+        .filter(|it| it.stage != PodStage::ForceDeleted)
+}
+
+fn pods_left(evidence: &NodeEvidence, machine: &Machine) -> Result<(), Reason> {
+    let left: Vec<String> = remaining_pods(evidence)
+        .filter(|it| !it.may_be_deleted())
+        .map(Pod::to_string)
+        .collect();
+    if left.is_empty() {
+        return Ok(());
+    }
+    Err(Reason::PodsLeft {
+        machine: machine.clone(),
+        pods: left.join(", "),
+    })
 }
 
 /// Allowed even when paused or opted out: a taint must not outlive its cause.

@@ -65,15 +65,13 @@ async fn run_sidecar(
         .as_deref()
         .or((!setup.needs_driver_name()).then_some(""));
     let shared = Arc::clone(setup);
-    let sidecar = Sidecar::new(
+    let sidecar = Sidecar::start(
         upstream,
         Arc::clone(&setup.metrics),
         name,
+        setup.has_cluster(),
         Box::new(move |it| shared.recovery(it)),
     );
-    if setup.has_cluster() {
-        tokio::spawn(Arc::clone(&sidecar).discover());
-    }
     tracing::info!(version = env!("CARGO_PKG_VERSION"), %listen, %driver, dry_run = args.policy.dry_run, "started");
     let service = tower::service_fn(move |request| Arc::clone(&sidecar).handle(request));
     proxy::serve(listener, service, stop).await;

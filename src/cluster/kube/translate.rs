@@ -17,6 +17,7 @@ use crate::safety::{
     PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, Version, VolumeAttachment, VolumeId,
 };
 
+const EBS_DRIVER: &str = "ebs.csi.aws.com";
 const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
 const CONTROL_PLANE: [&str; 4] = [
     "node-role.kubernetes.io/control-plane",
@@ -88,13 +89,13 @@ impl Translator {
 
     pub fn volume(&self, pv: &core::PersistentVolume) -> Option<PersistentVolume> {
         let spec = pv.spec.as_ref()?;
-        let csi = spec.csi.as_ref().filter(|it| it.driver == self.driver)?;
+        let (handle, volume) = self.handle(spec)?;
         let modes = spec.access_modes.as_deref().unwrap_or_default();
         Some(PersistentVolume {
             name: PvName::new(&pv.name_any()),
             version: version(&pv.metadata),
-            volume: self.cloud.volume_id(&csi.volume_handle)?,
-            handle: csi.volume_handle.clone(),
+            volume,
+            handle,
             access: match modes {
                 [] => Access::Unknown,
                 _ if modes.iter().all(|it| it.starts_with("ReadWriteOnce")) => Access::SingleNode,
@@ -110,6 +111,23 @@ impl Translator {
             storage_class: spec.storage_class_name.clone(),
             note: annotations::decode(&pv.metadata, annotations::DETACHING),
         })
+    }
+
+    /// An in-tree PV stays as it was written, and reaches the CSI driver under its bare ID.
+    fn handle(&self, spec: &core::PersistentVolumeSpec) -> Option<(String, VolumeId)> {
+        if let Some(in_tree) = spec
+            .aws_elastic_block_store
+            .as_ref()
+            .filter(|_| self.driver == EBS_DRIVER)
+        {
+            let volume = self.cloud.volume_id(&in_tree.volume_id)?;
+            return Some((volume.as_str().to_owned(), volume));
+        }
+        let csi = spec.csi.as_ref().filter(|it| it.driver == self.driver)?;
+        Some((
+            csi.volume_handle.clone(),
+            self.cloud.volume_id(&csi.volume_handle)?,
+        ))
     }
 
     pub fn attachment(&self, attachment: &storage::VolumeAttachment) -> Option<VolumeAttachment> {
@@ -205,6 +223,8 @@ pub fn pod(pod: &core::Pod) -> Pod {
                 .chain(&it.init_container_statuses)
         })
         .flatten();
+    // No scheduler has seen it, so its template names the node, and its replacement would too.
+    let pinned = status.is_none_or(|it| it.conditions.as_ref().is_none_or(Vec::is_empty));
     let finished = matches!(
         status.and_then(|it| it.phase.as_deref()),
         Some("Succeeded" | "Failed")
@@ -219,8 +239,8 @@ pub fn pod(pod: &core::Pod) -> Pod {
             .iter()
             .any(|it| it.controller == Some(true)),
         // Whatever its value or effect, such a toleration says that the pod means to stay.
-        tolerates_out_of_service: tolerations
-            .any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY))),
+        tolerates_out_of_service: pinned
+            || tolerations.any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY))),
         stage: match (&meta.deletion_timestamp, meta.deletion_grace_period_seconds) {
             _ if finished => PodStage::Finished,
             (Some(_), Some(0)) => PodStage::ForceDeleted,

@@ -22,6 +22,9 @@ use crate::cluster::rights::{Place, RIGHTS, Right};
 use crate::cluster::{Kind, Outcome, Update, View};
 use crate::safety::{AttachmentName, ClusterFault, NodeName, PvName};
 
+/// A connection that has died in silence is noticed only when its watch should have ended.
+const WATCH_SECONDS: u32 = 30;
+
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 
 /// Short, because every node looks silent for as long as the Lease watch is down.
@@ -136,7 +139,10 @@ async fn mirror<K>(
 ) where
     K: Resource + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let mut events = pin!(watcher::watcher(api, watcher::Config::default()));
+    let mut events = pin!(watcher::watcher(
+        api,
+        watcher::Config::default().timeout(WATCH_SECONDS)
+    ));
     let mut listed = BTreeSet::new();
     let mut pause = FIRST_RETRY;
     while let Some(event) = events.next().await {

@@ -43,20 +43,40 @@ impl Patrol {
             let batches = volumes.chunks(self.recovery.cloud.batch_size()).zip(0..);
             join_all(batches.map(async |(batch, number)| {
                 sleep_until(began + BATCH_GAP * number).await;
-                join_all(batch.iter().map(|it| self.check_volume(it, &findings))).await;
+                self.check_batch(batch, &findings).await;
             }))
             .await;
+            self.retry_evictions().await;
             sleep_until(began + PERIOD).await;
         }
     }
 
-    async fn check_volume(&self, volume: &VolumeId, findings: &Findings) {
+    async fn check_batch(&self, batch: &[VolumeId], findings: &Findings) {
         // Before the cloud is read, so that "attached" is older than what contradicts it.
-        let attachments = self.link.view.read().attachments_of(volume);
-        let disk = self.recovery.cloud.volume(volume).await;
-        if matches!(disk, Lookup::Failed(_)) {
-            return;
-        }
+        let attachments: Vec<_> = batch
+            .iter()
+            .map(|it| self.link.view.read().attachments_of(it))
+            .collect();
+        let mut disks: BTreeMap<VolumeId, Volume> = match self.recovery.cloud.survey(batch).await {
+            Ok(disks) => disks.into_iter().map(|it| (it.id.clone(), it)).collect(),
+            Err(fault) => {
+                return tracing::warn!(%fault, volumes = batch.len(), "cannot look for drift");
+            }
+        };
+        let checks = batch.iter().zip(attachments).map(|(volume, attachments)| {
+            let disk = disks.remove(volume).map_or(Lookup::NotFound, Lookup::Found);
+            self.check_volume(volume, attachments, disk, findings)
+        });
+        join_all(checks).await;
+    }
+
+    async fn check_volume(
+        &self,
+        volume: &VolumeId,
+        attachments: Vec<Arc<VolumeAttachment>>,
+        disk: Lookup<Volume>,
+        findings: &Findings,
+    ) {
         self.clear_expired_note(volume).await;
         let suspicions: Vec<Suspicion> = attachments
             .iter()
@@ -125,6 +145,9 @@ impl Patrol {
                 true => Status::new(Phase::Acting, Reason::EvictPod),
                 false => Status::new(Phase::Refused, Reason::PodNeedsRestart),
             };
+            if status.phase == Phase::Acting {
+                self.owe_eviction(pod, first);
+            }
             self.tell(
                 Topic {
                     subjects: vec![Subject::from(pod)],

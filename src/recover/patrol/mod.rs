@@ -4,10 +4,11 @@
 mod apply;
 mod attachment;
 mod drift;
+mod eviction;
 mod fence;
 mod node;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -16,10 +17,10 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::Semaphore;
 
 use super::Recovery;
-use crate::cluster::{Cache, Entry, Feature, Link};
-use crate::host::{self, before, lock};
+use crate::cluster::{Entry, Feature, Link};
+use crate::host::{self, before};
 use crate::safety::limits::OVERDUE;
-use crate::safety::{AttachmentName, NodeName, Now, Uid, VolumeId, brakes};
+use crate::safety::{AttachmentName, NodeName, Pod, Suspicion, Uid, VolumeId};
 
 /// Changes that come together are looked at together.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -34,8 +35,9 @@ struct Patrol {
     recovery: Arc<Recovery>,
     link: Arc<Link>,
     began: Instant,
-    /// Since when we have led with the fencing brake off.
-    calm_since: Mutex<Option<Instant>>,
+    brake: Mutex<fence::Brake>,
+    /// Pods that we have tried to evict, until they are seen to go.
+    evictions: Mutex<BTreeMap<Uid, (Pod, Suspicion)>>,
     recording: Semaphore,
 }
 
@@ -60,7 +62,8 @@ impl Recovery {
                 recovery: Arc::clone(&self),
                 link: Arc::clone(link),
                 began: host::instant(),
-                calm_since: Mutex::new(None),
+                brake: Mutex::default(),
+                evictions: Mutex::default(),
                 recording: Semaphore::new(RECORDS_AT_ONCE),
             };
             futures::join!(patrol.dispatch(), patrol.sweep());
@@ -165,24 +168,5 @@ impl Patrol {
                 .collect(),
             look_again,
         )
-    }
-
-    fn check_brake(&self, cache: &Cache, now: Now) {
-        // Nodes that are known to be off say nothing about the control plane.
-        let ours = (cache.sites()).filter(|it| {
-            it.registered.id().is_some()
-                && !it.node.tainted_by_us
-                && it.node.foreign_taint.is_none()
-        });
-        let (silent, nodes) = ours.fold((0, 0), |(silent, nodes), site| {
-            (
-                silent + usize::from(site.pulse.is_none_or(|it| it.is_overdue(now))),
-                nodes + 1,
-            )
-        });
-        let braked = brakes(silent, nodes);
-        self.recovery.metrics.fence_brake.set(braked.into());
-        let mut calm_since = lock(&self.calm_since);
-        *calm_since = calm_since.or(Some(now.instant)).filter(|_| !braked);
     }
 }

@@ -134,6 +134,8 @@ pub struct DetachEvidence {
     pub publish: PublishActivity,
     /// Since when the detach has been asked for.
     pub asked_since: Instant,
+    /// Since when we have known that the attacher is done publishing these attachments.
+    pub quiet_since: Instant,
     pub progress: Progress,
     pub owner: Owner,
     pub note: Option<Note>,
@@ -169,6 +171,16 @@ impl DetachEvidence {
     pub fn is_wanted(&self) -> bool {
         let mut attachments = self.context.iter().flat_map(|it| &it.attachments);
         self.publish.supersedes || attachments.any(|it| !it.deleting)
+    }
+
+    /// An attacher makes one call at a time for an attachment, so its Publish is over once we see
+    /// its Unpublish, or the error from one.
+    pub fn publish_in_flight(&self) -> bool {
+        let unseen = self.case.cause != Cause::Unpublish;
+        let mut attachments = self.context.iter().flat_map(|it| &it.attachments);
+        self.publish.in_flight
+            || (unseen
+                && attachments.any(|it| it.deleting && !it.attached && it.detach_error.is_none()))
     }
 
     pub fn holder(&self, now: Now) -> Option<Machine> {

@@ -68,7 +68,25 @@ impl Decision<'_> {
     /// OK is a fact: two reads, apart in time, with no attach that could overtake them.
     fn confirm(&self) -> Verdict<Detach> {
         let Self { evidence, now, .. } = *self;
-        if self.publish_in_flight() {
+        let second_read = evidence.progress.absent_since.unwrap_or(now.instant) + READS_APART;
+        if evidence.read_at.instant < second_read {
+            return Verdict::wait(second_read, Reason::Confirming);
+        }
+        // Our detach is over, but there is no proof to give: an attach may follow at any moment.
+        if let Some(holder) = evidence
+            .case
+            .holder
+            .clone()
+            .filter(|_| evidence.is_wanted())
+        {
+            let released = evidence.case.cause == Cause::Release;
+            return Verdict::done(if released {
+                Reason::NotAttached
+            } else {
+                Reason::WantedAgain(holder)
+            });
+        }
+        if evidence.publish_in_flight() {
             return Verdict::wait(now.instant + READS_APART, Reason::PublishInFlight);
         }
         // Nothing can be attached to a machine that is gone.
@@ -81,10 +99,6 @@ impl Decision<'_> {
         {
             return Verdict::wait(settles, Reason::PublishInFlight);
         }
-        let second_read = evidence.progress.absent_since.unwrap_or(now.instant) + READS_APART;
-        if evidence.read_at.instant < second_read {
-            return Verdict::wait(second_read, Reason::Confirming);
-        }
         let reason = match evidence.volume {
             Lookup::NotFound => Reason::VolumeDeleted,
             _ => Reason::NotAttached,
@@ -92,27 +106,17 @@ impl Decision<'_> {
         Verdict::detached(&evidence.case, evidence.read_at, reason)
     }
 
-    /// An attacher makes one call at a time for an attachment, so its Publish is over once we see
-    /// its Unpublish, or the error from one.
-    fn publish_in_flight(&self) -> bool {
-        let unseen = self.evidence.case.cause != Cause::Unpublish;
-        let mut attachments = self.context.attachments.iter();
-        self.evidence.publish.in_flight
-            || (unseen
-                && attachments.any(|it| it.deleting && !it.attached && it.detach_error.is_none()))
-    }
-
     /// Includes Publish calls that went through another replica, or an earlier process.
     fn publish_settles(&self) -> Option<Instant> {
-        let asked = self.evidence.asked_since;
+        let quiet = self.evidence.quiet_since;
         let attachments = self
             .context
             .attachments
             .iter()
             .map(|it| match it.current_record() {
-                _ if !it.attached => asked + LATE_LANDING + READ_LAG,
-                Some(record) if self.now.age_of(record.at) > LATE_LANDING => asked,
-                _ => asked + READ_LAG,
+                _ if !it.attached => quiet + LATE_LANDING + READ_LAG,
+                Some(record) if self.now.age_of(record.at) > LATE_LANDING => quiet,
+                _ => quiet + READ_LAG,
             });
         attachments.chain(self.evidence.publish.settles).max()
     }
