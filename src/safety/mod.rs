@@ -19,6 +19,8 @@ mod reason;
 mod release;
 mod restraint;
 mod site;
+#[cfg(test)]
+mod tests;
 mod time;
 mod verdict;
 

@@ -1,0 +1,374 @@
+//! When a volume counts as detached, and when we may detach it.
+
+use super::*;
+
+type Detaching = Scene<DetachEvidence>;
+
+const PLAIN: Outcome = Act("detach");
+const FORCE: Outcome = Act("force_detach");
+const MAY_WRITE: Outcome = Refuse("holder_may_write");
+const DETACHED: Outcome = Proven("not_attached");
+
+const PUBLISH: Cause = Cause::Publish(Access::SingleNode);
+const OPERATOR: Cause = Cause::Operator {
+    overrides_live: false,
+};
+const OVERRIDE: Cause = Cause::Operator {
+    overrides_live: true,
+};
+
+impl Detaching {
+    fn verdict(&self) -> Verdict<Detach> {
+        decide_detach(&self.facts, &self.policy, now())
+    }
+
+    fn holder(&mut self) -> &mut MachineEvidence {
+        self.facts.machine.as_mut().unwrap()
+    }
+
+    fn attachment(&mut self) -> &mut Attachment {
+        &mut found(&mut self.facts.volume).attachments[0]
+    }
+
+    fn context(&mut self) -> &mut Context {
+        self.facts.context.as_mut().unwrap()
+    }
+
+    fn va(&mut self) -> &mut VolumeAttachment {
+        edit(&mut self.context().attachments[0])
+    }
+
+    fn site(&mut self) -> &mut Site {
+        self.context().site.as_mut().unwrap()
+    }
+
+    fn node(&mut self) -> &mut Node {
+        edit(&mut self.site().node)
+    }
+
+    /// A plain detach began `span` ago, and a force has been announced.
+    fn hung_for(&mut self, span: Duration) {
+        self.facts.progress.plain_since = Some(ago(span).instant);
+        self.facts.announced = Some(Step::Force);
+    }
+
+    fn noted(&mut self, holder: u8, by: &str, age: Duration) {
+        self.facts.note = Some(Note::new(id(holder), owner(by), ago(age)));
+    }
+}
+
+fn asked(cause: Cause, state: State) -> Detaching {
+    let mut it = Scene::of(detach_evidence());
+    it.facts.case.cause = cause;
+    *it.holder() = seen(1, state);
+    it
+}
+
+fn stopped() -> Detaching {
+    asked(Cause::Unpublish, Off)
+}
+
+fn rebooted() -> Detaching {
+    let mut it = asked(Cause::Unpublish, Live);
+    it.node().boot = Some(BootId::new("second"));
+    it.node().in_use.clear();
+    it.hung_for(2 * MIN);
+    it
+}
+
+fn forgotten() -> Detaching {
+    let mut it = asked(PUBLISH, Live);
+    it.policy.reclaim_forgotten = true;
+    it.context().attachments.clear();
+    it.node().in_use.clear();
+    it.node().attached.clear();
+    it
+}
+
+/// The second read that shows no attachment.
+fn absent() -> Detaching {
+    let mut it = asked(Cause::Unpublish, Live);
+    it.facts.volume = disk(&[]);
+    it.facts.progress.absent_since = Some(ago(SEC).instant);
+    it
+}
+
+#[test]
+fn ok_needs_two_reads_a_second_apart() {
+    table! {
+        let it = absent(); check outcome(it.verdict());
+        => DETACHED;
+        it.facts.volume = disk(&[2]) => DETACHED;
+        it.facts.context = Ok(Context::default()) => DETACHED;
+        it.facts.case.holder = None, it.facts.machine = None => DETACHED;
+        it.facts.volume = Lookup::NotFound => Proven("volume_deleted");
+        it.facts.progress.absent_since = None => Wait(SEC, "confirming");
+        it.facts.progress.absent_since = Some(ago(SEC - MS).instant) => Wait(MS, "confirming");
+        it.facts.read_at = ago(MS) => Wait(Duration::ZERO, "confirming");
+    }
+}
+
+#[test]
+fn ok_is_refused_on_missing_or_contradictory_evidence() {
+    table! {
+        let it = absent(); check outcome(it.verdict());
+        it.facts.volume = throttled() => Refuse("cloud_unreadable");
+        it.facts.context = Err(ClusterFault::NotSynced) => Refuse("cluster_unreadable");
+        it.facts.volume = Lookup::NotFound, it.facts.in_scope = false => Refuse("scope_unproven");
+        found(&mut it.facts.volume).in_use_by_nobody = true => Refuse("contradiction");
+        found(&mut it.holder().lookup).volumes = vec![vol(1)] => Refuse("contradiction");
+        found(&mut it.holder().lookup).volumes = vec![vol(2)] => DETACHED;
+        *it.holder() = seen(1, Gone), found(&mut it.holder().lookup).volumes = vec![vol(1)] => DETACHED;
+        it.context().restraints.paused = true => Refuse("paused");
+    }
+}
+
+#[test]
+fn there_is_no_proof_while_the_volume_is_wanted_there() {
+    table! {
+        let it = absent(); check outcome(it.verdict());
+        it.va().deleting = false => Done("wanted_again");
+        it.facts.publish.supersedes = true => Done("wanted_again");
+        it.va().deleting = false, it.facts.case.cause = Cause::Release => Done("not_attached");
+    }
+}
+
+#[test]
+fn ok_waits_for_a_publish_that_may_be_in_flight() {
+    let in_flight = |span| Wait(span, "publish_in_flight");
+    table! {
+        let it = absent(); check outcome(it.verdict());
+        it.facts.publish.in_flight = true => in_flight(SEC);
+        it.facts.publish.in_flight = true, *it.holder() = seen(1, Gone) => in_flight(SEC);
+        it.facts.publish.settles = Some(ahead(MS).instant) => in_flight(MS);
+        it.facts.publish.settles = Some(now().instant) => DETACHED;
+        it.facts.publish.settles = Some(ahead(MS).instant), *it.holder() = seen(1, Off) => in_flight(MS);
+        it.facts.publish.settles = Some(ahead(MS).instant), *it.holder() = seen(1, Gone) => DETACHED;
+        // One that went through another replica shows only in the VolumeAttachment.
+        it.va().attached = false => in_flight(65 * SEC);
+        it.va().record = None => in_flight(5 * SEC);
+        it.va().record = Some(record(2, HOUR)) => in_flight(5 * SEC);
+        it.va().record = Some(record(1, MIN)) => in_flight(5 * SEC);
+        it.va().record = Some(record(1, MIN + MS)) => DETACHED;
+        it.va().record = None, it.facts.publish.settles = Some(ahead(SEC).instant) => in_flight(5 * SEC);
+    }
+}
+
+#[test]
+fn an_unfinished_attach_is_over_only_once_the_attacher_has_moved_on() {
+    let unfinished = || {
+        let mut it = absent();
+        it.facts.case.cause = Cause::Unfinished;
+        it.facts.quiet_since = ago(HOUR).instant;
+        it.va().attached = false;
+        it
+    };
+    table! {
+        let it = unfinished(); check outcome(it.verdict());
+        => Wait(SEC, "publish_in_flight");
+        it.facts.case.cause = Cause::Unpublish => DETACHED;
+        it.va().detach_error = Some(AttacherError::Failed) => DETACHED;
+        it.va().attached = true => DETACHED;
+    }
+}
+
+#[test]
+fn doubt_after_our_own_detach_is_waited_out_unless_it_will_last() {
+    let failed = |kind| Lookup::Failed(fault(kind));
+    table! {
+        let it = stopped(); check { it.facts.progress.sent = true; outcome(it.verdict()) };
+        it.facts.volume = throttled() => Wait(SEC, "cloud_unreadable");
+        it.holder().lookup = throttled() => Wait(SEC, "cloud_unreadable");
+        it.facts.context = Err(ClusterFault::NotSynced) => Wait(SEC, "cluster_unreadable");
+        it.facts.volume = failed(FaultKind::Unanswered) => Wait(SEC, "cloud_unreadable");
+        it.facts.volume = failed(FaultKind::Denied) => Refuse("cloud_unreadable");
+        it.facts.volume = failed(FaultKind::Unconfigured) => Refuse("cloud_unreadable");
+    }
+}
+
+#[test]
+fn the_cause_and_the_machines_state_decide_whether_we_detach() {
+    for (cause, dying, live) in [
+        (Cause::Unpublish, PLAIN, MAY_WRITE),
+        (Cause::Unfinished, PLAIN, MAY_WRITE),
+        (Cause::Release, PLAIN, MAY_WRITE),
+        (PUBLISH, MAY_WRITE, MAY_WRITE),
+        (OPERATOR, PLAIN, MAY_WRITE),
+        (OVERRIDE, PLAIN, PLAIN),
+    ] {
+        let states = [Gone, Off, Dying, Live, State::Unknown];
+        let outcomes = states.map(|state| outcome(asked(cause, state).verdict()));
+        let expected = [PLAIN, PLAIN, dying, live, Refuse("holder_unknown")];
+        assert_eq!(outcomes, expected, "{cause:?}");
+    }
+}
+
+#[test]
+fn one_doubt_stops_a_detach_from_a_stopped_machine() {
+    table! {
+        let it = stopped(); check outcome(it.verdict());
+        => PLAIN;
+        it.facts.context = Ok(Context::default()) => PLAIN;
+        it.holder().lookup = Lookup::NotFound => PLAIN;
+        it.holder().lookup = Lookup::NotFound, it.facts.in_scope = false => Refuse("holder_unknown");
+        it.holder().lookup = throttled() => Refuse("cloud_unreadable");
+        it.facts.case.holder = None, it.facts.machine = None => Refuse("holder_unnamed");
+        it.attachment().state = AttachState::Unknown => Refuse("attachment_unknown");
+        it.va().deleting = false => Refuse("wanted_again");
+        it.facts.publish.supersedes = true => Refuse("wanted_again");
+        it.facts.publish.in_flight = true => Wait(SEC, "publish_in_flight");
+        it.context().restraints.opted_out = Some("PV".into()) => Refuse("opted_out");
+    }
+}
+
+#[test]
+fn a_root_disk_is_never_detached() {
+    table! {
+        let it = asked(OVERRIDE, Off); check outcome(it.verdict());
+        it.attachment().device = Some("/dev/root".into()) => Refuse("root_disk");
+        it.attachment().reserved_for_root = true => Refuse("root_disk");
+        it.attachment().reserved_for_root = true, it.holder().lookup = Lookup::NotFound => Refuse("root_disk");
+        it.attachment().device = None, found(&mut it.holder().lookup).root_device = None => PLAIN;
+    }
+}
+
+#[test]
+fn a_dead_machines_detach_is_forced_after_ten_seconds_and_repeated_rarely() {
+    for state in [Gone, Off] {
+        table! {
+            let it = asked(Cause::Unpublish, state); check outcome(it.verdict());
+            it.hung_for(10 * SEC) => FORCE;
+            it.hung_for(10 * SEC - MS) => Wait(MS, "plain_pending");
+            it.hung_for(10 * SEC), it.facts.read_at = ago(MS) => Wait(Duration::ZERO, "plain_pending");
+            it.hung_for(MIN), it.facts.progress.forced_at = Some(ago(30 * SEC).instant) => FORCE;
+            it.hung_for(MIN), it.facts.progress.forced_at = Some(ago(30 * SEC - MS).instant) => Wait(MS, "force_pending");
+        }
+    }
+}
+
+#[test]
+fn a_dying_machine_gets_the_whole_of_force_after() {
+    table! {
+        let it = asked(Cause::Unpublish, Dying); check outcome(it.verdict());
+        it.hung_for(2 * MIN) => FORCE;
+        it.hung_for(2 * MIN - MS) => Wait(MS, "plain_pending");
+        it.hung_for(HOUR), *it.holder() = watched(1, Dying, 2 * MIN) => FORCE;
+        it.hung_for(HOUR), *it.holder() = watched(1, Dying, 2 * MIN - MS) => Wait(MS, "plain_pending");
+        it.hung_for(HOUR), it.holder().sighting = None => Wait(2 * MIN, "plain_pending");
+        it.hung_for(10 * SEC - MS), it.policy.force_after = SEC => Wait(MS, "plain_pending");
+    }
+}
+
+#[test]
+fn a_release_takes_wanted_volumes_only_from_a_machine_that_is_stuck_dying() {
+    table! {
+        let it = asked(Cause::Release, Dying); check { it.va().deleting = false; outcome(it.verdict()) };
+        *it.holder() = watched(1, Dying, 2 * MIN) => PLAIN;
+        *it.holder() = watched(1, Dying, 2 * MIN - MS) => MAY_WRITE;
+        it.hung_for(10 * SEC) => FORCE;
+        it.hung_for(10 * SEC - MS) => Wait(MS, "plain_pending");
+        *it.holder() = seen(1, Off) => Refuse("wanted_again");
+        it.facts.case.cause = Cause::Unpublish => Refuse("wanted_again");
+    }
+}
+
+#[test]
+fn a_live_machine_is_forced_only_if_it_rebooted_and_disowns_the_volume() {
+    table! {
+        let it = rebooted(); check outcome(it.verdict());
+        => FORCE;
+        it.facts.case.cause = Cause::Unfinished => FORCE;
+        it.hung_for(2 * MIN - MS) => Wait(MS, "plain_pending");
+        it.attachment().state = AttachState::Busy => Wait(10 * SEC, "still_mounted");
+        it.node().boot = Some(BootId::new("first")) => MAY_WRITE;
+        it.node().boot = None => MAY_WRITE;
+        it.va().record = None => MAY_WRITE;
+        it.va().record = Some(record(2, HOUR)) => MAY_WRITE;
+        it.va().record.as_mut().unwrap().boot = None => MAY_WRITE;
+        it.node().in_use = vec![vol(1)] => MAY_WRITE;
+        it.site().pulse = Some(pulse(12 * SEC)) => MAY_WRITE;
+        it.site().registered = named(2) => MAY_WRITE;
+        it.context().site = None => MAY_WRITE;
+        it.facts.case.cause = PUBLISH => MAY_WRITE;
+    }
+}
+
+#[test]
+fn a_person_who_overrides_a_live_machine_still_waits_for_force_after() {
+    table! {
+        let it = asked(OVERRIDE, Live); check outcome(it.verdict());
+        it.hung_for(2 * MIN) => FORCE;
+        it.hung_for(2 * MIN - MS) => Wait(MS, "plain_pending");
+    }
+}
+
+#[test]
+fn a_publish_takes_only_a_volume_that_is_known_to_be_for_one_node() {
+    table! {
+        let it = asked(PUBLISH, Gone); check outcome(it.verdict());
+        it.facts.case.cause = Cause::Publish(Access::MultiNode) => Refuse("shared_volume");
+        it.facts.case.cause = Cause::Publish(Access::Unknown) => Refuse("shared_volume");
+        found(&mut it.facts.volume).shared = true => Refuse("shared_volume");
+        found(&mut it.facts.volume).shared = true, it.facts.case.cause = Cause::Unpublish => PLAIN;
+    }
+}
+
+#[test]
+fn a_forgotten_volume_is_reclaimed_by_opt_in_and_never_forced() {
+    table! {
+        let it = forgotten(); check outcome(it.verdict());
+        => PLAIN;
+        it.hung_for(HOUR) => Wait(10 * SEC, "plain_only");
+        it.policy.reclaim_forgotten = false => MAY_WRITE;
+        it.context().attachments = vec![deleting_va()] => MAY_WRITE;
+        it.context().restraints.volumes = vec![None] => MAY_WRITE;
+        it.node().in_use = vec![vol(1)] => MAY_WRITE;
+        it.node().attached = vec![vol(1)] => MAY_WRITE;
+        it.site().pulse = Some(pulse(12 * SEC)) => MAY_WRITE;
+        it.context().site = None => MAY_WRITE;
+        *it.holder() = seen(1, Dying) => MAY_WRITE;
+        found(&mut it.facts.volume).shared = true => Refuse("shared_volume");
+    }
+}
+
+#[test]
+fn a_detach_is_noted_and_announced_before_it_is_permitted() {
+    table! {
+        let it = stopped(); check outcome(it.verdict());
+        it.facts.note = None => Prepare("detach");
+        it.facts.announced = None => Prepare("detach");
+        it.facts.announced = Some(Step::Force) => Prepare("detach");
+        it.hung_for(MIN), it.facts.announced = Some(Step::Plain) => Prepare("force_detach");
+        it.noted(1, "us", 40 * SEC - MS) => PLAIN;
+        it.noted(1, "us", 40 * SEC) => Prepare("detach");
+        it.noted(1, "them", 5 * SEC) => Wait(10 * SEC, "detach_in_flight");
+        it.noted(1, "them", 15 * SEC) => Prepare("detach");
+        it.noted(2, "them", 15 * SEC) => Wait(105 * SEC, "detach_in_flight");
+    }
+}
+
+#[test]
+fn a_permit_names_one_detach_and_ends_ten_seconds_after_the_reads_began() {
+    let mut it = stopped();
+    it.facts.volume = disk(&[2, 1]);
+    it.facts.read_at = ago(3 * SEC);
+    let permit = permit(it.verdict());
+    let detach = Detach {
+        volume: vol(1),
+        instance: id(1),
+        step: Step::Plain,
+    };
+    assert_eq!(permit.action(), &detach);
+    assert_eq!(permit.expires(), ahead(7 * SEC));
+}
+
+#[test]
+fn only_objects_that_name_a_machine_show_that_it_existed() {
+    let (attach, creation) = (ago(HOUR).wall, ago(2 * HOUR).wall);
+    table! {
+        let it = stopped(); check it.context().existed(&id(1)).collect::<Vec<_>>();
+        => [attach, creation];
+        it.va().record = Some(record(2, HOUR)) => [creation];
+        it.node().provider = named(2) => [attach];
+    }
+}

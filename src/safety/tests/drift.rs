@@ -1,0 +1,142 @@
+//! When Kubernetes is told that a volume is no longer attached.
+
+use super::*;
+
+type Drifting = Scene<DriftEvidence>;
+
+const MARK: Outcome = Act("mark_detached");
+const WATCHING: Outcome = Done("watching");
+
+impl Drifting {
+    fn verdict(&self) -> Verdict<Vec<Change>> {
+        decide_drift(&self.facts, &self.policy, now())
+    }
+
+    fn site(&mut self) -> &mut Site {
+        self.facts.site.as_mut().unwrap()
+    }
+
+    fn va(&mut self) -> &mut VolumeAttachment {
+        edit(self.facts.attachment.as_mut().unwrap())
+    }
+
+    fn drift(&self) -> Option<Drift> {
+        let facts = &self.facts;
+        let (attachment, site) = (facts.attachment.as_ref()?, facts.site.as_ref()?);
+        Drift::of(attachment, &facts.first.pv, site, &facts.disk)
+    }
+
+    fn both_reads(&mut self, disk: Lookup<Volume>) {
+        self.facts.disk = disk;
+        self.facts.first.drift = self.drift().unwrap();
+    }
+
+    /// `i-2` has taken the node's name from `i-1`, which still holds the disk.
+    fn replaced(&mut self, old: State) {
+        self.site().registered = named(2);
+        self.facts.machines = vec![machine(2, Live), machine(1, old)];
+        self.both_reads(disk(&[1]));
+    }
+}
+
+fn detached() -> Drifting {
+    Scene::of(drift_evidence())
+}
+
+#[test]
+fn one_read_shows_where_the_disk_is_instead() {
+    table! {
+        let it = detached(); check it.drift();
+        => Some(Drift::Detached);
+        it.facts.disk = Lookup::NotFound => Some(Drift::Deleted);
+        it.facts.disk = disk(&[2]) => Some(Drift::Elsewhere(attachment(2)));
+        it.facts.disk = disk(&[2]), edit(&mut it.facts.first.pv).access = Access::MultiNode => Some(Drift::Detached);
+        it.facts.disk = disk(&[1]), it.site().registered = named(2) => Some(Drift::LeftBehind(id(1)));
+        it.facts.disk = disk(&[2, 1]) => None;
+        it.facts.disk = throttled() => None;
+        found(&mut it.facts.disk).in_use_by_nobody = true => None;
+        it.va().attached = false => None;
+        it.va().deleting = true => None;
+        it.site().registered = MachineRef::Foreign => None;
+    }
+}
+
+#[test]
+fn two_reads_five_seconds_apart_must_agree_about_an_unchanged_attachment() {
+    table! {
+        let it = detached(); check outcome(it.verdict());
+        it.facts.first.seen_at = ago(5 * SEC).instant => MARK;
+        it.facts.first.seen_at = ago(5 * SEC - MS).instant => WATCHING;
+        it.facts.first.seen_at = ago(5 * SEC).instant, it.facts.read_at = ago(MS) => WATCHING;
+        it.facts.disk = disk(&[1]) => WATCHING;
+        it.facts.disk = disk(&[2]) => WATCHING;
+        it.facts.disk = throttled() => WATCHING;
+        it.va().version = Version::new("2") => WATCHING;
+        it.facts.attachment = None => WATCHING;
+    }
+}
+
+#[test]
+fn the_node_must_be_alive_and_ours_to_touch() {
+    table! {
+        let it = detached(); check outcome(it.verdict());
+        it.facts.site = None => WATCHING;
+        it.site().pulse = Some(pulse(12 * SEC)) => WATCHING;
+        it.facts.machines = vec![machine(1, Dying)] => WATCHING;
+        it.facts.machines = vec![machine(1, State::Unknown)] => WATCHING;
+        it.facts.machines = vec![machine(2, Live)] => WATCHING;
+        it.facts.restraints.paused = true => Refuse("paused");
+    }
+}
+
+#[test]
+fn a_disk_that_is_deleted_or_held_by_a_possible_writer_is_only_reported() {
+    table! {
+        let it = detached(); check outcome(it.verdict());
+        it.both_reads(Lookup::NotFound) => Refuse("volume_missing");
+        it.both_reads(disk(&[2])) => Refuse("attached_elsewhere");
+        it.replaced(Gone) => MARK;
+        it.replaced(Off) => MARK;
+        it.replaced(Dying) => Refuse("holder_may_write");
+        it.replaced(Live) => Refuse("holder_may_write");
+        it.replaced(State::Unknown) => Refuse("holder_may_write");
+        it.replaced(Off), it.facts.machines.pop() => Refuse("unidentified");
+    }
+}
+
+#[test]
+fn a_replaceable_pod_that_ran_on_the_disk_is_evicted_first_by_opt_in() {
+    let evicting = || {
+        let mut it = detached();
+        it.policy.evict_pods = true;
+        it
+    };
+    let mark = || Change::MarkDetached(va());
+    table! {
+        let it = evicting(); check (it.facts.broken_pods().count(), permit(it.verdict()).action().clone());
+        => (1, vec![Change::EvictPod(pod("pg-0")), mark()]);
+        it.policy.evict_pods = false => (1, vec![mark()]);
+        it.facts.may_evict = false => (1, vec![mark()]);
+        it.facts.pods[0].has_controller = false => (1, vec![mark()]);
+        it.facts.pods[0].stage = PodStage::Waiting => (0, vec![mark()]);
+        it.facts.pods[0].claims.clear() => (0, vec![mark()]);
+        it.replaced(Off) => (0, vec![mark()]);
+    }
+}
+
+#[test]
+fn an_eviction_is_retried_while_the_same_pod_stays() {
+    let retry = |it: &Drifting| {
+        let (broken, facts) = (pod("pg-0").uid, &it.facts);
+        decide_eviction(&broken, &facts.pods, &facts.restraints, &it.policy, now())
+    };
+    let eviction = permit(retry(&detached()));
+    assert_eq!(eviction.action(), &[Change::EvictPod(pod("pg-0"))]);
+    table! {
+        let it = detached(); check outcome(retry(&it));
+        it.facts.pods[0].stage = PodStage::Waiting => Act("evict_pod");
+        it.facts.pods[0].stage = PodStage::Terminating => WATCHING;
+        it.facts.pods[0].uid = Uid::new("replacement") => WATCHING;
+        it.facts.restraints.paused = true => Refuse("paused");
+    }
+}

@@ -1,0 +1,132 @@
+//! When a running machine may be stopped.
+
+use super::*;
+
+const FENCE: Outcome = Act("fence");
+const SILENT: Outcome = Refuse("node_silent");
+
+struct Fenced {
+    scene: Scene<NodeEvidence>,
+    facts: FenceEvidence,
+}
+
+impl Fenced {
+    fn verdict(&self) -> Verdict<Stop> {
+        decide_fence(&self.scene.facts, &self.facts, &self.scene.policy, now())
+    }
+
+    fn fencing(&mut self) -> &mut Fencing {
+        self.scene.policy.fencing.as_mut().unwrap()
+    }
+
+    fn last_fence(&mut self, number: u8, age: Duration) {
+        self.facts.last_fence = Some(Stamp {
+            instance: id(number),
+            at: ago(age).wall,
+        });
+    }
+}
+
+fn hung() -> Fenced {
+    let mut scene = Scene::of(node_evidence());
+    scene.policy.fencing = Some(fencing());
+    scene.silent_for(5 * MIN);
+    scene.node().ready = false;
+    let facts = fence_evidence();
+    Fenced { scene, facts }
+}
+
+#[test]
+fn a_fence_is_announced_and_then_permitted_for_that_machine() {
+    let mut it = hung();
+    it.scene.facts.read_at = ago(3 * SEC);
+    let permit = permit(it.verdict());
+    assert_eq!(permit.action(), &Stop(id(1)));
+    assert_eq!(permit.expires(), ahead(7 * SEC));
+    table! {
+        let it = hung(); check outcome(it.verdict());
+        it.facts.announced = None => Prepare("fence");
+        it.facts.announced = Some(Stop(id(2))) => Prepare("fence");
+        it.scene.facts.fresh = false => Recheck;
+    }
+}
+
+#[test]
+fn fencing_is_off_by_default() {
+    let mut it = hung();
+    it.scene.policy = Policy::default();
+    assert_eq!(outcome(it.verdict()), Refuse("watching"));
+}
+
+#[test]
+fn only_one_running_machine_that_holds_a_single_node_volume_is_fenced() {
+    table! {
+        let it = hung(); check outcome(it.verdict());
+        it.scene.facts.site = None => Refuse("watching");
+        it.scene.node().provider = named(2), it.scene.facts.machines.push(seen(2, Gone)) => Refuse("unidentified");
+        it.scene.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
+        it.scene.instance().running = false => SILENT;
+        it.scene.instance().state = Dying => SILENT;
+        it.scene.site().pulse = None => SILENT;
+        *it.scene.disk() = disk(&[]) => SILENT;
+        found(it.scene.disk()).shared = true => SILENT;
+        it.scene.pv().access = Access::MultiNode => SILENT;
+        it.scene.va().deleting = true => SILENT;
+        it.scene.facts.restraints.paused = true => Refuse("paused");
+    }
+}
+
+#[test]
+fn our_own_node_the_control_plane_and_local_disks_are_spared() {
+    table! {
+        let it = hung(); check outcome(it.verdict());
+        it.fencing().own_node = OwnNode::Outside => FENCE;
+        it.fencing().own_node = OwnNode::Named(NodeName::new("node-1")) => Refuse("fence_own_node");
+        it.fencing().own_node = OwnNode::Unknown => Refuse("fence_own_node");
+        it.scene.node().control_plane = true => Refuse("fence_control_plane");
+        it.facts.local_disks = Some(true) => Refuse("fence_local_disks");
+        it.facts.local_disks = None => Refuse("fence_local_disks");
+        it.facts.local_disks = Some(true), it.fencing().local_disks = true => FENCE;
+    }
+}
+
+#[test]
+fn the_silence_must_be_long_on_every_account() {
+    table! {
+        let it = hung(); check outcome(it.verdict());
+        it.scene.silent_for(5 * MIN - MS) => Wait(MS, "fence_pending");
+        it.facts.calm_since = Some(ago(5 * MIN).instant) => FENCE;
+        it.facts.calm_since = Some(ago(5 * MIN - MS).instant) => Wait(MS, "fence_pending");
+        it.facts.calm_since = None => Refuse("fence_brake");
+    }
+    table! {
+        let it = hung(); check it.verdict().reason.code();
+        it.scene.node().ready = true => "fence_pending";
+        it.scene.instance().launched = None => "fence_pending";
+        it.scene.instance().launched = Some(ago(5 * MIN - MS).wall) => "fence_pending";
+        it.scene.instance().launched = Some(ago(5 * MIN).wall) => "fence";
+    }
+}
+
+#[test]
+fn one_machine_is_fenced_in_ten_minutes_and_retried_after_thirty_seconds() {
+    table! {
+        let it = hung(); check outcome(it.verdict());
+        it.last_fence(2, 10 * MIN) => FENCE;
+        it.last_fence(2, 10 * MIN - MS) => Refuse("fence_capped");
+        // The announcement is itself the last fence.
+        it.last_fence(1, SEC) => FENCE;
+        it.facts.announced = None, it.last_fence(1, 30 * SEC) => Prepare("fence");
+        it.facts.announced = None, it.last_fence(1, 30 * SEC - MS) => Refuse("fence_capped");
+    }
+}
+
+#[test]
+fn the_brake_is_on_when_all_nodes_or_over_a_fifth_and_at_least_two_are_silent() {
+    for (silent, nodes) in [(1, 1), (2, 2), (2, 9), (3, 14), (21, 100)] {
+        assert!(brakes(silent, nodes), "{silent} of {nodes}");
+    }
+    for (silent, nodes) in [(0, 0), (0, 3), (1, 2), (2, 10), (20, 100)] {
+        assert!(!brakes(silent, nodes), "{silent} of {nodes}");
+    }
+}

@@ -1,0 +1,334 @@
+//! A healthy world: pod `db/pg-0` runs on `node-1`, which is machine `i-1` and holds `vol-1`.
+
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use jiff::Timestamp;
+
+use super::*;
+
+pub const MS: Duration = Duration::from_millis(1);
+pub const SEC: Duration = Duration::from_secs(1);
+pub const MIN: Duration = Duration::from_secs(60);
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+pub fn now() -> Now {
+    // A day ahead, so that `ago` works on a machine that has just booted.
+    static BASE: LazyLock<Instant> = LazyLock::new(|| Instant::now() + 24 * HOUR);
+    Now {
+        instant: *BASE,
+        wall: Timestamp::constant(1_800_000_000, 0),
+    }
+}
+
+pub fn ago(span: Duration) -> Now {
+    Now {
+        instant: now().instant - span,
+        wall: now().wall - span,
+    }
+}
+
+pub fn ahead(span: Duration) -> Now {
+    Now {
+        instant: now().instant + span,
+        wall: now().wall + span,
+    }
+}
+
+pub fn id(number: u8) -> InstanceId {
+    InstanceId::new(&format!("i-{number}"))
+}
+
+pub fn named(number: u8) -> MachineRef {
+    MachineRef::Id(id(number))
+}
+
+pub fn vol(number: u8) -> VolumeId {
+    VolumeId::new(&format!("vol-{number}"))
+}
+
+pub fn owner(name: &str) -> Owner {
+    Owner(name.to_owned())
+}
+
+pub fn policy() -> Policy {
+    Policy {
+        force_after: 2 * MIN,
+        ..Policy::default()
+    }
+}
+
+pub fn fault(kind: FaultKind) -> CloudFault {
+    CloudFault {
+        action: "Describe",
+        kind,
+        detail: "code 7".to_owned(),
+    }
+}
+
+pub fn throttled<T>() -> Lookup<T> {
+    Lookup::Failed(fault(FaultKind::Throttled))
+}
+
+pub fn instance(number: u8, state: State) -> Instance {
+    Instance {
+        id: id(number),
+        state,
+        status: "status".to_owned(),
+        running: state == Live,
+        kind: None,
+        launched: Some(ago(2 * HOUR).wall),
+        root_device: Some("/dev/root".to_owned()),
+        volumes: Vec::new(),
+    }
+}
+
+/// A machine that every read for `span` has shown in `state`.
+pub fn watched(number: u8, state: State, span: Duration) -> MachineEvidence {
+    let instance = instance(number, state);
+    let earlier = (1..=span.as_secs() / 30).rev();
+    let reads = std::iter::once(span)
+        .chain(earlier.map(|it| Duration::from_secs(it * 30)))
+        .chain([Duration::ZERO]);
+    MachineEvidence {
+        id: id(number),
+        sighting: reads.fold(None, |seen, age| {
+            Some(Sighting::after(seen, &instance, ago(age)))
+        }),
+        lookup: Lookup::Found(instance),
+        existed: None,
+    }
+}
+
+pub fn seen(number: u8, state: State) -> MachineEvidence {
+    watched(number, state, HOUR)
+}
+
+pub fn machine(number: u8, state: State) -> Machine {
+    seen(number, state).judge(true, now())
+}
+
+pub fn attachment(holder: u8) -> Attachment {
+    Attachment {
+        instance: Some(id(holder)),
+        state: AttachState::Attached,
+        device: Some("/dev/data".to_owned()),
+        reserved_for_root: false,
+        since: Some(ago(HOUR).wall),
+    }
+}
+
+pub fn disk(holders: &[u8]) -> Lookup<Volume> {
+    Lookup::Found(Volume {
+        id: vol(1),
+        shared: false,
+        attachments: holders.iter().copied().map(attachment).collect(),
+        in_use_by_nobody: false,
+    })
+}
+
+/// A Lease that we saw renewed `silence` ago.
+pub fn pulse(silence: Duration) -> Pulse {
+    let renewal = ago(silence);
+    Pulse::first_seen(None, ago(2 * HOUR).instant).updated(Some(renewal.wall), renewal.instant)
+}
+
+pub fn site() -> Site {
+    let node = Node {
+        name: NodeName::new("node-1"),
+        version: Version::new("1"),
+        created: Some(ago(2 * HOUR).wall),
+        deleting: false,
+        provider: named(1),
+        boot: Some(BootId::new("first")),
+        ready: true,
+        control_plane: false,
+        opted_out: false,
+        in_use: vec![vol(1)],
+        attached: vec![vol(1)],
+        has_other_volumes: false,
+        tainted_by_us: false,
+        foreign_taint: None,
+        release: None,
+    };
+    Site {
+        node: Arc::new(node),
+        registered: named(1),
+        pulse: Some(pulse(SEC)),
+    }
+}
+
+/// Our record on a node that fell silent a minute ago.
+pub fn release() -> Release {
+    Release {
+        attachments: vec![va().name.clone()],
+        heartbeat: Some(ago(MIN).wall),
+    }
+}
+
+pub fn pv() -> Arc<PersistentVolume> {
+    let claim = ClaimName {
+        namespace: "db".to_owned(),
+        name: "data".to_owned(),
+    };
+    Arc::new(PersistentVolume {
+        name: PvName::new("pv-1"),
+        version: Version::new("1"),
+        handle: "vol-1".to_owned(),
+        volume: vol(1),
+        access: Access::SingleNode,
+        claim: Some((claim, Uid::new("claim"))),
+        storage_class: Some("fast".to_owned()),
+        note: None,
+    })
+}
+
+pub fn record(holder: u8, age: Duration) -> AttachRecord {
+    AttachRecord {
+        volume: vol(1),
+        instance: id(holder),
+        boot: Some(BootId::new("first")),
+        at: ago(age).wall,
+    }
+}
+
+pub fn va() -> Arc<VolumeAttachment> {
+    Arc::new(VolumeAttachment {
+        name: AttachmentName::new("va-1"),
+        uid: Uid::new("va"),
+        version: Version::new("1"),
+        node: NodeName::new("node-1"),
+        pv: Some(PvName::new("pv-1")),
+        published_to: named(1),
+        attached: true,
+        deleting: false,
+        has_finalizer: true,
+        attach_error: None,
+        detach_error: None,
+        record: Some(record(1, HOUR)),
+    })
+}
+
+pub fn deleting_va() -> Arc<VolumeAttachment> {
+    let mut attachment = va();
+    edit(&mut attachment).deleting = true;
+    attachment
+}
+
+pub fn pod(name: &str) -> Pod {
+    Pod {
+        namespace: "db".to_owned(),
+        name: name.to_owned(),
+        uid: Uid::new(name),
+        claims: vec!["data".to_owned()],
+        has_controller: true,
+        tolerates_out_of_service: false,
+        stage: PodStage::Running,
+    }
+}
+
+pub fn restraints() -> Restraints {
+    Restraints {
+        volumes: vec![Some(pv())],
+        ..Restraints::default()
+    }
+}
+
+pub fn held() -> Held {
+    Held {
+        attachment: va(),
+        pv: Some(pv()),
+        disk: Some(disk(&[1])),
+    }
+}
+
+pub fn node_evidence() -> NodeEvidence {
+    NodeEvidence {
+        read_at: now(),
+        fresh: true,
+        site: Some(site()),
+        held: vec![held()],
+        machines: vec![seen(1, Live)],
+        in_scope: true,
+        pods: vec![pod("pg-0")],
+        restraints: restraints(),
+    }
+}
+
+/// An Unpublish that has just arrived, with a plain detach noted and announced.
+pub fn detach_evidence() -> DetachEvidence {
+    DetachEvidence {
+        case: Case {
+            volume: vol(1),
+            holder: Some(id(1)),
+            cause: Cause::Unpublish,
+        },
+        read_at: now(),
+        volume: disk(&[1]),
+        machine: Some(seen(1, Live)),
+        in_scope: true,
+        context: Ok(Context {
+            restraints: restraints(),
+            attachments: vec![deleting_va()],
+            site: Some(site()),
+        }),
+        publish: PublishActivity::default(),
+        asked_since: now().instant,
+        quiet_since: now().instant,
+        progress: Progress::default(),
+        owner: owner("us"),
+        note: Some(Note::new(id(1), owner("us"), now())),
+        announced: Some(Step::Plain),
+    }
+}
+
+/// The second read that shows `vol-1` attached nowhere, while Kubernetes has it on `node-1`.
+pub fn drift_evidence() -> DriftEvidence {
+    DriftEvidence {
+        first: Suspicion {
+            attachment: va(),
+            pv: pv(),
+            drift: Drift::Detached,
+            seen_at: ago(MIN).instant,
+        },
+        read_at: now(),
+        attachment: Some(va()),
+        site: Some(site()),
+        disk: disk(&[]),
+        machines: vec![machine(1, Live)],
+        pods: vec![pod("pg-0")],
+        may_evict: true,
+        restraints: restraints(),
+    }
+}
+
+/// A fence of `i-1` that has been announced, in a cluster that has long been calm.
+pub fn fence_evidence() -> FenceEvidence {
+    FenceEvidence {
+        calm_since: Some(ago(HOUR).instant),
+        last_fence: None,
+        local_disks: Some(false),
+        announced: Some(Stop(id(1))),
+    }
+}
+
+pub fn fencing() -> Fencing {
+    Fencing {
+        after: 5 * MIN,
+        local_disks: false,
+        own_node: OwnNode::Named(NodeName::new("node-2")),
+    }
+}
+
+/// What a decision is given.
+pub struct Scene<E> {
+    pub facts: E,
+    pub policy: Policy,
+}
+
+impl<E> Scene<E> {
+    pub fn of(facts: E) -> Self {
+        let policy = policy();
+        Self { facts, policy }
+    }
+}

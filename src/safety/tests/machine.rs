@@ -1,0 +1,84 @@
+//! What a machine is, and for how long it has been so.
+
+use super::*;
+
+/// Not found, with nothing to show that it ever existed.
+fn missing() -> MachineEvidence {
+    MachineEvidence {
+        lookup: Lookup::NotFound,
+        sighting: None,
+        ..seen(1, Live)
+    }
+}
+
+/// One read, `age` ago, of a machine launched `launched` ago.
+fn sighted(state: State, age: Duration, launched: Option<Duration>) -> Option<Sighting> {
+    let mut instance = instance(1, state);
+    instance.launched = launched.map(|it| ago(it).wall);
+    Some(Sighting::after(None, &instance, ago(age)))
+}
+
+#[test]
+fn only_gone_and_off_cannot_write() {
+    let states = [Gone, Off, Dying, Live, State::Unknown];
+    let expected = [true, true, false, false, false];
+    assert_eq!(states.map(State::cannot_write), expected);
+}
+
+#[test]
+fn a_found_machine_is_what_the_cloud_says_and_a_failed_read_is_unknown() {
+    for state in [Gone, Off, Dying, Live, State::Unknown] {
+        table! {
+            let it = seen(1, state); check it.judge(false, now()).state;
+            => state;
+            it.lookup = throttled() => State::Unknown;
+            // The account or region may be wrong.
+            it.lookup = Lookup::NotFound => State::Unknown;
+        }
+    }
+}
+
+#[test]
+fn not_found_means_gone_only_for_a_machine_that_is_not_merely_new() {
+    table! {
+        let it = missing(); check it.judge(true, now()).state;
+        => State::Unknown;
+        it.existed = Some(ago(5 * MIN).wall) => State::Unknown;
+        it.existed = Some(ago(5 * MIN + MS).wall) => Gone;
+        it.existed = Some(ahead(HOUR).wall) => State::Unknown;
+        it.sighting = sighted(Live, 5 * MIN + MS, None) => Gone;
+        it.sighting = sighted(Live, SEC, Some(5 * MIN + MS)) => Gone;
+        it.sighting = sighted(Gone, SEC, Some(MIN)) => Gone;
+        // A new machine can show in one read and not in the next.
+        it.sighting = sighted(Live, SEC, Some(MIN)) => State::Unknown;
+        it.sighting = sighted(Live, SEC, Some(MIN)), it.existed = Some(ago(HOUR).wall) => Gone;
+    }
+}
+
+#[test]
+fn a_restart_does_not_make_an_old_machine_new() {
+    let mut restarted = instance(1, Live);
+    restarted.launched = Some(now().wall);
+    let mut it = missing();
+    it.sighting = Some(Sighting::after(sighted(Off, HOUR, None), &restarted, now()));
+    assert_eq!(it.judge(true, now()).state, Gone);
+}
+
+#[test]
+fn a_state_is_unchanged_only_across_close_reads_of_one_launch() {
+    let unchanged_for = |earlier| {
+        let mut it = seen(1, Dying);
+        it.sighting = Some(Sighting::after(earlier, &instance(1, Dying), now()));
+        now().instant - it.unchanged_since(now())
+    };
+    let launch = Some(2 * HOUR);
+    assert_eq!(unchanged_for(sighted(Dying, MIN, launch)), MIN);
+    for earlier in [
+        None,
+        sighted(Dying, MIN + MS, launch),
+        sighted(Live, SEC, launch),
+        sighted(Dying, SEC, Some(3 * HOUR)),
+    ] {
+        assert_eq!(unchanged_for(earlier), Duration::ZERO, "{earlier:?}");
+    }
+}

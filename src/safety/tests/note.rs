@@ -1,0 +1,31 @@
+//! What a note holds back, and for how long.
+
+use super::*;
+
+fn ours(age: Duration) -> Note {
+    Note::new(id(1), owner("us"), ago(age))
+}
+
+#[test]
+fn a_note_holds_publishes_to_its_machine_for_two_minutes() {
+    assert!(ours(2 * MIN - MS).holds(&id(1), now()));
+    assert!(!ours(2 * MIN).holds(&id(1), now()));
+    assert!(!ours(SEC).holds(&id(2), now()));
+}
+
+#[test]
+fn a_note_covers_its_owners_detach_if_it_outlasts_the_permit_a_late_landing_and_skew() {
+    assert!(ours(40 * SEC - MS).covers(&owner("us"), now()));
+    assert!(!ours(40 * SEC).covers(&owner("us"), now()));
+    assert!(!ours(SEC).covers(&owner("them"), now()));
+}
+
+#[test]
+fn a_note_bars_others_briefly_for_its_machine_and_to_the_end_for_another() {
+    let bars = |age, who, holder| ours(age).bars(&owner(who), &id(holder), now());
+    assert_eq!(bars(SEC, "us", 1), None);
+    assert_eq!(bars(15 * SEC - MS, "them", 1), Some(ahead(MS).wall));
+    assert_eq!(bars(15 * SEC, "them", 1), None);
+    assert_eq!(bars(2 * MIN - MS, "them", 2), Some(ahead(MS).wall));
+    assert_eq!(bars(2 * MIN, "them", 2), None);
+}

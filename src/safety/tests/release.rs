@@ -1,0 +1,315 @@
+//! When a node's pods and volumes may move, and when our taint goes.
+
+use super::*;
+
+type Releasing = Scene<NodeEvidence>;
+
+const TAINT: Outcome = Act("taint");
+const UNTAINT: Outcome = Act("untaint");
+const DELETE_PODS: Outcome = Act("delete_pods");
+const LEAVING: Outcome = Wait(SEC, "leaving");
+const RELEASED: Outcome = Wait(SEC, "released");
+const UNIDENTIFIED: Outcome = Refuse("unidentified");
+
+impl Releasing {
+    fn verdict(&self) -> Verdict<Vec<Change>> {
+        decide_release(&self.facts, &self.policy, now())
+    }
+
+    fn changes(&self) -> Vec<Change> {
+        permit(self.verdict()).action().clone()
+    }
+
+    pub(super) fn site(&mut self) -> &mut Site {
+        self.facts.site.as_mut().unwrap()
+    }
+
+    pub(super) fn node(&mut self) -> &mut Node {
+        edit(&mut self.site().node)
+    }
+
+    pub(super) fn va(&mut self) -> &mut VolumeAttachment {
+        edit(&mut self.facts.held[0].attachment)
+    }
+
+    pub(super) fn pv(&mut self) -> &mut PersistentVolume {
+        edit(self.facts.held[0].pv.as_mut().unwrap())
+    }
+
+    pub(super) fn disk(&mut self) -> &mut Lookup<Volume> {
+        self.facts.held[0].disk.as_mut().unwrap()
+    }
+
+    pub(super) fn instance(&mut self) -> &mut Instance {
+        found(&mut self.facts.machines[0].lookup)
+    }
+
+    pub(super) fn silent_for(&mut self, span: Duration) {
+        self.site().pulse = Some(pulse(span));
+    }
+
+    /// We have just started, and find the Lease last renewed `age` ago.
+    fn restarted(&mut self, age: Duration) {
+        self.site().pulse = Some(Pulse::first_seen(Some(ago(age).wall), now().instant));
+    }
+
+    fn also_holds(&mut self, mut attachment: Arc<VolumeAttachment>) {
+        edit(&mut attachment).name = AttachmentName::new("va-2");
+        self.facts.held.push(Held {
+            attachment,
+            ..held()
+        });
+    }
+}
+
+fn stopped() -> Releasing {
+    let mut it = Scene::of(node_evidence());
+    it.silent_for(MIN);
+    it.facts.machines = vec![seen(1, Off)];
+    it
+}
+
+fn tainted() -> Releasing {
+    let mut it = stopped();
+    it.node().tainted_by_us = true;
+    it.node().release = Some(release());
+    it
+}
+
+fn deleted() -> Releasing {
+    let mut it = stopped();
+    it.facts.site = None;
+    it.facts.pods.clear();
+    it
+}
+
+/// Stuck dying, with its volume already taken off it.
+fn emptied() -> Releasing {
+    let mut it = stopped();
+    it.facts.machines = vec![watched(1, Dying, 2 * MIN)];
+    *it.disk() = disk(&[]);
+    it
+}
+
+#[test]
+fn the_cloud_is_asked_only_about_a_suspect_node_that_holds_volumes() {
+    table! {
+        let it = Scene::of(node_evidence()); check it.facts.needs_cloud(now());
+        it.silent_for(12 * SEC - MS) => false;
+        it.silent_for(12 * SEC) => true;
+        it.node().deleting = true => true;
+        it.facts.site = None => true;
+        it.site().pulse = None => false;
+        it.silent_for(HOUR), it.facts.held.clear() => false;
+    }
+}
+
+#[test]
+fn a_node_is_tainted_once_its_lease_is_overdue_and_its_machine_cannot_write() {
+    table! {
+        let it = stopped(); check outcome(it.verdict());
+        => TAINT;
+        it.facts.machines = vec![seen(1, Gone)] => TAINT;
+        it.facts.machines[0].lookup = Lookup::NotFound => TAINT;
+        it.silent_for(12 * SEC) => TAINT;
+        it.silent_for(12 * SEC - MS) => Done("watching");
+        it.silent_for(SEC), it.node().deleting = true => Wait(SEC, "watching");
+        it.facts.held.clear() => Done("released");
+        it.va().deleting = true => LEAVING;
+        it.also_holds(deleting_va()) => TAINT;
+        it.facts.fresh = false => Recheck;
+    }
+}
+
+#[test]
+fn one_doubt_stops_a_release() {
+    table! {
+        let it = stopped(); check outcome(it.verdict());
+        it.site().pulse = None => Refuse("missing_right");
+        it.facts.machines.clear() => Refuse("reading");
+        it.facts.machines = vec![seen(2, Off)] => Refuse("reading");
+        it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
+        *it.disk() = throttled() => Refuse("cloud_unreadable");
+        it.instance().state = State::Unknown => Refuse("holder_unknown");
+        it.facts.machines[0].lookup = Lookup::NotFound, it.facts.in_scope = false => Refuse("holder_unknown");
+        it.instance().state = Live => Refuse("node_silent");
+        it.instance().state = Live, it.silent_for(30 * SEC) => Refuse("node_silent");
+        it.instance().state = Live, it.silent_for(30 * SEC - MS) => Wait(SEC, "watching");
+        it.facts.restraints.opted_out = Some("PV".into()) => Refuse("opted_out");
+        it.node().foreign_taint = Some(TaintEffect::NoExecute) => Refuse("foreign_taint");
+    }
+}
+
+#[test]
+fn every_identity_of_the_node_must_be_dead() {
+    for (state, expected) in [(Gone, TAINT), (Live, Refuse("holder_may_write"))] {
+        table! {
+            let it = stopped(); check { it.facts.machines.push(seen(2, state)); outcome(it.verdict()) };
+            it.node().provider = named(2) => expected;
+            it.va().published_to = named(2) => expected;
+            it.va().record = Some(record(2, HOUR)) => expected;
+            *it.disk() = disk(&[2]) => expected;
+        }
+    }
+    table! {
+        let it = stopped(); check { it.facts.machines.push(seen(2, Live)); outcome(it.verdict()) };
+        it.site().registered = named(2) => Refuse("node_silent");
+        it.node().provider = MachineRef::Foreign => UNIDENTIFIED;
+        it.node().provider = MachineRef::Absent => TAINT;
+        it.node().provider = MachineRef::Absent, it.site().registered = MachineRef::Absent => UNIDENTIFIED;
+        found(it.disk()).attachments[0].instance = None => UNIDENTIFIED;
+        // Another holder of a shared disk is not this node.
+        *it.disk() = disk(&[1, 2]), found(it.disk()).shared = true => TAINT;
+        *it.disk() = disk(&[1, 2]), it.pv().access = Access::MultiNode => TAINT;
+        *it.disk() = disk(&[2]), it.va().attached = false => TAINT;
+    }
+}
+
+#[test]
+fn an_identity_dates_from_the_oldest_object_that_names_it() {
+    let since = |age| Ok(Identities::from([(id(1), Some(ago(age).wall))]));
+    table! {
+        let it = stopped(); check it.facts.identities();
+        => since(2 * HOUR);
+        it.va().record = Some(record(1, 3 * HOUR)) => since(3 * HOUR);
+        it.facts.site = None, it.va().record = None => since(HOUR);
+        it.facts.site = None, it.facts.held.clear() => Err(Reason::Unidentified);
+    }
+}
+
+#[test]
+fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
+    let stuck = Wait(SEC, "stuck_dying");
+    table! {
+        let it = emptied(); check outcome(it.verdict());
+        => TAINT;
+        *it.disk() = Lookup::NotFound => TAINT;
+        it.facts.held[0].pv = None => TAINT;
+        it.instance().volumes = vec![vol(9)] => TAINT;
+        it.facts.machines = vec![watched(1, Dying, 2 * MIN - MS)] => Wait(SEC, "still_dying");
+        *it.disk() = disk(&[1]) => stuck;
+        it.also_holds(va()) => stuck;
+        it.facts.held[0].disk = None => stuck;
+        found(it.disk()).in_use_by_nobody = true => stuck;
+        it.instance().volumes = vec![vol(1)], it.facts.site = None => stuck;
+        it.instance().volumes = vec![vol(9)], it.node().attached.push(vol(9)) => stuck;
+        it.instance().volumes = vec![vol(9)], it.node().in_use.push(vol(9)) => stuck;
+        // Its disks are not pulled for a pod that could not then move.
+        *it.disk() = disk(&[1]), it.facts.pods[0].has_controller = false => Refuse("pods_left");
+        it.node().has_other_volumes = true => Refuse("other_volumes");
+        it.facts.held[0].pv = None, it.va().record = None => Refuse("other_volumes");
+        it.node().provider = named(0), it.facts.machines.push(seen(0, Off)), *it.disk() = disk(&[1]) => stuck;
+    }
+}
+
+#[test]
+fn the_taint_records_the_attachments_and_the_last_heartbeat() {
+    let mut it = stopped();
+    let node = Arc::clone(&it.site().node);
+    assert_eq!(it.changes(), [Change::Taint(node, release())]);
+}
+
+#[test]
+fn pods_are_deleted_after_the_taint_on_fresh_proof_of_death() {
+    table! {
+        let it = tainted(); check outcome(it.verdict());
+        => DELETE_PODS;
+        it.facts.site = None => DELETE_PODS;
+        it.node().tainted_by_us = false, it.node().foreign_taint = Some(TaintEffect::Other) => DELETE_PODS;
+        it.facts.pods[0].stage = PodStage::Terminating => DELETE_PODS;
+        it.facts.fresh = false => Recheck;
+        it.facts.restraints.paused = true => Refuse("paused");
+        it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
+        it.facts.pods[0].has_controller = false => Refuse("pods_left");
+        it.facts.pods[0].tolerates_out_of_service = true => Refuse("pods_left");
+        it.facts.pods[0].stage = PodStage::ForceDeleted => LEAVING;
+        it.facts.pods.clear() => LEAVING;
+        it.facts.held.clear() => RELEASED;
+    }
+}
+
+#[test]
+fn only_replaceable_pods_with_our_volumes_are_deleted_and_the_rest_are_named() {
+    let mut it = tainted();
+    it.facts.pods = ["bare", "tolerant", "diskless", "pg-0"].map(pod).into();
+    it.facts.pods[0].has_controller = false;
+    it.facts.pods[1].tolerates_out_of_service = true;
+    it.facts.pods[2].claims.clear();
+    assert_eq!(it.changes(), [Change::DeletePod(pod("pg-0"))]);
+
+    it.facts.pods.pop();
+    let left = Reason::PodsLeft {
+        machine: machine(1, Off),
+        pods: "db/bare, db/tolerant".to_owned(),
+    };
+    assert_eq!(it.verdict().reason, left);
+}
+
+#[test]
+fn a_deleted_nodes_attachments_are_deleted_once_no_pod_uses_them() {
+    let mut it = deleted();
+    it.also_holds(deleting_va());
+    assert_eq!(it.changes(), [Change::DeleteAttachment(va())]);
+    table! {
+        let it = deleted(); check outcome(it.verdict());
+        => Act("delete_attachments");
+        it.instance().state = Live => Refuse("holder_may_write");
+        it.facts.pods = vec![pod("bare")], it.facts.pods[0].has_controller = false => Refuse("pods_left");
+        it.facts.pods = vec![pod("kept")], it.facts.pods[0].stage = PodStage::ForceDeleted => LEAVING;
+        it.facts.pods = vec![pod("web")], it.facts.pods[0].claims.clear() => Act("delete_attachments");
+        // With no PV, any pod may be using it.
+        it.facts.pods = vec![pod("web")], it.facts.held[0].pv = None => LEAVING;
+        it.facts.held[0].pv = None => Act("delete_attachments");
+        it.facts.held.clear() => Done("released");
+    }
+}
+
+#[test]
+fn our_taint_goes_when_the_node_is_back() {
+    table! {
+        let it = tainted(); check outcome(it.verdict());
+        it.silent_for(SEC) => UNTAINT;
+        it.instance().state = Live => UNTAINT;
+        it.restarted(SEC) => UNTAINT;
+        it.restarted(MIN) => RELEASED;
+        it.silent_for(12 * SEC) => DELETE_PODS;
+        // With no record of the last heartbeat, only one that we saw counts.
+        it.node().release = None, it.silent_for(SEC) => UNTAINT;
+        it.node().release = None, it.restarted(SEC) => RELEASED;
+        // Someone removed the taint, and left our record.
+        it.node().tainted_by_us = false, it.silent_for(SEC) => UNTAINT;
+    }
+    table! {
+        let it = stopped(); check outcome(it.verdict());
+        it.node().foreign_taint = Some(TaintEffect::Other), it.silent_for(SEC) => Done("watching");
+    }
+}
+
+#[test]
+fn our_taint_outlasts_the_detaches_that_it_caused_but_not_a_pause() {
+    let kept = Wait(SEC, "taint_kept");
+    table! {
+        let it = tainted(); check { it.silent_for(SEC); outcome(it.verdict()) };
+        it.va().deleting = true => kept;
+        it.va().deleting = true, it.node().release = None => kept;
+        it.va().deleting = true, it.node().tainted_by_us = false => UNTAINT;
+        it.also_holds(deleting_va()) => UNTAINT;
+        it.facts.restraints.paused = true => UNTAINT;
+        it.facts.restraints.opted_out = Some("Node".into()) => UNTAINT;
+        it.facts.restraints.deposed = true => Refuse("not_leading");
+        it.facts.fresh = false => Recheck;
+    }
+}
+
+#[test]
+fn a_permit_splits_in_order_and_each_part_ends_ten_seconds_after_the_reads_began() {
+    let mut it = tainted();
+    it.facts.pods.push(pod("pg-1"));
+    it.facts.read_at = ago(3 * SEC);
+    let parts = permit(it.verdict()).split();
+    let parts: Vec<_> = parts
+        .map(|it| (it.action().clone(), it.expires()))
+        .collect();
+    let expected = ["pg-0", "pg-1"].map(|name| (Change::DeletePod(pod(name)), ahead(7 * SEC)));
+    assert_eq!(parts, expected);
+}
