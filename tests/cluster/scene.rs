@@ -20,6 +20,7 @@ use testbed::{
     ec2::{Action, Call, Fault, InstanceState, Mutation},
     sidecar::{Decision, Sidecar},
 };
+use tokio::sync::Semaphore;
 
 pub const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
 pub const OPT_OUT: &str = "csi-unstick/opt-out";
@@ -62,6 +63,9 @@ impl Scene {
     }
 
     pub async fn in_cluster(cluster: Cluster, mode: Mode, flags: &[&str]) -> Self {
+        // Setting up is what costs CPU. Too many at once starve the scenarios that are under way.
+        static SETTING_UP: Semaphore = Semaphore::const_new(6);
+        let _turn = SETTING_UP.acquire().await;
         let (old, new) = tokio::join!(cluster.add_node("old"), cluster.add_node("new"));
         let product = cluster.replica(mode, flags).await;
         if mode == Mode::Sidecar {

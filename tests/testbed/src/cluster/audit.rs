@@ -1,16 +1,24 @@
 //! What the API server saw an account ask for. Unlike the product's own log, it cannot be wrong.
 
-use std::{fs, path::Path};
+use std::{
+    collections::HashMap,
+    fs::File,
+    io::{BufRead, BufReader},
+    path::Path,
+};
 
 use jiff::Timestamp;
 use serde_json::Value;
 
 /// Logs each request of a service account once: a watch as it starts, any other as it ends.
+/// Renewals of a Lease and checks of rights are left out, since they would be most of the log.
 pub(super) const POLICY: &str = "\
 apiVersion: audit.k8s.io/v1
 kind: Policy
 omitStages: [RequestReceived]
 rules:
+  - {level: None, verbs: [get, patch], resources: [{group: coordination.k8s.io, resources: [leases]}]}
+  - {level: None, resources: [{group: authorization.k8s.io}]}
   - {level: Metadata, userGroups: ['system:serviceaccounts'], verbs: [watch], omitStages: [ResponseComplete]}
   - {level: Metadata, userGroups: ['system:serviceaccounts']}
 ";
@@ -36,10 +44,7 @@ impl ApiRequest {
         self.verb == verb && self.resource == resource
     }
 
-    fn parse(line: &str) -> Option<Self> {
-        // The last line may be half written.
-        let entry: Value = serde_json::from_str(line).ok()?;
-        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    fn of(entry: &Value) -> Option<Self> {
         let object = &entry["objectRef"];
         let resource = text(&object["resource"]);
         Some(Self {
@@ -56,11 +61,44 @@ impl ApiRequest {
     }
 }
 
-pub(super) fn requests_of(log: &Path, user: &str) -> Vec<ApiRequest> {
-    let log = fs::read_to_string(log).expect("the audit log exists");
-    let signature = format!(r#""username":"{user}""#);
-    log.lines()
-        .filter(|line| line.contains(&signature))
-        .filter_map(ApiRequest::parse)
-        .collect()
+/// The log, read once and sorted by user, since every scenario asks for its share many times.
+pub(super) struct AuditLog {
+    file: BufReader<File>,
+    line: String,
+    requests: HashMap<String, Vec<ApiRequest>>,
+}
+
+impl AuditLog {
+    pub fn open(path: &Path) -> Self {
+        Self {
+            file: BufReader::new(File::open(path).expect("the audit log exists")),
+            line: String::new(),
+            requests: HashMap::new(),
+        }
+    }
+
+    pub fn requests_of(&mut self, user: &str) -> Vec<ApiRequest> {
+        // A half-written line is completed by a later read.
+        while self.file.read_line(&mut self.line).expect("a readable log") > 0 {
+            if self.line.ends_with('\n') {
+                self.file_line();
+            }
+        }
+        self.requests.get(user).cloned().unwrap_or_default()
+    }
+
+    fn file_line(&mut self) {
+        let line = std::mem::take(&mut self.line);
+        // Most lines are the controller manager's, and not worth parsing.
+        if line.contains("csi-unstick")
+            && let Ok(entry) = serde_json::from_str::<Value>(&line)
+        {
+            let requests = self.requests.entry(text(&entry["user"]["username"]));
+            requests.or_default().extend(ApiRequest::of(&entry));
+        }
+    }
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
 }

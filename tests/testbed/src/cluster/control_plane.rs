@@ -13,10 +13,15 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
 
-use super::{audit, daemon::Daemon, wait::poll};
+use super::{
+    audit::{self, ApiRequest, AuditLog},
+    daemon::Daemon,
+    wait::poll,
+};
 use crate::{janitor, tools};
 
 const ADMIN: &str = "admin";
+const AUDIT_LOG: &str = "audit.log";
 const PROGRAMS: [&str; 4] = [
     "etcd",
     "kube-apiserver",
@@ -27,6 +32,7 @@ const PROGRAMS: [&str; 4] = [
 pub struct ControlPlane {
     api_server: Mutex<Daemon>,
     others: Mutex<Vec<Daemon>>,
+    audit: Mutex<AuditLog>,
     port: u16,
     dir: TempDir,
 }
@@ -54,6 +60,7 @@ impl ControlPlane {
         let plane = Self {
             api_server: Mutex::new(api_server),
             others: Mutex::new(vec![etcd]),
+            audit: Mutex::new(AuditLog::open(&dir.path().join(AUDIT_LOG))),
             port,
             dir,
         };
@@ -70,6 +77,8 @@ impl ControlPlane {
         ];
         let own = [
             "--use-service-account-credentials".to_owned(),
+            // It rewrites every Node whenever the cluster grows or shrinks past a size.
+            "--controllers=*,-ttl-controller".to_owned(),
             format!("--root-ca-file={}", plane.certificate().display()),
             format!(
                 "--flex-volume-plugin-dir={}/flex",
@@ -128,8 +137,8 @@ impl ControlPlane {
         path
     }
 
-    pub(super) fn audit_log(&self) -> PathBuf {
-        self.dir.path().join("audit.log")
+    pub(super) fn requests_of(&self, user: &str) -> Vec<ApiRequest> {
+        lock(&self.audit).requests_of(user)
     }
 
     fn kubeconfig_of(&self, user: &str) -> PathBuf {
@@ -160,11 +169,16 @@ impl ControlPlane {
         .await;
     }
 
+    /// What became of the programs that no longer run.
+    pub(super) fn obituaries(&self) -> String {
+        let (mut api_server, mut others) = (lock(&self.api_server), lock(&self.others));
+        let daemons = others.iter_mut().chain([&mut *api_server]);
+        daemons.filter_map(Daemon::obituary).collect()
+    }
+
     fn assert_running(&self) {
-        lock(&self.api_server).assert_running();
-        for daemon in lock(&self.others).iter_mut() {
-            daemon.assert_running();
-        }
+        let obituaries = self.obituaries();
+        assert!(obituaries.is_empty(), "{obituaries}");
     }
 }
 
@@ -200,6 +214,8 @@ fn api_server_flags(dir: &Path, etcd_url: &str, port: u16) -> Vec<String> {
         ("authorization-mode", "Node,RBAC"),
         ("service-cluster-ip-range", "10.0.0.0/24"),
         ("allow-privileged", "true"),
+        // Dozens of replicas in kube-system would share a queue with the controllers.
+        ("enable-priority-and-fairness", "false"),
         ("service-account-issuer", "https://kubernetes.default.svc"),
         (
             "service-account-key-file",
@@ -210,7 +226,7 @@ fn api_server_flags(dir: &Path, etcd_url: &str, port: u16) -> Vec<String> {
             &file("accounts.key", &key.serialize_pem()),
         ),
         ("audit-policy-file", &file("audit.yaml", audit::POLICY)),
-        ("audit-log-path", &file("audit.log", "")),
+        ("audit-log-path", &file(AUDIT_LOG, "")),
         ("audit-log-maxsize", "10000"),
     ]
     .map(|(flag, value)| format!("--{flag}={value}"))

@@ -9,7 +9,7 @@ use tempfile::NamedTempFile;
 
 use crate::janitor;
 
-const LINES_SHOWN: usize = 30;
+const LINES_SHOWN: usize = 100;
 
 /// A program that we did not write. It dies when dropped, and at the latest with the test binary.
 pub(super) struct Daemon {
@@ -54,11 +54,11 @@ impl Daemon {
         self.child = self.command.spawn().expect("the program runs");
     }
 
-    pub fn assert_running(&mut self) {
-        if let Some(status) = self.child.try_wait().expect("it is our child") {
-            let program = self.command.get_program().display();
-            panic!("{program} ended with {status}:\n{}", self.last_lines());
-        }
+    /// How it ended and what it last said; `None` while it runs.
+    pub fn obituary(&mut self) -> Option<String> {
+        let status = self.child.try_wait().expect("it is our child")?;
+        let (program, log) = (self.command.get_program().display(), self.last_lines());
+        Some(format!("{program} ended with {status}:\n{log}"))
     }
 
     fn last_lines(&self) -> String {

@@ -182,10 +182,10 @@ impl Cluster {
         }
     }
 
-    /// Every request that the API server has answered for any replica.
+    /// What the API server has answered for any replica, apart from Lease reads and renewals.
     pub fn product_requests(&self) -> Vec<ApiRequest> {
         let account = self.account.get().expect("a replica was started");
-        audit::requests_of(&self.plane.audit_log(), &account.user)
+        self.plane.requests_of(&account.user)
     }
 
     /// The product's Events about one object.
@@ -232,7 +232,7 @@ impl Drop for Cluster {
 
 impl Cluster {
     fn print_objects(&self) {
-        eprintln!("--- the cluster ---");
+        eprintln!("--- the cluster ---\n{}", self.plane.obituaries());
         for machine in self.machines() {
             let (name, instance) = (&machine.name, machine.instance);
             eprintln!("machine {name}: {instance}, mounts {:?}", machine.mounts());

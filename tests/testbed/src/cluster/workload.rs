@@ -114,6 +114,12 @@ impl Cluster {
         let claim = json!({"metadata": {"name": workload.claim}, "spec": claim_spec()});
         let claims = self.local::<PersistentVolumeClaim>();
         claims.add(claim).await.expect("a new claim");
+        // A pod that comes sooner fails to schedule, and backs off.
+        until_some("the claim is bound", || {
+            let claim = self.claims.get(&workload.claim)?;
+            (claim.status.as_ref()?.phase.as_deref() == Some("Bound")).then_some(())
+        })
+        .await;
         workload
     }
 

@@ -16,7 +16,9 @@ use super::Scope;
 use crate::ec2::{Ec2, InstanceId, InstanceState, VolumeId};
 
 const HEARTBEAT_PERIOD: Duration = Duration::from_secs(10);
-/// How soon a change in the simulated cloud is noticed. Changes in the cluster are watched.
+/// How soon a disk that turns up with no change in the cluster is mounted.
+const RESYNC_PERIOD: Duration = Duration::from_secs(2);
+/// How soon a change to the machine is noticed. Changes in the cluster are watched.
 const TICK: Duration = Duration::from_millis(200);
 
 /// A volume that a running pod has mounted.
@@ -115,6 +117,12 @@ impl Machine {
         guest.is_awake && !guest.is_partitioned
     }
 
+    /// What the kubelet must react to at once.
+    fn condition(&self) -> (u32, bool, bool) {
+        let guest = self.guest();
+        (guest.boot, guest.is_awake, guest.is_partitioned)
+    }
+
     fn is_registered(&self) -> bool {
         let guest = self.guest();
         guest.registered_in == Some(guest.boot)
@@ -148,11 +156,16 @@ impl Kubelet {
     async fn reconcile(&self) {
         let mut changes = self.scope.changes();
         loop {
-            // Whatever failed is tried again on the next pass.
+            let condition = self.machine.condition();
             if self.machine.can_speak() && self.sync().await.is_err() {
                 sleep(TICK).await;
+                continue;
             }
-            let _ = timeout(TICK, changes.changed()).await;
+            let resync = Instant::now() + RESYNC_PERIOD;
+            while timeout(TICK, changes.changed()).await.is_err()
+                && self.machine.condition() == condition
+                && Instant::now() < resync
+            {}
         }
     }
 
