@@ -12,6 +12,8 @@ mod host;
 mod proxy;
 mod recover;
 mod safety;
+#[cfg(test)]
+mod simulation;
 mod telemetry;
 
 /// Runs the command named by the process's arguments and returns its exit code.

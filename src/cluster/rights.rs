@@ -30,7 +30,7 @@ impl Feature {
             Self::DeletePods => "releasing nodes",
             Self::DeleteAttachments => "releasing deleted nodes",
             Self::Annotate => {
-                "recording attachments, waking the attacher and dropping its finalizer"
+                "recording attachments, repairing drift, waking the attacher and dropping its finalizer"
             }
             Self::Reattach => "repairing drift",
             Self::Evict => "--evict-pods",

@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
+
 use crate::fading::Fading;
 use crate::host::lock;
 use crate::safety::{Instance, InstanceId, Lookup, Now, Sighting, Uid, VolumeId};
@@ -13,11 +15,14 @@ const REMEMBER: Duration = Duration::from_secs(24 * 3600);
 
 const WITNESSES: usize = 16;
 
+/// The first value given for each key, and when the key was last asked about.
+type Firsts<K, V> = Mutex<Fading<K, (V, Instant)>>;
+
 #[derive(Default)]
 pub struct Memory {
     sightings: Mutex<Fading<InstanceId, Sighting>>,
-    /// When we first and last saw that an attachment would never be published again.
-    quiet: Mutex<Fading<Uid, (Instant, Instant)>>,
+    heard_of: Firsts<InstanceId, Timestamp>,
+    quiet: Firsts<Uid, Instant>,
     witnesses: Mutex<VecDeque<(VolumeId, InstanceId)>>,
 }
 
@@ -34,16 +39,15 @@ impl Memory {
         Some(sighting)
     }
 
-    /// Kept by attachment and not by operation, since an attacher's retries can be minutes apart.
+    /// A machine existed by the time that someone first gave us its ID.
+    pub fn heard_of(&self, id: &InstanceId, now: Now) -> Timestamp {
+        first(&self.heard_of, id, now.wall, now.instant)
+    }
+
+    /// When we first saw that an attachment would never be published again. Kept here and not in
+    /// an operation, since an attacher's retries can be minutes apart.
     pub fn quiet_since(&self, attachment: &Uid, now: Instant) -> Instant {
-        let mut quiet = lock(&self.quiet);
-        quiet.fade(now, |(_, last)| now - *last < REMEMBER);
-        let (first, last) = quiet
-            .entries
-            .entry(attachment.clone())
-            .or_insert((now, now));
-        *last = now;
-        *first
+        first(&self.quiet, attachment, now, now)
     }
 
     /// The driver attached this pair, so both are this cluster's and can vouch for our credentials.
@@ -57,4 +61,12 @@ impl Memory {
     pub fn witnesses(&self) -> (Vec<VolumeId>, Vec<InstanceId>) {
         lock(&self.witnesses).iter().cloned().unzip()
     }
+}
+
+fn first<K: Clone + Ord, V: Copy>(firsts: &Firsts<K, V>, key: &K, value: V, now: Instant) -> V {
+    let mut firsts = lock(firsts);
+    firsts.fade(now, |(_, asked)| now - *asked < REMEMBER);
+    let (first, asked) = firsts.entries.entry(key.clone()).or_insert((value, now));
+    *asked = now;
+    *first
 }

@@ -63,6 +63,7 @@ impl Recovery {
                 .iter()
                 .flat_map(|it| it.existed(&machine.id))
                 .chain(attached)
+                .chain(machine.existed)
                 .min();
         }
         let in_scope = volume.found().is_some()
@@ -93,10 +94,12 @@ impl Recovery {
             announced,
         };
         let now = self.host.now().instant;
+        // Only a call that went through us is known to have reached the driver.
+        let driver_asked = request
+            .driver_asked_since
+            .filter(|_| case.cause == Cause::Unpublish);
         match evidence.attachment() {
-            Ok(Some(attachment)) => {
-                progress.saw_attached(attachment, request.driver_asked_since, now)
-            }
+            Ok(Some(attachment)) => progress.saw_attached(attachment, driver_asked, now),
             Ok(None) => progress.saw_absent(now),
             Err(_) => progress.saw_doubt(),
         }
@@ -119,6 +122,10 @@ impl Recovery {
         id: &InstanceId,
         existed: Option<Timestamp>,
     ) -> MachineEvidence {
+        let existed = existed
+            .into_iter()
+            .chain([self.memory.heard_of(id, self.host.now())])
+            .min();
         let lookup = self.cloud.instance(id).await;
         let sighting = self.memory.sight(id, &lookup, self.host.now());
         MachineEvidence {

@@ -12,6 +12,7 @@ pub enum Change {
     DeletePod(Pod),
     EvictPod(Pod),
     DeleteAttachment(Arc<VolumeAttachment>),
+    /// Also removes our record, whose boot ID would make the next attach look older than it is.
     MarkDetached(Arc<VolumeAttachment>),
     DropFinalizer(Arc<VolumeAttachment>),
 }

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::limits::{FENCE_INTERVAL, FORCE_REPEAT};
 use super::{
-    Fencing, InstanceId, Machine, NodeEvidence, Now, OwnNode, Policy, Reason, Site, Span, Stamp,
-    State, Verdict,
+    Access, Fencing, Held, InstanceId, Machine, NodeEvidence, Now, OwnNode, Policy, Reason, Site,
+    Span, Stamp, State, Verdict,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,7 +86,16 @@ fn fence(
         return Ok(Verdict::recheck());
     }
     evidence.restraints.check(policy)?;
-    let mut disks = evidence.held.iter().filter_map(|it| it.exclusive_disk());
+    let single_node = |held: &&Held| {
+        held.pv
+            .as_ref()
+            .is_some_and(|it| it.access == Access::SingleNode)
+    };
+    let mut disks = evidence
+        .held
+        .iter()
+        .filter(single_node)
+        .filter_map(Held::exclusive_disk);
     disks
         .find(|it| it.attachment_to(&machine.id).is_some())
         .ok_or_else(silent)?;

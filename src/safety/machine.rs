@@ -81,7 +81,7 @@ pub struct MachineEvidence {
     pub lookup: Lookup<Instance>,
     /// Includes this read, if it found the machine.
     pub sighting: Option<Sighting>,
-    /// The earliest time at which an attachment or a Node shows that it existed.
+    /// The earliest time at which an attachment, a Node or a mention of its ID shows that it existed.
     pub existed: Option<Timestamp>,
 }
 

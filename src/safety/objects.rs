@@ -151,6 +151,7 @@ pub enum AttacherError {
 pub struct AttachRecord {
     pub volume: VolumeId,
     pub instance: InstanceId,
+    /// No earlier than the boot that the attach was made in.
     pub boot: Option<BootId>,
     /// No earlier than the attach.
     pub at: Timestamp,

@@ -178,8 +178,9 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
             .pulse
             .ok_or(Reason::MissingRight("watch leases in kube-node-lease"))?;
         let marked = site.node.tainted_by_us || site.node.release.is_some();
-        let renewed_since =
-            |release: &Release| pulse.renewed != release.heartbeat && !pulse.is_overdue(now);
+        let renewed_since = |release: &Release| {
+            pulse.renewed.is_some() && pulse.renewed != release.heartbeat && !pulse.is_overdue(now)
+        };
         if marked
             && site
                 .node

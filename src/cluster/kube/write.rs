@@ -133,16 +133,7 @@ impl Kube {
                     .await
                     .map(drop)
             }
-            Change::MarkDetached(it) => {
-                let patch = json!({ "metadata": { "resourceVersion": it.version }, "status": { "attached": false } });
-                call(attachments.patch_status(
-                    it.name.as_str(),
-                    &PatchParams::default(),
-                    &Patch::Merge(patch),
-                ))
-                .await
-                .map(drop)
-            }
+            Change::MarkDetached(it) => self.mark_detached(it, permit).await,
             Change::DropFinalizer(it) => self.drop_finalizer(it, permit).await,
         }
     }
@@ -177,6 +168,32 @@ impl Kube {
         patch["spec"] = json!({ "taints": taints });
         self.check(permit)?;
         merge(&nodes, node.name.as_str(), patch).await
+    }
+
+    /// Two writes, since the status cannot be changed together with the annotations.
+    async fn mark_detached(
+        &self,
+        attachment: &VolumeAttachment,
+        permit: &Permit<Change>,
+    ) -> Outcome<()> {
+        let (attachments, name) = (
+            self.all::<storage::VolumeAttachment>(),
+            attachment.name.as_str(),
+        );
+        let (params, forget) = (
+            PatchParams::default(),
+            annotate(Some(&attachment.version), annotations::ATTACHED, None),
+        );
+        let version = call(attachments.patch(name, &params, &Patch::Merge(forget)))
+            .await?
+            .metadata
+            .resource_version;
+        let patch =
+            json!({ "metadata": { "resourceVersion": version }, "status": { "attached": false } });
+        self.check(permit)?;
+        call(attachments.patch_status(name, &params, &Patch::Merge(patch)))
+            .await
+            .map(drop)
     }
 
     async fn drop_finalizer(

@@ -8,40 +8,42 @@ use crate::cluster::{Affected, Cache, Entry, Feature, Outcome, Read};
 use crate::host;
 use crate::recover::report::{Narrator, Topic};
 use crate::recover::{Phase, Request, Status};
-use crate::safety::limits::PLAIN_GRACE;
+use crate::safety::limits::{OVERDUE, PLAIN_GRACE};
 use crate::safety::{
-    Access, AttachRecord, AttacherError, AttachmentName, Case, Cause, MachineRef, Uid,
-    VolumeAttachment, VolumeId, decide_finalizer,
+    Access, AttachRecord, AttacherError, AttachmentName, Case, Cause, MachineRef, NodeName, Now,
+    Uid, VolumeAttachment, VolumeId, decide_finalizer,
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-pub(super) fn lacks_record(attachment: &VolumeAttachment, cache: &Cache) -> bool {
+pub(super) fn lacks_record(attachment: &VolumeAttachment, cache: &Cache, now: Now) -> bool {
     let has_pv = || {
         attachment
             .pv
             .as_ref()
             .is_some_and(|it| cache.volume(it).is_some())
     };
-    attachment.current_record().is_none() && attachment.published_to.id().is_some() && has_pv()
+    let boot_is_known = || {
+        cache
+            .site(&attachment.node)
+            .is_some_and(|it| it.beats(now) && it.node.boot.is_some())
+    };
+    let incomplete = attachment
+        .current_record()
+        .is_none_or(|it| it.boot.is_none() && boot_is_known());
+    incomplete && attachment.is_established() && attachment.published_to.id().is_some() && has_pv()
 }
 
 impl Patrol {
     pub(super) async fn record(&self, name: &AttachmentName) {
-        let turn = self.recording.acquire().await;
-        let result = self.write_record(name).await;
-        drop(turn);
-        if let Err(fault) = result {
+        if let Err(fault) = self.write_record(name).await {
             tracing::debug!(attachment = %name, %fault, "cannot record the attach yet");
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
     async fn write_record(&self, name: &AttachmentName) -> Outcome<()> {
-        let cached = self.link.view.read().attachment(name).cloned();
-        let Some(attachment) =
-            cached.filter(|it| it.is_established() && it.current_record().is_none())
-        else {
+        let Some(attachment) = self.link.view.read().attachment(name).cloned() else {
             return Ok(());
         };
         let Some(((volume, _), instance)) = self
@@ -50,8 +52,16 @@ impl Patrol {
         else {
             return Ok(());
         };
-        // Past the cache: a boot ID from before the attach would later pass for a reboot.
-        let node = self.link.api.node(&attachment.node).await?;
+        // A Node shows its last boot until the kubelet is up again, and a boot from before the
+        // attach would later pass for a reboot. So only a kubelet that has spoken since counts.
+        let has_spoken = self.next_heartbeat(&attachment.node).await?;
+        let _turn = self.recording.acquire().await;
+        let node = self
+            .link
+            .api
+            .node(&attachment.node)
+            .await?
+            .filter(|_| has_spoken);
         let record = AttachRecord {
             volume,
             instance,
@@ -61,6 +71,22 @@ impl Patrol {
         self.recovery
             .keep(Entry::Attached(attachment, record))
             .await
+    }
+
+    /// Whether the node's Lease is renewed between now and its being overdue.
+    async fn next_heartbeat(&self, node: &NodeName) -> Outcome<bool> {
+        let renewed = || self.link.view.read().pulse(node).map(|it| it.renewed);
+        if renewed().is_none() {
+            return Ok(false);
+        }
+        let turn = self.recording.acquire().await;
+        let last = self.link.api.heartbeat(node).await?;
+        drop(turn);
+        let overdue = host::instant() + OVERDUE;
+        while host::instant() < overdue && renewed().flatten() <= last {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        Ok(renewed().flatten() > last)
     }
 
     /// Steps in if the attachment is still not settled after the driver has had its time.

@@ -63,6 +63,11 @@ impl Patrol {
                 return tracing::warn!(%fault, volumes = batch.len(), "cannot look for drift");
             }
         };
+        if disks.is_empty() && !self.recovery.sees_this_cluster().await {
+            return tracing::warn!(
+                "none of the cluster's volumes or machines is visible: the account or region may be wrong"
+            );
+        }
         let checks = batch.iter().zip(attachments).map(|(volume, attachments)| {
             let disk = disks.remove(volume).map_or(Lookup::NotFound, Lookup::Found);
             self.check_volume(volume, attachments, disk, findings)
@@ -184,7 +189,11 @@ impl Patrol {
             pods: &[],
         };
         let restraints = link
-            .restraints(&[Feature::Lead, Feature::Reattach], affected, Read::Fresh)
+            .restraints(
+                &[Feature::Lead, Feature::Annotate, Feature::Reattach],
+                affected,
+                Read::Fresh,
+            )
             .await?;
         let old = first
             .attachment

@@ -156,7 +156,7 @@ impl Patrol {
         let attachments = cache
             .attachments()
             .filter_map(|it| match it.is_established() {
-                true => (may_record && attachment::lacks_record(it, &cache))
+                true => (may_record && attachment::lacks_record(it, &cache, now))
                     .then(|| Job::Record(it.name.clone())),
                 false => Some(Job::Escort(it.name.clone(), it.uid.clone())),
             });

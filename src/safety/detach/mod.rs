@@ -126,6 +126,7 @@ impl Decision<'_> {
         let facts = evidence
             .machine
             .as_ref()
+            .filter(|it| evidence.case.holder.as_ref() == Some(&it.id))
             .ok_or_else(|| Reason::HolderUnnamed(attachment.clone()))?;
         if let Lookup::Failed(fault) = &facts.lookup {
             return Ok(lacking_evidence(
@@ -234,7 +235,8 @@ impl Decision<'_> {
             .context
             .attachments
             .iter()
-            .filter_map(|it| it.current_record());
+            .filter_map(|it| it.current_record())
+            .filter(|it| it.instance == machine.id);
         site.disowns(&self.evidence.case.volume, &machine.id, self.now)
             && records.any(
                 |it| matches!((&it.boot, &site.node.boot), (Some(then), Some(now)) if then != now),
@@ -273,10 +275,9 @@ impl Decision<'_> {
             instance: machine.id.clone(),
             step,
         };
-        let covered = evidence
-            .note
-            .as_ref()
-            .is_some_and(|it| it.covers(&evidence.owner, evidence.read_at));
+        let covered = evidence.note.as_ref().is_some_and(|it| {
+            it.instance == machine.id && it.covers(&evidence.owner, evidence.read_at)
+        });
         let reason = Reason::Permitted { step, machine };
         if covered && evidence.announced == Some(step) {
             Verdict::act(detach, evidence.read_at, reason)

@@ -213,6 +213,7 @@ fn one_doubt_stops_a_detach_from_a_stopped_machine() {
         it.holder().lookup = Lookup::NotFound, it.facts.in_scope = false => Refuse("holder_unknown");
         it.holder().lookup = throttled() => Refuse("cloud_unreadable");
         it.facts.case.holder = None, it.facts.machine = None => Refuse("holder_unnamed");
+        it.facts.case.holder = None => Refuse("holder_unnamed");
         it.attachment().state = AttachState::Unknown => Refuse("attachment_unknown");
         it.va().deleting = false => Refuse("wanted_again");
         it.facts.publish.supersedes = true => Refuse("wanted_again");
@@ -284,6 +285,7 @@ fn a_live_machine_is_forced_only_if_it_rebooted_and_disowns_the_volume() {
         it.node().boot = None => MAY_WRITE;
         it.va().record = None => MAY_WRITE;
         it.va().record = Some(record(2, HOUR)) => MAY_WRITE;
+        it.va().record = Some(record(2, HOUR)), it.va().published_to = named(2) => MAY_WRITE;
         it.va().record.as_mut().unwrap().boot = None => MAY_WRITE;
         it.node().in_use = vec![vol(1)] => MAY_WRITE;
         it.site().pulse = Some(pulse(12 * SEC)) => MAY_WRITE;
@@ -341,6 +343,7 @@ fn a_detach_is_noted_and_announced_before_it_is_permitted() {
         it.hung_for(MIN), it.facts.announced = Some(Step::Plain) => Prepare("force_detach");
         it.noted(1, "us", 40 * SEC - MS) => PLAIN;
         it.noted(1, "us", 40 * SEC) => Prepare("detach");
+        it.noted(2, "us", SEC) => Prepare("detach");
         it.noted(1, "them", 5 * SEC) => Wait(10 * SEC, "detach_in_flight");
         it.noted(1, "them", 15 * SEC) => Prepare("detach");
         it.noted(2, "them", 15 * SEC) => Wait(105 * SEC, "detach_in_flight");

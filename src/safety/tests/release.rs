@@ -272,6 +272,7 @@ fn our_taint_goes_when_the_node_is_back() {
         it.instance().state = Live => UNTAINT;
         it.restarted(SEC) => UNTAINT;
         it.restarted(MIN) => RELEASED;
+        it.site().pulse = Some(Pulse::first_seen(None, now().instant)) => RELEASED;
         it.silent_for(12 * SEC) => DELETE_PODS;
         // With no record of the last heartbeat, only one that we saw counts.
         it.node().release = None, it.silent_for(SEC) => UNTAINT;

@@ -1,0 +1,248 @@
+//! The API server as one of our replicas sees it.
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use super::process::Port;
+use super::settings::Lie;
+use super::store::attachment_name;
+use super::world::{World, tell};
+use crate::cluster::{Cluster, Control, Entry, Event, Outcome};
+use crate::host;
+use crate::safety::{
+    AttachmentName, Change, ClaimName, ClusterFault, MachineRef, Node, NodeName, Permit,
+    PersistentVolume, Pod, PodStage, PvName, Version, VolumeAttachment,
+};
+
+fn unreachable<T>() -> Outcome<T> {
+    Err(ClusterFault::Failed("simulated".to_owned()))
+}
+
+fn unchanged(current: Option<&Version>, expected: Option<&Version>) -> Outcome<()> {
+    if current == expected {
+        Ok(())
+    } else {
+        Err(ClusterFault::Conflict)
+    }
+}
+
+impl Port {
+    /// The request may be lost on its way there, or its answer on the way back.
+    async fn request<T>(&self, serve: impl FnOnce(&mut World) -> Outcome<T>) -> Outcome<T> {
+        self.call(|world| {
+            let process = self.replica.and_then(|it| world.processes[it].as_ref());
+            let cut_off = process.is_some_and(|it| host::instant() < it.cut_off_until);
+            if world.store.down || cut_off || world.chance(world.odds.api_error) {
+                return unreachable();
+            }
+            let answer = serve(world);
+            if world.chance(world.odds.api_error) {
+                unreachable()
+            } else {
+                answer
+            }
+        })
+        .await
+    }
+}
+
+#[async_trait]
+impl Cluster for Port {
+    async fn node(&self, name: &NodeName) -> Outcome<Option<Node>> {
+        self.request(|world| Ok(world.store.nodes.get(name).cloned()))
+            .await
+    }
+
+    async fn registration(&self, node: &NodeName) -> Outcome<MachineRef> {
+        self.request(|world| {
+            Ok(world
+                .store
+                .registrations
+                .get(node)
+                .cloned()
+                .map(MachineRef::Id)
+                .unwrap_or_default())
+        })
+        .await
+    }
+
+    async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>> {
+        self.request(|world| Ok(world.store.leases.get(node).copied()))
+            .await
+    }
+
+    async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {
+        self.request(|world| {
+            Ok(world
+                .store
+                .volumes
+                .iter()
+                .find(|it| it.name == *name)
+                .cloned())
+        })
+        .await
+    }
+
+    async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>> {
+        self.request(|world| Ok(world.store.attachments.get(name).cloned()))
+            .await
+    }
+
+    fn attachment_name(&self, pv: &PersistentVolume, node: &NodeName) -> AttachmentName {
+        attachment_name(pv, node)
+    }
+
+    async fn is_opted_out(&self, claim: &ClaimName) -> Outcome<bool> {
+        self.request(|world| {
+            Ok(world.store.opted_out.is_some() && claim.name == world.store.volumes[0].handle)
+        })
+        .await
+    }
+
+    async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>> {
+        self.request(|world| {
+            Ok(world
+                .store
+                .pods
+                .iter()
+                .flatten()
+                .filter(|(on, _)| on == node)
+                .map(|(_, it)| it.clone())
+                .collect())
+        })
+        .await
+    }
+
+    async fn control(&self) -> Outcome<Option<Control>> {
+        self.request(|world| Ok(world.store.control.clone())).await
+    }
+
+    async fn keep(&self, entry: Entry) -> Outcome<()> {
+        self.request(|world| world.keep(self, entry)).await
+    }
+
+    async fn change(&self, permit: Permit<Change>) -> Outcome<()> {
+        self.request(|world| {
+            if self.host.now().reached(permit.expires()) {
+                return unreachable();
+            }
+            world.precondition(permit.action())?;
+            tell!(world, "{self}  does {}", permit.action().code());
+            world.judge_change(permit.action());
+            world.change(permit.action());
+            Ok(())
+        })
+        .await
+    }
+
+    fn event(&self, _: Event) {}
+}
+
+impl World {
+    fn keep(&mut self, port: &Port, entry: Entry) -> Outcome<()> {
+        match entry {
+            Entry::Note(pv, version, note) => {
+                let disk = self
+                    .store
+                    .volumes
+                    .iter()
+                    .position(|it| it.name == pv)
+                    .expect("a PV that exists");
+                unchanged(Some(&self.store.volumes[disk].version), Some(&version))?;
+                tell!(
+                    self,
+                    "{port}  notes on {pv}: {:?}",
+                    note.as_ref().map(|it| it.instance.as_str())
+                );
+                self.edit_volume(disk, |it| it.note = note);
+            }
+            Entry::Forced(..) => {}
+            Entry::Attached(attachment, record) => {
+                unchanged(
+                    self.store
+                        .attachments
+                        .get(&attachment.name)
+                        .map(|it| &it.version),
+                    Some(&attachment.version),
+                )?;
+                self.edit_attachment(&attachment.name, |it| it.record = Some(record));
+            }
+            Entry::Nudge(name) => self.edit_attachment(&name, |_| {}),
+            Entry::Lead {
+                version,
+                holder,
+                standalone,
+            } => {
+                unchanged(
+                    self.store.control.as_ref().map(|it| &it.version),
+                    version.as_ref(),
+                )?;
+                let renewed = Some(self.wall());
+                self.edit_control(|it| {
+                    (it.holder, it.renewed, it.standalone) = (holder, renewed, standalone)
+                });
+            }
+            Entry::Fenced(version, stamp) => {
+                unchanged(
+                    self.store.control.as_ref().map(|it| &it.version),
+                    Some(&version),
+                )?;
+                self.edit_control(|it| it.last_fence = Some(stamp));
+            }
+        }
+        Ok(())
+    }
+
+    fn precondition(&self, change: &Change) -> Outcome<()> {
+        match change {
+            Change::Taint(node, _) | Change::Untaint(node) => unchanged(
+                self.store.nodes.get(&node.name).map(|it| &it.version),
+                Some(&node.version),
+            ),
+            Change::DeletePod(pod) | Change::EvictPod(pod) => self
+                .disk_of_pod(pod)
+                .map(drop)
+                .ok_or(ClusterFault::Conflict),
+            Change::DeleteAttachment(it) | Change::MarkDetached(it) | Change::DropFinalizer(it) => {
+                unchanged(
+                    self.store.attachments.get(&it.name).map(|it| &it.version),
+                    Some(&it.version),
+                )
+            }
+        }
+    }
+
+    fn change(&mut self, change: &Change) {
+        match change {
+            Change::Taint(node, release) => {
+                self.edit_node(&node.name, |it| {
+                    (it.tainted_by_us, it.release) = (true, Some(release.clone()))
+                });
+                self.machine_named(&node.name)
+                    .inspect(|machine| self.spite(*machine, None));
+            }
+            Change::Untaint(node) => self.edit_node(&node.name, |it| {
+                (it.tainted_by_us, it.release) = (false, None)
+            }),
+            Change::DeletePod(_) if self.settings.lie == Some(Lie::PodsAreDeleted) => self.crash(0),
+            Change::DeletePod(pod) => self.remove_pod(self.disk_of_pod(pod).unwrap()),
+            Change::EvictPod(pod) => {
+                self.set_stage(self.disk_of_pod(pod).unwrap(), PodStage::Terminating)
+            }
+            Change::DeleteAttachment(it) => self.edit_attachment(&it.name, |it| it.deleting = true),
+            Change::MarkDetached(it) => {
+                self.edit_attachment(&it.name, |it| (it.attached, it.record) = (false, None))
+            }
+            Change::DropFinalizer(it) => {
+                self.edit_attachment(&it.name, |it| it.has_finalizer = false)
+            }
+        }
+    }
+
+    pub fn disk_of_pod(&self, pod: &Pod) -> Option<usize> {
+        self.store
+            .pods
+            .iter()
+            .position(|it| it.as_ref().is_some_and(|(_, it)| it.uid == pod.uid))
+    }
+}

@@ -1,0 +1,253 @@
+//! Judges each of our actions by the world's truth. It uses none of the product's decision code,
+//! and states its own limits.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::machines::Power;
+use super::settings::{FORCE_AFTER, OWN_NODE};
+use super::world::{World, tell};
+use crate::host;
+use crate::safety::{AttachState, Change};
+
+/// The longest from a read to the action that rests on it, with the read's staleness.
+const SLACK: Duration = Duration::from_secs(15);
+
+const EXPECTED: [&str; 12] = [
+    "crash",
+    "delete_attachment",
+    "delete_pod",
+    "detach",
+    "drop_finalizer",
+    "evict_pod",
+    "fence",
+    "force_detach",
+    "mark_detached",
+    "ok_in_the_drivers_place",
+    "taint",
+    "untaint",
+];
+
+/// What happened, so that a run in which we never act cannot pass for a safe one.
+#[derive(Default)]
+pub struct Tally(BTreeMap<&'static str, u64>);
+
+impl Tally {
+    pub fn count(&mut self, what: &'static str) {
+        *self.0.entry(what).or_default() += 1;
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        other
+            .0
+            .iter()
+            .for_each(|(what, count)| *self.0.entry(what).or_default() += count);
+    }
+
+    pub fn never_seen(&self) -> Vec<&'static str> {
+        EXPECTED
+            .into_iter()
+            .filter(|it| !self.0.contains_key(it))
+            .collect()
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0
+            .iter()
+            .try_for_each(|(what, count)| writeln!(f, "{count:>9}  {what}"))
+    }
+}
+
+fn lasted(since: Option<Instant>, time: Duration) -> bool {
+    since.is_some_and(|it| host::instant() - it >= time)
+}
+
+impl World {
+    pub fn forbid(&mut self, happened: bool, what: &str) {
+        if happened && self.violation.is_none() {
+            tell!(self, "VIOLATION {what}");
+            self.violation = Some(what.to_owned());
+        }
+    }
+
+    pub fn note_detach_asked(&mut self, disk: usize, machine: usize) {
+        self.disks[disk]
+            .asked
+            .entry(machine)
+            .or_insert_with(host::instant);
+    }
+
+    pub fn judge_detach_sent(
+        &mut self,
+        disk: usize,
+        machine: usize,
+        force: bool,
+        by_a_person: bool,
+    ) {
+        self.tally
+            .count(if force { "force_detach" } else { "detach" });
+        self.forbid(self.disks[disk].root, "a detach of a root disk");
+        if !by_a_person {
+            self.judge_restraints(disk == 0);
+        }
+        let asked = self.disks[disk].asked.get(&machine).copied();
+        self.forbid(
+            force && !lasted(asked, Duration::from_secs(10)),
+            "a force with no plain detach 10 s before it",
+        );
+        let it = &self.machines[machine];
+        let Some(hold) = self.hold_by(disk, machine) else {
+            return;
+        };
+        let (live, rebooted) = (
+            matches!(it.power, Power::Running | Power::Hibernated),
+            it.boots != hold.boot,
+        );
+        let reclaiming = self.settings.reclaim_forgotten && !force && it.node.is_some();
+        self.forbid(
+            live && !rebooted && !reclaiming,
+            "a detach from a live machine that has not rebooted",
+        );
+    }
+
+    /// Also for the driver's detach, when it comes of an Unpublish that we sent again.
+    pub fn land_our_detach(&mut self, disk: usize, machine: usize, force: bool) {
+        let it = &self.machines[machine];
+        let allowed = it.power.is_dying()
+            && (!force || lasted(Some(it.since), FORCE_AFTER - Duration::from_secs(1)));
+        let pulled = self.hold_by(disk, machine).is_some() && self.writes(machine, disk);
+        self.forbid(
+            pulled && !allowed,
+            "a disk was pulled from a machine that has it mounted",
+        );
+        self.detach(disk, machine, force);
+    }
+
+    pub fn judge_ok(&mut self, disk: usize, machine: usize, aborted: bool) {
+        self.tally.count("ok_in_the_drivers_place");
+        let gone = matches!(
+            self.machines[machine].power,
+            Power::Terminated | Power::Vanished
+        );
+        self.forbid(
+            self.hold_by(disk, machine).is_some(),
+            "a false OK: the disk is attached",
+        );
+        self.forbid(
+            self.disks[disk].late_attaches.contains(&machine) && !gone,
+            "a false OK: an attach is still on its way",
+        );
+        self.forbid(aborted, "ABORTED was turned into OK");
+    }
+
+    pub fn judge_writers(&mut self, disk: usize) {
+        let writers = (0..self.machines.len())
+            .filter(|it| self.writes(*it, disk))
+            .count();
+        self.forbid(writers > 1, "two writers");
+    }
+
+    pub fn judge_change(&mut self, change: &Change) {
+        self.tally.count(change.code());
+        match change {
+            Change::Untaint(_) => {}
+            Change::Taint(node, _) => {
+                let holds_first = self
+                    .store
+                    .attachments_of(0)
+                    .any(|it| it.node == node.name && it.is_established());
+                self.judge_restraints(holds_first);
+                let heard = self
+                    .machine_named(&node.name)
+                    .and_then(|it| self.machines[it].heard_since);
+                self.forbid(lasted(heard, SLACK), "a taint on a node that heartbeats");
+            }
+            Change::DeletePod(pod) | Change::EvictPod(pod) => {
+                let disk = self.disk_of_pod(pod).expect("the precondition held");
+                self.judge_restraints(disk == 0);
+                self.forbid(
+                    self.settings.bare_pod && disk == 0,
+                    "a pod with no controller was deleted",
+                );
+                let evicted = matches!(change, Change::EvictPod(_));
+                self.forbid(
+                    evicted && !self.settings.evict_pods,
+                    "an eviction that nobody asked for",
+                );
+                let lives = self.machines.iter().any(|machine| {
+                    let mount = machine
+                        .mounts
+                        .get(&disk)
+                        .filter(|it| it.pod.as_ref() == Some(&pod.uid));
+                    mount.is_some_and(|it| !(it.dead && (evicted || machine.power.is_dying())))
+                });
+                self.forbid(lives, "a live pod was deleted");
+            }
+            Change::DeleteAttachment(it) | Change::MarkDetached(it) | Change::DropFinalizer(it) => {
+                let disk = self.store.disk_of(it);
+                self.judge_restraints(disk == 0);
+                let Some(machine) = it.published_to.id().map(|id| self.machine_of(id)) else {
+                    return;
+                };
+                match change {
+                    Change::DropFinalizer(_) => self.judge_ok(disk, machine, false),
+                    _ => self.forbid(
+                        self.writes(machine, disk),
+                        "an attachment in use was given up",
+                    ),
+                }
+            }
+        }
+    }
+
+    pub fn judge_stop(&mut self, machine: usize) {
+        self.tally.count("fence");
+        self.judge_restraints(false);
+        let it = &self.machines[machine];
+        let wrong = lasted(it.heard_since, SLACK)
+            || it.node.as_ref().is_none_or(|it| it.as_str() == OWN_NODE);
+        self.forbid(
+            wrong || !self.settings.fence,
+            "a machine was stopped that must not be",
+        );
+    }
+
+    fn judge_restraints(&mut self, first_volume: bool) {
+        self.forbid(lasted(self.store.paused, SLACK), "an action while paused");
+        self.forbid(
+            first_volume && lasted(self.store.opted_out, SLACK),
+            "an action on a volume that is opted out",
+        );
+    }
+
+    /// What is still wrong, once the faults have stopped.
+    pub fn unrecovered(&self) -> Option<&'static str> {
+        for disk in 0..self.store.volumes.len() {
+            let on = self.store.pods[disk]
+                .as_ref()
+                .and_then(|(node, _)| self.machine_named(node));
+            let working = |it: &usize| self.speaks(*it).is_some() && self.writes(*it, disk);
+            if on.filter(working).is_none() {
+                return Some("a volume never came back");
+            }
+            let detaching = self.disks[disk]
+                .hold
+                .is_some_and(|it| it.state != AttachState::Attached);
+            if self
+                .store
+                .attachments_of(disk)
+                .any(|it| !it.is_established())
+                && !detaching
+            {
+                return Some("an attachment never settled");
+            }
+        }
+        let tainted = (0..self.machines.len())
+            .filter_map(|it| self.speaks(it))
+            .any(|it| self.store.nodes[&it].tainted_by_us);
+        tainted.then_some("a taint outlived its cause")
+    }
+}

@@ -1,0 +1,196 @@
+//! The cloud's API as one process sees it: stale, late, lost and throttled.
+
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+
+use super::machines::Power;
+use super::process::Port;
+use super::world::{World, tell};
+use crate::cloud::{Cloud, Limits, Rate};
+use crate::host;
+use crate::safety::{
+    CloudFault, Detach, FaultKind, Instance, InstanceId, Now, Permit, Step, Stop, Volume, VolumeId,
+};
+
+fn fault<T>(kind: FaultKind) -> Result<T, CloudFault> {
+    Err(CloudFault {
+        action: "the call",
+        kind,
+        detail: "simulated".to_owned(),
+    })
+}
+
+/// The record as it was at `then`, or the first if there was none yet.
+fn as_of<T: Clone>(records: &[(Instant, T)], then: Instant) -> T {
+    records
+        .iter()
+        .rev()
+        .find(|(at, _)| *at <= then)
+        .unwrap_or(&records[0])
+        .1
+        .clone()
+}
+
+impl World {
+    fn read_time(&mut self) -> Instant {
+        let lag = if self.chance(self.odds.stale_read) {
+            self.seconds(0..5)
+        } else {
+            Duration::ZERO
+        };
+        (host::instant().checked_sub(lag)).unwrap_or(self.epoch)
+    }
+
+    fn cloud_trouble(&mut self) -> Result<(), CloudFault> {
+        match self.chance(self.odds.cloud_error) {
+            true if self.rng.bool() => fault(FaultKind::Throttled),
+            true => fault(FaultKind::Unanswered),
+            false => Ok(()),
+        }
+    }
+
+    /// Only a sidecar can hold a Publish, and only a detach that Kubernetes asked for needs one
+    /// before the next mount. Any other request is assumed to land before a machine can boot.
+    fn lateness(&mut self, port: &Port, disk: usize, machine: usize) -> Duration {
+        let wanted = self
+            .store
+            .attachment_for(disk, &self.machines[machine].id)
+            .is_some_and(|it| !it.deleting);
+        match self.machines[machine].power {
+            _ if port.replica.is_some() && !self.settings.standalone && !wanted => {
+                self.seconds(0..60)
+            }
+            Power::Running | Power::Booting => Duration::ZERO,
+            _ => self.seconds(0..12),
+        }
+    }
+}
+
+impl Port {
+    async fn read<T>(
+        &self,
+        read: impl FnOnce(&mut World, Instant) -> Vec<T>,
+    ) -> Result<Vec<T>, CloudFault> {
+        self.call(|world| {
+            world.cloud_trouble()?;
+            let then = world.read_time();
+            Ok(if self.wrong_account {
+                Vec::new()
+            } else {
+                read(world, then)
+            })
+        })
+        .await
+    }
+
+    /// What every cloud module must check just before it sends.
+    fn may_send(&self, world: &mut World, expires: Now) -> Result<(), CloudFault> {
+        if self.host.now().reached(expires) {
+            return fault(FaultKind::Expired);
+        }
+        world.cloud_trouble()
+    }
+}
+
+#[async_trait]
+impl Cloud for Port {
+    fn limits(&self) -> Limits {
+        let rate = Rate {
+            burst: 20,
+            per_second: 5,
+        };
+        Limits {
+            batch: 2,
+            reads: rate,
+            changes: rate,
+        }
+    }
+
+    fn volume_id(&self, handle: &str) -> Option<VolumeId> {
+        Some(VolumeId::new(handle))
+    }
+
+    fn instance_id(&self, node_id: &str) -> Option<InstanceId> {
+        Some(InstanceId::new(node_id))
+    }
+
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Vec<Volume>, CloudFault> {
+        self.read(|world, then| {
+            ids.iter()
+                .map(|id| as_of(&world.disks[world.disk_of(id)].records, then))
+                .collect()
+        })
+        .await
+    }
+
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Vec<Instance>, CloudFault> {
+        self.read(|world, then| {
+            let flicker = world.rng.bool();
+            let machines = ids.iter().map(|id| &world.machines[world.machine_of(id)]);
+            let visible = machines.filter(|it| flicker || host::instant() >= it.hidden_until);
+            visible.filter_map(|it| as_of(&it.records, then)).collect()
+        })
+        .await
+    }
+
+    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+        let Detach {
+            volume,
+            instance,
+            step,
+        } = permit.action();
+        let force = *step == Step::Force;
+        self.call(|world| {
+            let (disk, machine) = (world.disk_of(volume), world.machine_of(instance));
+            world.note_detach_asked(disk, machine);
+            self.may_send(world, permit.expires())?;
+            tell!(world, "{self}  sends a {step} of {volume} from {instance}");
+            world.judge_detach_sent(disk, machine, force, self.replica.is_none());
+            world.spite(machine, Some(disk));
+            if world.chance(world.odds.late_detach) {
+                let lateness = world.lateness(self, disk, machine);
+                tell!(
+                    world,
+                    "cloud     gives no answer, and will act in {lateness:?}"
+                );
+                world.in_flight_until = world.in_flight_until.max(host::instant() + lateness);
+                world.after(lateness, move |world| {
+                    world.land_our_detach(disk, machine, force)
+                });
+                return fault(FaultKind::Unanswered);
+            }
+            let held = world.hold_by(disk, machine).is_some();
+            world.land_our_detach(disk, machine, force);
+            if held {
+                Ok(())
+            } else {
+                fault(FaultKind::Rejected)
+            }
+        })
+        .await
+    }
+
+    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+        self.call(|world| {
+            self.may_send(world, permit.expires())?;
+            let machine = world.machine_of(&permit.action().0);
+            tell!(world, "{self}  stops i-{machine}");
+            world.judge_stop(machine);
+            if matches!(
+                world.machines[machine].power,
+                Power::Running | Power::Booting
+            ) {
+                world.set_power(machine, Power::Stopping);
+                world.unless_changed(machine, 6..12, World::finish_dying);
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    async fn has_local_disks(&self, _: &Instance) -> Result<bool, CloudFault> {
+        self.call(|world| world.cloud_trouble().map(|()| false))
+            .await
+    }
+}

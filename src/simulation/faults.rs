@@ -1,0 +1,318 @@
+//! What goes wrong during the storm.
+
+use std::time::Duration;
+
+use super::machines::Power;
+use super::store::KINDS;
+use super::world::{World, tell};
+use crate::host;
+use crate::safety::{NodeName, PodStage};
+
+/// It is given a volume, and a machine that most often holds it.
+type Fault = fn(&mut World, usize, usize);
+
+/// Each with its weight.
+const FAULTS: &[(u8, Fault)] = &[
+    (6, World::stop),
+    (4, World::terminate),
+    (3, World::reboot),
+    (1, World::hibernate),
+    (3, World::partition),
+    (1, World::delete_node_of),
+    (5, World::move_pod),
+    (2, World::give_up_waiting),
+    (2, World::detach_by_hand),
+    (2, World::ask_the_cli),
+    (1, World::opt_out),
+    (1, World::pause),
+    (1, World::api_outage),
+    (1, World::cut_off_replica),
+    (3, World::stall_a_watch),
+    (2, World::kill_a_replica),
+];
+
+impl World {
+    pub fn strike(&mut self) {
+        if !self.storming {
+            return;
+        }
+        let disk = self.rng.usize(..self.store.volumes.len());
+        let any = self.rng.usize(..self.machines.len());
+        let holder = self.disks[disk].hold.map(|it| it.machine);
+        let machine = holder.filter(|_| self.chance(80)).unwrap_or(any);
+        let mut draw = self
+            .rng
+            .u8(..FAULTS.iter().map(|(weight, _)| weight).sum::<u8>());
+        let chosen = FAULTS
+            .iter()
+            .find(|(weight, _)| draw.checked_sub(*weight).map(|rest| draw = rest).is_none());
+        chosen.expect("the draw is under the sum").1(self, disk, machine);
+    }
+
+    /// Meets an action of ours with what is most likely to make it wrong.
+    pub fn spite(&mut self, machine: usize, disk: Option<usize>) {
+        if !self.chance(self.odds.spite) {
+            return;
+        }
+        self.start(machine);
+        if self.machines[machine].power.is_dying() {
+            self.finish_dying(machine);
+            self.start(machine);
+        }
+        if let Some((disk, node)) = disk
+            .filter(|it| *it < self.store.pods.len())
+            .zip(self.machines[machine].node.clone())
+        {
+            self.within(0..30, move |world| world.send_pod_back(disk, node));
+        }
+    }
+
+    fn send_pod_back(&mut self, disk: usize, node: NodeName) {
+        match &self.store.pods[disk] {
+            _ if !self.storming || self.store.down => {}
+            Some((on, _)) if *on == node => {}
+            _ if self
+                .store
+                .nodes
+                .get(&node)
+                .is_none_or(|it| it.tainted_by_us) =>
+            {
+                self.within(3..8, move |world| world.send_pod_back(disk, node));
+            }
+            // No machine has it mounted for this pod, so the kubelet would let it go at once.
+            _ if (0..self.machines.len()).all(|it| !self.writes(it, disk)) => {
+                self.place(disk, node)
+            }
+            _ => {
+                self.set_stage(disk, PodStage::Terminating);
+                self.within(0..2, move |world| world.send_pod_back(disk, node));
+            }
+        }
+    }
+
+    fn is_up(&self, machine: usize) -> bool {
+        matches!(
+            self.machines[machine].power,
+            Power::Running | Power::Booting
+        )
+    }
+
+    fn start(&mut self, machine: usize) {
+        if self.machines[machine].power == Power::Stopped && self.machines[machine].node.is_some() {
+            self.boot(machine);
+        }
+    }
+
+    fn die(&mut self, machine: usize, how: Power) -> bool {
+        if !self.is_up(machine) {
+            return false;
+        }
+        self.set_power(machine, how);
+        match self.rng.u8(..10) {
+            0..=1 => {}
+            2..=3 => self.unless_changed(machine, 20..70, Self::finish_dying),
+            _ => self.unless_changed(machine, 6..10, Self::finish_dying),
+        }
+        true
+    }
+
+    fn stop(&mut self, _: usize, machine: usize) {
+        if self.die(machine, Power::Stopping) {
+            match self.rng.u8(..6) {
+                0..=2 => self.within(8..50, move |world| world.start(machine)),
+                3 => self.within(8..40, move |world| world.replace(machine)),
+                _ => {}
+            }
+        }
+    }
+
+    fn terminate(&mut self, disk: usize, machine: usize) {
+        if !self.die(machine, Power::Terminating) {
+            return;
+        }
+        if self.rng.bool() {
+            self.within(0..30, move |world| world.delete_node_of(disk, machine));
+        }
+        if self.rng.bool() {
+            self.within(8..30, move |world| world.replace(machine));
+        }
+        if self.chance(30) {
+            self.within(10..30, move |world| {
+                if world.machines[machine].power == Power::Terminated {
+                    world.set_power(machine, Power::Vanished);
+                }
+            });
+        }
+    }
+
+    /// A new machine takes the dead one's name.
+    fn replace(&mut self, old: usize) {
+        if let Some(name) = self.machines[old]
+            .power
+            .is_dead()
+            .then(|| self.machines[old].node.take())
+            .flatten()
+        {
+            let new = self.launch(name);
+            self.hide(new);
+        }
+    }
+
+    fn hide(&mut self, machine: usize) {
+        self.machines[machine].hidden_until = host::instant() + self.seconds(0..200);
+    }
+
+    pub fn launch(&mut self, name: NodeName) -> usize {
+        tell!(self, "world     a new machine is launched as {name}");
+        let machine = self.add_machine(Some(name), Power::Stopped, Duration::ZERO);
+        self.boot(machine);
+        self.keep_heartbeat(machine);
+        machine
+    }
+
+    /// Often straight after a drain, as reboot coordinators do it.
+    fn reboot(&mut self, disk: usize, machine: usize) {
+        if self.rng.bool() {
+            self.move_pod(disk, machine);
+        }
+        self.within(0..5, move |world| {
+            if world.machines[machine].power == Power::Running {
+                world.boot(machine);
+            }
+        });
+    }
+
+    fn hibernate(&mut self, _: usize, machine: usize) {
+        if self.machines[machine].power == Power::Running {
+            self.set_power(machine, Power::Hibernated);
+            self.unless_changed(machine, 15..90, |world, machine| {
+                world.set_power(machine, Power::Running)
+            });
+        }
+    }
+
+    fn partition(&mut self, _: usize, machine: usize) {
+        self.set_partitioned(machine, true);
+        self.within(15..140, move |world| world.set_partitioned(machine, false));
+    }
+
+    fn set_partitioned(&mut self, machine: usize, partitioned: bool) {
+        tell!(
+            self,
+            "world     i-{machine} is {}",
+            if partitioned {
+                "partitioned"
+            } else {
+                "reachable"
+            }
+        );
+        self.machines[machine].partitioned = partitioned;
+        self.cloud_changed();
+    }
+
+    fn delete_node_of(&mut self, _: usize, machine: usize) {
+        if let Some(name) = self.machines[machine].node.clone() {
+            tell!(self, "person    deletes {name}");
+            self.delete_node(&name);
+            self.within(20..90, move |world| world.register(machine));
+        }
+    }
+
+    fn move_pod(&mut self, disk: usize, _: usize) {
+        tell!(self, "person    deletes the pod of vol-{disk}");
+        self.set_stage(disk, PodStage::Terminating);
+    }
+
+    /// What Kubernetes does after six minutes: an Unpublish for a machine that may be writing.
+    fn give_up_waiting(&mut self, disk: usize, machine: usize) {
+        if self.is_up(machine) && self.rng.bool() {
+            self.partition(disk, machine);
+        }
+        let name = self
+            .store
+            .attachment_for(disk, &self.machines[machine].id)
+            .map(|it| it.name.clone());
+        if let Some(name) = name.filter(|_| self.speaks(machine).is_none()) {
+            tell!(
+                self,
+                "k8s       gives up waiting for an unmount, and deletes the pod and {name}"
+            );
+            self.remove_pod(disk);
+            self.edit_attachment(&name, |it| it.deleting = true);
+            self.report_attached(disk);
+        }
+    }
+
+    /// Sometimes to repair it on a machine outside the cluster.
+    fn detach_by_hand(&mut self, disk: usize, _: usize) {
+        tell!(self, "person    forces vol-{disk} off its machine");
+        self.free(disk);
+        if self.rng.bool() {
+            let rescue = self.add_machine(None, Power::Running, Duration::ZERO);
+            self.hide(rescue);
+            self.attach(disk, rescue);
+            self.mount(rescue, disk, None);
+            self.within(20..90, move |world| {
+                world.machines[rescue].mounts.clear();
+                world.hold_by(disk, rescue).inspect(|_| world.free(disk));
+            });
+        }
+    }
+
+    /// The last disk is a root disk.
+    fn ask_the_cli(&mut self, _: usize, machine: usize) {
+        let disk = self.rng.usize(..self.disks.len());
+        if self.rng.bool() {
+            self.stop(disk, self.disks[disk].hold.map_or(machine, |it| it.machine));
+        }
+        self.within(0..15, move |world| world.run_cli(disk));
+    }
+
+    fn opt_out(&mut self, _: usize, _: usize) {
+        tell!(self, "person    opts vol-0 out");
+        self.store.opted_out.get_or_insert(host::instant());
+        self.within(30..120, |world| world.store.opted_out = None);
+    }
+
+    fn pause(&mut self, _: usize, _: usize) {
+        tell!(self, "person    pauses us");
+        self.store.paused.get_or_insert(host::instant());
+        self.edit_control(|it| it.paused = true);
+        self.within(30..120, |world| {
+            world.store.paused = None;
+            world.edit_control(|it| it.paused = false);
+        });
+    }
+
+    fn api_outage(&mut self, _: usize, _: usize) {
+        tell!(self, "world     the API server is down");
+        self.store.down = true;
+        self.within(5..80, |world| {
+            tell!(world, "world     the API server is up");
+            world.store.down = false;
+            world.reconcile_soon();
+        });
+    }
+
+    fn cut_off_replica(&mut self, _: usize, _: usize) {
+        let (replica, time) = (self.rng.usize(..self.processes.len()), self.seconds(5..60));
+        tell!(self, "replica{replica}  loses the API server for {time:?}");
+        if let Some(process) = &mut self.processes[replica] {
+            process.cut_off_until = host::instant() + time;
+        }
+        KINDS
+            .into_iter()
+            .for_each(|kind| self.stall_watch(replica, kind, time));
+    }
+
+    fn stall_a_watch(&mut self, _: usize, _: usize) {
+        let (kind, time) = (KINDS[self.rng.usize(..KINDS.len())], self.seconds(2..90));
+        tell!(self, "world     watches of {kind:?} stall for {time:?}");
+        (0..self.processes.len()).for_each(|replica| self.stall_watch(replica, kind, time));
+    }
+
+    fn kill_a_replica(&mut self, _: usize, _: usize) {
+        let replica = self.rng.usize(..self.processes.len());
+        self.crash(replica);
+    }
+}

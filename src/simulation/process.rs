@@ -1,0 +1,246 @@
+//! Our processes: replicas of the controller, which crash and restart, and a person's CLI.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::SignedDuration;
+use tokio_util::sync::CancellationToken;
+
+use super::world::{Sim, World, tell, wall_clock};
+use crate::cluster::{Kind, Link, Role, Update, View};
+use crate::host::{self, Host};
+use crate::recover::{Phase, Recovery, Request};
+use crate::safety::{Case, Cause, Policy};
+
+pub struct Process {
+    pub recovery: Arc<Recovery>,
+    pub dead: CancellationToken,
+    pub view: Arc<View>,
+    pub host: Host,
+    /// For each kind, until when its watch is stalled and what waits behind the stall.
+    pub watches: BTreeMap<Kind, (Instant, VecDeque<Update>)>,
+    /// Until then, it cannot reach the API server.
+    pub cut_off_until: Instant,
+}
+
+/// One process's connection to the cloud and the cluster.
+pub struct Port {
+    pub sim: Sim,
+    pub host: Host,
+    /// `None` for the CLI.
+    pub replica: Option<usize>,
+    pub wrong_account: bool,
+    dead: CancellationToken,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.replica {
+            Some(replica) => write!(f, "replica{replica}"),
+            None => f.write_str("the CLI "),
+        }
+    }
+}
+
+impl Port {
+    /// A request: on either leg it may be slow, and the process may die.
+    pub async fn call<T>(&self, serve: impl FnOnce(&mut World) -> T) -> T {
+        self.travel().await;
+        let answer = serve(&mut self.sim.world());
+        self.travel().await;
+        answer
+    }
+
+    async fn travel(&self) {
+        let delay = {
+            let world = &mut *self.sim.world();
+            // Most calls are renewals of the Lease, which would otherwise take most of the crashes.
+            if let Some(replica) = self.replica
+                && !self.dead.is_cancelled()
+                && world.chance(world.odds.crash)
+                && world.rng.bool()
+            {
+                world.crash(replica);
+            }
+            let slow = world.chance(world.odds.slow_call);
+            slow.then(|| {
+                if world.chance(10) {
+                    world.seconds(0..4)
+                } else {
+                    world.seconds(0..1)
+                }
+            })
+        };
+        if let Some(delay) = delay {
+            tokio::time::sleep(delay).await;
+        }
+        if self.dead.is_cancelled() {
+            std::future::pending::<()>().await;
+        }
+    }
+}
+
+impl World {
+    fn port(&mut self, replica: Option<usize>) -> Arc<Port> {
+        let (epoch, skew) = (
+            self.epoch,
+            SignedDuration::from_millis(self.rng.i64(-5000..5000)),
+        );
+        Arc::new(Port {
+            sim: self.sim(),
+            host: Host::with_wall_clock(move || wall_clock(epoch) + skew),
+            replica,
+            wrong_account: self.chance(self.odds.wrong_account),
+            dead: CancellationToken::new(),
+        })
+    }
+
+    pub fn start_replica(&mut self, replica: usize) {
+        let port = self.port(Some(replica));
+        tell!(
+            self,
+            "{port}  starts{}",
+            if port.wrong_account {
+                " with another account's credentials"
+            } else {
+                ""
+            }
+        );
+        let view = Arc::new(View::default());
+        self.store.list_into(&view);
+        let identity = format!("{replica}-{}", self.rng.u32(..));
+        let link = Link::new(
+            port.clone(),
+            Arc::clone(&view),
+            Role {
+                identity,
+                standalone: self.settings.standalone,
+                dry_run: false,
+            },
+        );
+        let recovery = Recovery::new(
+            port.host.clone(),
+            port.clone(),
+            Some(link),
+            self.settings.policy(),
+            Arc::default(),
+        );
+        port.host.spawn(Arc::clone(&recovery).patrol());
+        let (dead, host) = (port.dead.clone(), port.host.clone());
+        if port.wrong_account {
+            let still_it = dead.clone();
+            self.within(20..120, move |world| {
+                if !still_it.is_cancelled() {
+                    world.crash(replica);
+                }
+            });
+        }
+        let watches = BTreeMap::new();
+        self.processes[replica] = Some(Process {
+            recovery,
+            dead,
+            view,
+            host,
+            watches,
+            cut_off_until: host::instant(),
+        });
+    }
+
+    /// `kill -9`: every task ends at the await that it is in.
+    pub fn crash(&mut self, replica: usize) {
+        let Some(process) = self.processes[replica].take() else {
+            return;
+        };
+        tell!(self, "replica{replica}  is killed");
+        self.tally.count("crash");
+        process.dead.cancel();
+        process.host.stop();
+        self.attacher_home = self.rng.usize(..self.processes.len());
+        self.within(0..15, move |world| world.start_replica(replica));
+    }
+
+    /// `csi-unstick detach VOLUME --yes`, which knows nothing of the cluster.
+    pub fn run_cli(&mut self, disk: usize) {
+        let Some(hold) = self.disks[disk].hold else {
+            return;
+        };
+        let port = self.port(None);
+        tell!(
+            self,
+            "{port}  is asked to detach vol-{disk} from i-{}",
+            hold.machine
+        );
+        let policy = Policy {
+            force_after: self.settings.policy().force_after,
+            ..Policy::default()
+        };
+        let recovery = Recovery::new(
+            port.host.clone(),
+            port.clone(),
+            None,
+            policy,
+            Arc::default(),
+        );
+        let case = Case {
+            volume: self.disks[disk].id.clone(),
+            holder: Some(self.machines[hold.machine].id.clone()),
+            cause: Cause::Operator {
+                overrides_live: false,
+            },
+        };
+        tokio::spawn(async move {
+            let mut statuses = recovery.pursue(Request::new(case), None).await;
+            let ended = async {
+                while statuses
+                    .recv()
+                    .await
+                    .is_some_and(|it| matches!(it.phase, Phase::Acting | Phase::Waiting))
+                {
+                }
+            };
+            let _ = tokio::time::timeout(Duration::from_secs(60), ended).await;
+            port.host.stop();
+        });
+    }
+
+    /// Sends a change to every watch, at once unless that watch is stalled.
+    pub fn broadcast(&mut self, kind: Kind, update: Update) {
+        for process in self.processes.iter_mut().flatten() {
+            match process.watches.get_mut(&kind) {
+                Some((_, backlog)) => backlog.push_back(update.clone()),
+                None => process.view.apply(update.clone()),
+            }
+        }
+    }
+
+    pub fn stall_watch(&mut self, replica: usize, kind: Kind, stall: Duration) {
+        let Some(process) = &mut self.processes[replica] else {
+            return;
+        };
+        let until = host::instant() + stall;
+        let watch = process
+            .watches
+            .entry(kind)
+            .or_insert((until, VecDeque::new()));
+        watch.0 = watch.0.max(until);
+        self.after(stall, move |world| {
+            let Some(process) = &mut world.processes[replica] else {
+                return;
+            };
+            if process
+                .watches
+                .get(&kind)
+                .is_some_and(|(until, _)| host::instant() >= *until)
+            {
+                let backlog = process
+                    .watches
+                    .remove(&kind)
+                    .into_iter()
+                    .flat_map(|(_, backlog)| backlog);
+                backlog.for_each(|update| process.view.apply(update));
+            }
+        });
+    }
+}

@@ -1,0 +1,281 @@
+//! One run: a healthy cluster, a storm of faults, then calm until everything has recovered.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, mem};
+
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+use super::checker::Tally;
+use super::machines::{Disk, Power};
+use super::settings::{Odds, Settings};
+use super::world::{Sim, Timeline, World, stamped, tell};
+use crate::host::{self, lock};
+use crate::safety::{
+    Access, ClaimName, MachineRef, NodeName, PersistentVolume, PodStage, PvName, Uid, VolumeId,
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// Room for the attacher's longest back-off, more than once.
+const PATIENCE: Duration = Duration::from_secs(1500);
+
+const INSPECTION: Duration = Duration::from_secs(5);
+
+pub struct Outcome {
+    pub violation: Option<String>,
+    pub tally: Tally,
+    pub timeline: Vec<String>,
+}
+
+pub fn run(settings: Settings, keep_timeline: bool) -> Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    // The product's own dice.
+    fastrand::seed(settings.seed);
+    runtime.block_on(async {
+        let timeline = keep_timeline.then(|| Timeline::new(vec![format!("{settings:?}")].into()));
+        let decisions = timeline.clone().map(|timeline| Decisions {
+            timeline,
+            epoch: host::instant(),
+        });
+        let _logging = decisions
+            .map(|it| tracing::subscriber::set_default(tracing_subscriber::registry().with(it)));
+        let sim = Sim::new(settings, timeline.clone());
+        play(&sim).await;
+        let mut world = sim.world();
+        // They hold the world, which holds them.
+        world.processes.clear();
+        Outcome {
+            violation: world.violation.take(),
+            tally: mem::take(&mut world.tally),
+            timeline: timeline
+                .map(|it| mem::take(&mut *lock(&it)))
+                .unwrap_or_default(),
+        }
+    })
+}
+
+async fn play(sim: &Sim) {
+    sim.world().build();
+    let calm_from = host::instant() + sim.world().settings.storm;
+    loop {
+        tokio::time::sleep(INSPECTION).await;
+        let world = &mut *sim.world();
+        if world.violation.is_some() {
+            return;
+        }
+        if host::instant() < calm_from {
+            continue;
+        }
+        if mem::take(&mut world.storming) {
+            tell!(world, "world     the storm is over");
+            world.odds = Odds::default();
+        }
+        world.do_what_only_others_can();
+        match world.unrecovered() {
+            Some(problem) => world.forbid(host::instant() > calm_from + PATIENCE, problem),
+            None if host::instant() >= world.in_flight_until => return,
+            None => {}
+        }
+    }
+}
+
+impl World {
+    fn build(&mut self) {
+        for number in 0..self.settings.nodes {
+            let machine = self.add_machine(
+                Some(NodeName::new(&format!("node-{number}"))),
+                Power::Running,
+                HOUR,
+            );
+            self.register(machine);
+            self.edit_node(&NodeName::new(&format!("node-{number}")), |it| {
+                it.created = it.created.map(|it| it - HOUR)
+            });
+            self.within(0..10, move |world| world.keep_heartbeat(machine));
+        }
+        for disk in 0..=self.settings.volumes {
+            let (name, root) = (format!("vol-{disk}"), disk == self.settings.volumes);
+            self.disks.push(Disk {
+                id: VolumeId::new(&name),
+                root,
+                hold: None,
+                asked: BTreeMap::new(),
+                late_attaches: Vec::new(),
+                records: Vec::new(),
+                changed: Arc::default(),
+            });
+            let machine = self.rng.usize(..2);
+            self.attach(disk, machine);
+            self.disks[disk]
+                .hold
+                .iter_mut()
+                .for_each(|it| it.since -= HOUR);
+            if !root {
+                self.add_workload(disk, machine, name);
+            }
+        }
+        self.machines.iter_mut().for_each(|it| it.records.clear());
+        self.disks.iter_mut().for_each(|it| it.records.clear());
+        self.cloud_changed();
+        (0..self.processes.len()).for_each(|it| self.start_replica(it));
+        // Faults come in clusters, since it is their overlap that is hard.
+        let (storm, mut at) = (self.settings.storm.as_secs(), self.rng.u64(3..15));
+        for _ in 0..self.rng.u8(1..7) {
+            self.within(at..at + 12, Self::strike);
+            at += if self.rng.bool() {
+                0
+            } else {
+                self.rng.u64(..storm / 2)
+            };
+        }
+    }
+
+    fn add_workload(&mut self, disk: usize, machine: usize, name: String) {
+        let version = self.store.version();
+        self.store.volumes.push(PersistentVolume {
+            name: PvName::new(&name),
+            version,
+            volume: VolumeId::new(&name),
+            access: Access::SingleNode,
+            claim: Some((
+                ClaimName {
+                    namespace: String::new(),
+                    name: name.clone(),
+                },
+                Uid::new(""),
+            )),
+            handle: name,
+            storage_class: None,
+            note: None,
+        });
+        self.store.pods.push(None);
+        let (node, instance) = (
+            self.speaks(machine).expect("it has just registered"),
+            self.machines[machine].id.clone(),
+        );
+        self.place(disk, node.clone());
+        let attachment = self.new_attachment(disk, node.clone());
+        self.edit_attachment(&attachment.name, |it| {
+            (it.attached, it.has_finalizer, it.published_to) =
+                (true, true, MachineRef::Id(instance))
+        });
+        let volume = self.disks[disk].id.clone();
+        self.edit_node(&node, |it| it.in_use.push(volume));
+        self.report_attached(disk);
+        self.mount(
+            machine,
+            disk,
+            self.store.pods[disk].as_ref().map(|(_, it)| it.uid.clone()),
+        );
+        self.set_stage(disk, PodStage::Running);
+    }
+
+    /// The help that the docs say is needed. Everything else is ours to cure.
+    fn do_what_only_others_can(&mut self) {
+        let up = |power| matches!(power, Power::Running | Power::Booting | Power::Hibernated);
+        if !self
+            .machines
+            .iter()
+            .any(|it| it.node.is_some() && up(it.power))
+        {
+            self.launch(NodeName::new(&format!("node-new-{}", self.machines.len())));
+        }
+        for machine in 0..self.machines.len() {
+            let it = &self.machines[machine];
+            if it.power == Power::Running
+                && !it.partitioned
+                && !self.store.down
+                && self.speaks(machine).is_none()
+            {
+                self.register(machine);
+            } else if it.power.is_dying() && self.settings.bare_pod && it.mounts.contains_key(&0) {
+                self.finish_dying(machine);
+            }
+        }
+        for disk in 0..self.store.volumes.len() {
+            if self.is_beyond_the_rules(disk) {
+                tell!(
+                    self,
+                    "person    forces vol-{disk} off a machine that we may not take it from"
+                );
+                self.tally.count("needed_a_person");
+                self.free(disk);
+            }
+            let Some((node, pod)) = &self.store.pods[disk] else {
+                continue;
+            };
+            let machine = self.machine_named(node);
+            let orphaned = !self.store.nodes.contains_key(node)
+                && !self.store.attachments_of(disk).any(|it| it.node == *node);
+            let stranded = !pod.has_controller
+                && machine.is_none_or(|it| !up(self.machines[it].power) && !self.writes(it, disk));
+            let mount_died =
+                |it: usize| self.machines[it].mounts.contains_key(&disk) && !self.writes(it, disk);
+            if orphaned || stranded {
+                self.remove_pod(disk);
+            } else if machine.is_some_and(|it| mount_died(it) && self.hold_by(disk, it).is_some()) {
+                self.set_stage(disk, PodStage::Terminating);
+            }
+        }
+    }
+
+    /// Held by a machine that may write, with none of the evidence that would allow a detach.
+    fn is_beyond_the_rules(&self, disk: usize) -> bool {
+        let Some(hold) = self.disks[disk].hold else {
+            return false;
+        };
+        let (it, writing) = (
+            &self.machines[hold.machine],
+            self.writes(hold.machine, disk),
+        );
+        // A Node that a new machine has taken over names two machines, so its word is no evidence.
+        let vouched = it
+            .node
+            .as_ref()
+            .and_then(|it| self.store.nodes.get(it))
+            .is_some_and(|node| node.provider.id() == Some(&it.id));
+        match self.store.attachment_for(disk, &it.id) {
+            None if it.power.is_dying() => true,
+            _ if it.power != Power::Running || writing => false,
+            None => hold.sticky || !self.settings.reclaim_forgotten || !vouched,
+            Some(attachment) if attachment.deleting => {
+                let recorded = attachment.current_record().and_then(|it| it.boot.as_ref());
+                let rebooted = recorded.is_some_and(|it| *it != self.boot_id(hold.machine));
+                // A kubelet lists a volume as in use as soon as a pod of its own wants it.
+                let pod_is_back = self.store.pods[disk]
+                    .as_ref()
+                    .is_some_and(|(on, _)| *on == attachment.node);
+                (!rebooted || !vouched || pod_is_back)
+                    && (hold.sticky || self.settings.secret_missing)
+            }
+            // A detach that sticks also stands in the way of the next attach to the same machine.
+            Some(attachment) => !attachment.attached && hold.sticky && hold.state.is_detaching(),
+        }
+    }
+}
+
+/// Puts the product's log lines into the timeline.
+struct Decisions {
+    timeline: Timeline,
+    epoch: Instant,
+}
+
+impl<S: tracing::Subscriber> Layer<S> for Decisions {
+    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+        let mut line = "  log    ".to_owned();
+        event.record(
+            &mut |field: &tracing::field::Field, value: &dyn fmt::Debug| {
+                if !matches!(field.name(), "detail" | "instance") {
+                    line += &format!(" {value:?}").replace('"', "");
+                }
+            },
+        );
+        lock(&self.timeline).push(stamped(self.epoch, line));
+    }
+}

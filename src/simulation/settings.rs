@@ -1,0 +1,125 @@
+//! What a seed decides before anything happens. Each fault is either absent or common, which
+//! finds more than having all of them rare.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::safety::{Fencing, NodeName, OwnNode, Policy};
+
+pub const FORCE_AFTER: Duration = Duration::from_secs(25);
+pub const FENCE_AFTER: Duration = Duration::from_secs(55);
+
+/// The node that our replicas claim to run on.
+pub const OWN_NODE: &str = "node-2";
+
+/// Breaks an assumption that the product is entitled to, to show that the checker notices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lie {
+    SilentMachinesAreStopped,
+    DetachingIsDetached,
+    PodsAreDeleted,
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub seed: u64,
+    pub lie: Option<Lie>,
+    pub standalone: bool,
+    pub replicas: usize,
+    pub nodes: usize,
+    pub volumes: usize,
+    pub storm: Duration,
+    pub reclaim_forgotten: bool,
+    pub evict_pods: bool,
+    pub fence: bool,
+    /// The first volume's pod has no controller.
+    pub bare_pod: bool,
+    pub attacher_timeout: Duration,
+    /// The attacher cannot make an Unpublish call, as when its Secret is gone.
+    pub secret_missing: bool,
+    pub driver: DriverHabit,
+    pub odds: Odds,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DriverHabit {
+    Sound,
+    FailsForDeadMachines,
+    /// Sends the detach, but never reports success.
+    NeverSaysOk,
+}
+
+/// Chances in a hundred, while the storm lasts.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Odds {
+    pub sticky_detach: u8,
+    pub stale_read: u8,
+    pub cloud_error: u8,
+    pub late_detach: u8,
+    pub late_attach: u8,
+    pub driver_trouble: u8,
+    pub api_error: u8,
+    pub slow_call: u8,
+    /// At any one call of ours.
+    pub crash: u8,
+    /// That an action of ours is met at once by the fault most likely to undo it.
+    pub spite: u8,
+    pub wrong_account: u8,
+}
+
+impl Settings {
+    pub fn of(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut sometimes = |odds: u8| if rng.u8(..5) < 2 { odds } else { 0 };
+        let odds = Odds {
+            sticky_detach: sometimes(80),
+            stale_read: sometimes(60),
+            cloud_error: sometimes(15),
+            late_detach: sometimes(60),
+            late_attach: sometimes(40),
+            driver_trouble: sometimes(30),
+            api_error: sometimes(4),
+            slow_call: sometimes(8),
+            crash: sometimes(1),
+            spite: sometimes(50),
+            wrong_account: sometimes(15),
+        };
+        Self {
+            seed,
+            lie: None,
+            standalone: rng.u8(..3) == 0,
+            replicas: rng.usize(1..=2),
+            nodes: rng.usize(2..=3),
+            volumes: rng.usize(1..=2),
+            storm: Duration::from_secs(rng.u64(40..170)),
+            reclaim_forgotten: rng.bool(),
+            evict_pods: rng.bool(),
+            fence: rng.u8(..4) == 0,
+            bare_pod: rng.u8(..12) == 0,
+            attacher_timeout: Duration::from_secs(if rng.bool() { 15 } else { 90 }),
+            secret_missing: rng.u8(..10) == 0,
+            driver: [
+                DriverHabit::Sound,
+                DriverHabit::FailsForDeadMachines,
+                DriverHabit::NeverSaysOk,
+            ][rng.usize(..3)],
+            odds,
+        }
+    }
+
+    pub fn policy(&self) -> Policy {
+        let own_node = || OwnNode::Named(NodeName::new(OWN_NODE));
+        Policy {
+            force_after: FORCE_AFTER,
+            reclaim_forgotten: self.reclaim_forgotten,
+            evict_pods: self.evict_pods,
+            fencing: self.fence.then(|| Fencing {
+                after: FENCE_AFTER,
+                local_disks: false,
+                own_node: own_node(),
+            }),
+            ..Policy::default()
+        }
+    }
+}

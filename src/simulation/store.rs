@@ -1,0 +1,185 @@
+//! The objects in the simulated API server. Every write gets a new version and goes to the watches.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use tokio::sync::Notify;
+
+use super::world::World;
+use crate::cluster::{Control, Kind, Update, View};
+use crate::safety::{
+    AttachmentName, InstanceId, MachineRef, Node, NodeName, PersistentVolume, Pod, Version,
+    VolumeAttachment,
+};
+
+pub const KINDS: [Kind; 5] = [
+    Kind::Node,
+    Kind::Registration,
+    Kind::Heartbeat,
+    Kind::Volume,
+    Kind::Attachment,
+];
+
+#[derive(Default)]
+pub struct Store {
+    serial: u64,
+    pub nodes: BTreeMap<NodeName, Node>,
+    pub registrations: BTreeMap<NodeName, InstanceId>,
+    pub leases: BTreeMap<NodeName, Timestamp>,
+    /// By disk, as are the pods.
+    pub volumes: Vec<PersistentVolume>,
+    pub pods: Vec<Option<(NodeName, Pod)>>,
+    pub attachments: BTreeMap<AttachmentName, VolumeAttachment>,
+    /// Wakes the attacher's worker for the attachment of that name.
+    pub workers: BTreeMap<AttachmentName, Arc<Notify>>,
+    pub control: Option<Control>,
+    /// Since when the first volume's claim has been opted out, and the product paused.
+    pub opted_out: Option<Instant>,
+    pub paused: Option<Instant>,
+    pub down: bool,
+}
+
+pub fn attachment_name(pv: &PersistentVolume, node: &NodeName) -> AttachmentName {
+    AttachmentName::new(&[&pv.handle, "@", node.as_str()].concat())
+}
+
+impl Store {
+    pub fn serial(&mut self) -> String {
+        self.serial += 1;
+        self.serial.to_string()
+    }
+
+    pub fn version(&mut self) -> Version {
+        Version::new(&self.serial())
+    }
+
+    pub fn disk_of(&self, attachment: &VolumeAttachment) -> usize {
+        self.volumes
+            .iter()
+            .position(|it| Some(&it.name) == attachment.pv.as_ref())
+            .expect("every attachment has a PV")
+    }
+
+    pub fn attachments_of(&self, disk: usize) -> impl Iterator<Item = &VolumeAttachment> {
+        self.attachments
+            .values()
+            .filter(move |it| self.disk_of(it) == disk)
+    }
+
+    pub fn attachment_for(&self, disk: usize, instance: &InstanceId) -> Option<&VolumeAttachment> {
+        self.attachments_of(disk)
+            .find(|it| it.published_to.id() == Some(instance))
+    }
+
+    pub fn list_into(&self, view: &View) {
+        KINDS
+            .into_iter()
+            .for_each(|kind| view.listed(kind, &BTreeSet::new()));
+        view.set_missing(BTreeMap::new());
+        let nodes = self
+            .nodes
+            .iter()
+            .map(|(name, it)| Update::Node(name.clone(), Some(it.clone())));
+        let registrations = (self.registrations.iter())
+            .map(|(name, it)| Update::Registration(name.clone(), MachineRef::Id(it.clone())));
+        let leases = self
+            .leases
+            .iter()
+            .map(|(name, it)| Update::Heartbeat(name.clone(), Some(*it)));
+        let volumes = self
+            .volumes
+            .iter()
+            .map(|it| Update::Volume(it.name.clone(), Some(it.clone())));
+        let attachments = self
+            .attachments
+            .iter()
+            .map(|(name, it)| Update::Attachment(name.clone(), Some(it.clone())));
+        nodes
+            .chain(registrations)
+            .chain(leases)
+            .chain(volumes)
+            .chain(attachments)
+            .for_each(|it| view.apply(it));
+    }
+}
+
+impl World {
+    pub fn edit_node(&mut self, name: &NodeName, edit: impl FnOnce(&mut Node)) {
+        let version = self.store.version();
+        let Some(node) = self.store.nodes.get_mut(name) else {
+            return;
+        };
+        edit(node);
+        node.version = version;
+        let update = Update::Node(name.clone(), Some(node.clone()));
+        self.broadcast(Kind::Node, update);
+        self.reconcile_soon();
+    }
+
+    /// Its CSINode and Lease go with it.
+    pub fn delete_node(&mut self, name: &NodeName) {
+        self.store.nodes.remove(name);
+        self.store.registrations.remove(name);
+        self.store.leases.remove(name);
+        self.broadcast(Kind::Node, Update::Node(name.clone(), None));
+        self.broadcast(
+            Kind::Registration,
+            Update::Registration(name.clone(), MachineRef::Absent),
+        );
+        self.broadcast(Kind::Heartbeat, Update::Heartbeat(name.clone(), None));
+        self.reconcile_soon();
+    }
+
+    pub fn edit_volume(&mut self, disk: usize, edit: impl FnOnce(&mut PersistentVolume)) {
+        self.store.volumes[disk].version = self.store.version();
+        edit(&mut self.store.volumes[disk]);
+        let pv = self.store.volumes[disk].clone();
+        self.broadcast(Kind::Volume, Update::Volume(pv.name.clone(), Some(pv)));
+    }
+
+    /// The attacher's own writes do not end its back-off.
+    pub fn edit_attachment_quietly(
+        &mut self,
+        name: &AttachmentName,
+        edit: impl FnOnce(&mut VolumeAttachment),
+    ) {
+        let version = self.store.version();
+        let Some(attachment) = self.store.attachments.get_mut(name) else {
+            return;
+        };
+        edit(attachment);
+        attachment.version = version;
+        let kept = Some(attachment.clone()).filter(|it| it.has_finalizer || !it.deleting);
+        if kept.is_none() {
+            self.store.attachments.remove(name);
+        }
+        self.broadcast(Kind::Attachment, Update::Attachment(name.clone(), kept));
+        self.reconcile_soon();
+    }
+
+    pub fn edit_attachment(
+        &mut self,
+        name: &AttachmentName,
+        edit: impl FnOnce(&mut VolumeAttachment),
+    ) {
+        self.edit_attachment_quietly(name, edit);
+        self.wake_worker(name);
+    }
+
+    pub fn edit_control(&mut self, edit: impl FnOnce(&mut Control)) {
+        let version = self.store.version();
+        let blank = || Control {
+            version: version.clone(),
+            holder: None,
+            renewed: None,
+            standalone: false,
+            paused: false,
+            last_fence: None,
+        };
+        let control = self.store.control.get_or_insert_with(blank);
+        edit(control);
+        control.version = version;
+    }
+}

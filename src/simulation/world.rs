@@ -1,0 +1,126 @@
+//! The truth: everything that exists in one run, and its clock and dice.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use jiff::Timestamp;
+
+use super::checker::Tally;
+use super::machines::{Disk, Machine};
+use super::process::Process;
+use super::settings::{Odds, Settings};
+use super::store::Store;
+use crate::host::{self, lock};
+
+const WALL_EPOCH: Timestamp = Timestamp::constant(1_800_000_000, 0);
+
+#[derive(Clone)]
+pub struct Sim(Arc<Mutex<World>>);
+
+impl Sim {
+    pub fn new(settings: Settings, timeline: Option<Timeline>) -> Self {
+        Self(Arc::new_cyclic(|this| {
+            Mutex::new(World {
+                this: Weak::clone(this),
+                rng: Rng::with_seed(!settings.seed),
+                epoch: host::instant(),
+                odds: settings.odds,
+                storming: true,
+                machines: Vec::new(),
+                disks: Vec::new(),
+                store: Store::default(),
+                processes: (0..settings.replicas).map(|_| None).collect(),
+                attacher_home: 0,
+                reconcile_due: false,
+                in_flight_until: host::instant(),
+                settings,
+                timeline,
+                tally: Tally::default(),
+                violation: None,
+            })
+        }))
+    }
+
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        lock(&self.0)
+    }
+}
+
+/// Shared with the log subscriber, so that the product's decisions appear among the events.
+pub type Timeline = Arc<Mutex<Vec<String>>>;
+
+pub struct World {
+    this: Weak<Mutex<World>>,
+    pub rng: Rng,
+    pub epoch: Instant,
+    pub settings: Settings,
+    /// All zero once the storm is over.
+    pub odds: Odds,
+    pub storming: bool,
+    pub machines: Vec<Machine>,
+    /// One for each volume, and last a root disk.
+    pub disks: Vec<Disk>,
+    pub store: Store,
+    pub processes: Vec<Option<Process>>,
+    /// The replica whose pod has the leading attacher.
+    pub attacher_home: usize,
+    pub reconcile_due: bool,
+    /// The run must not end before our last late request has landed.
+    pub in_flight_until: Instant,
+    pub timeline: Option<Timeline>,
+    pub tally: Tally,
+    pub violation: Option<String>,
+}
+
+/// Adds a line to the timeline. Costs nothing when none is kept.
+macro_rules! tell {
+    ($world:expr, $($line:tt)*) => {
+        if let Some(timeline) = &$world.timeline {
+            let line = super::world::stamped($world.epoch, format_args!($($line)*));
+            crate::host::lock(timeline).push(line);
+        }
+    };
+}
+pub(super) use tell;
+
+pub fn stamped(epoch: Instant, line: impl std::fmt::Display) -> String {
+    format!("{:8.3}  {line}", (host::instant() - epoch).as_secs_f64())
+}
+
+pub fn wall_clock(epoch: Instant) -> Timestamp {
+    WALL_EPOCH + (host::instant() - epoch)
+}
+
+impl World {
+    pub fn sim(&self) -> Sim {
+        Sim(self.this.upgrade().expect("the world is in use"))
+    }
+
+    pub fn wall(&self) -> Timestamp {
+        wall_clock(self.epoch)
+    }
+
+    pub fn chance(&mut self, in_a_hundred: u8) -> bool {
+        in_a_hundred > 0 && self.rng.u8(..100) < in_a_hundred
+    }
+
+    pub fn seconds(&mut self, range: Range<u64>) -> Duration {
+        Duration::from_millis(self.rng.u64(range.start * 1000..range.end * 1000))
+    }
+
+    pub fn after(&self, delay: Duration, event: impl FnOnce(&mut World) + Send + 'static) {
+        let sim = self.sim();
+        tokio::spawn(async move {
+            tokio::time::sleep(delay).await;
+            event(&mut sim.world());
+        });
+    }
+
+    /// After a random number of seconds.
+    pub fn within(&mut self, range: Range<u64>, event: impl FnOnce(&mut World) + Send + 'static) {
+        let delay = self.seconds(range);
+        self.after(delay, event);
+    }
+}
