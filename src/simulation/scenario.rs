@@ -243,6 +243,14 @@ impl World {
         match self.store.attachment_for(disk, &it.id) {
             None if it.power.is_dying() => true,
             _ if it.power != Power::Running || writing => false,
+            // No attach is pending for Kubernetes to reclaim it with.
+            None if self
+                .store
+                .attachments_of(disk)
+                .any(|it| it.is_established()) =>
+            {
+                true
+            }
             None => hold.sticky || !self.settings.reclaim_forgotten || !vouched,
             Some(attachment) if attachment.deleting => {
                 let recorded = attachment.current_record().and_then(|it| it.boot.as_ref());
