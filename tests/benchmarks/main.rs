@@ -1,0 +1,44 @@
+//! Measures the real binary on a real control plane. docs/performance.md gives the method.
+//!
+//! `tests/run --test benchmarks -- [failover] [baseline] [sweep]`
+
+mod failover;
+mod figures;
+mod sweep;
+
+use std::{env, process::ExitCode};
+
+use testbed::cluster::ControlPlane;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_csi-unstick");
+const BENCHMARKS: [(&str, fn()); 3] = [
+    ("failover", failover::with_us),
+    ("baseline", failover::without_us),
+    ("sweep", sweep::run),
+];
+
+fn main() -> ExitCode {
+    // `cargo bench` adds a flag of its own.
+    let wanted: Vec<_> = env::args().skip(1).filter(|it| it != "--bench").collect();
+    let names = BENCHMARKS.map(|(name, _)| name);
+    if let Some(unknown) = wanted.iter().find(|it| !names.contains(&it.as_str())) {
+        eprintln!("There is no benchmark {unknown:?}; choose from {names:?}.");
+        return ExitCode::FAILURE;
+    }
+    if !ControlPlane::is_installed() {
+        return ExitCode::FAILURE;
+    }
+    match env::var("CSI_ATTACHER_BIN") {
+        Ok(path) => println!("Attacher: {path}"),
+        Err(_) => println!("Attacher: simulated; CSI_ATTACHER_BIN names a real one"),
+    }
+    for (name, benchmark) in BENCHMARKS {
+        if wanted.is_empty() || wanted.iter().any(|it| it == name) {
+            println!("\n## {name}\n");
+            let load = figures::LoadMeter::start();
+            benchmark();
+            println!("\n{}", load.finish());
+        }
+    }
+    ExitCode::SUCCESS
+}
