@@ -2,6 +2,8 @@
 //! its entry point.
 
 #![cfg_attr(not(test), warn(clippy::unwrap_used, clippy::expect_used))]
+// With no cloud built in, nothing produces the facts that the rules judge.
+#![cfg_attr(not(feature = "aws"), allow(dead_code))]
 
 mod cli;
 mod cloud;

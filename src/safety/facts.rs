@@ -92,7 +92,6 @@ impl fmt::Display for Attachment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AttachState {
-    #[cfg_attr(not(feature = "aws"), allow(dead_code))]
     Attaching,
     Attached,
     Detaching,

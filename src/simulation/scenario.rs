@@ -242,15 +242,16 @@ impl World {
             .is_some_and(|node| node.provider.id() == Some(&it.id));
         match self.store.attachment_for(disk, &it.id) {
             None if it.power.is_dying() => true,
-            _ if it.power != Power::Running || writing => false,
-            // No attach is pending for Kubernetes to reclaim it with.
-            None if self
-                .store
-                .attachments_of(disk)
-                .any(|it| it.is_established()) =>
+            // It may be someone's repair, and no attach is pending that would reclaim it.
+            None if !writing
+                && self
+                    .store
+                    .attachments_of(disk)
+                    .any(|it| it.is_established()) =>
             {
                 true
             }
+            _ if it.power != Power::Running || writing => false,
             None => hold.sticky || !self.settings.reclaim_forgotten || !vouched,
             Some(attachment) if attachment.deleting => {
                 let recorded = attachment.current_record().and_then(|it| it.boot.as_ref());
