@@ -207,6 +207,7 @@ impl World {
                 self.tally.count("needed_a_person");
                 self.free(disk);
             }
+            self.time_out_superseded_attachment(disk);
             let Some((node, pod)) = &self.store.pods[disk] else {
                 continue;
             };
@@ -222,6 +223,28 @@ impl World {
             } else if machine.is_some_and(|it| mount_died(it) && self.hold_by(disk, it).is_some()) {
                 self.set_stage(disk, PodStage::Terminating);
             }
+        }
+    }
+
+    /// A volume that is in use on another machine blocks the release of its old node, until
+    /// Kubernetes gives up waiting for the unmount there.
+    fn time_out_superseded_attachment(&mut self, disk: usize) {
+        let Some(hold) = self.disks[disk]
+            .hold
+            .filter(|it| self.writes(it.machine, disk))
+        else {
+            return;
+        };
+        let Some(writer) = &self.machines[hold.machine].node else {
+            return;
+        };
+        let old = self
+            .store
+            .attachments_of(disk)
+            .find(|it| it.is_established() && it.node != *writer);
+        if let Some(name) = old.map(|it| it.name.clone()) {
+            self.tally.count("needed_a_person");
+            self.edit_attachment(&name, |it| it.deleting = true);
         }
     }
 
