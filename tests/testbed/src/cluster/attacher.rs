@@ -25,13 +25,13 @@ use super::{
 use crate::client::CsiClient;
 
 const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
+const RESTART_DELAY: Duration = Duration::from_secs(1);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 
 /// Stops when dropped.
-pub(super) enum Attacher {
-    Real { _process: Box<Daemon> },
-    Simulated { _task: AbortOnDropHandle<()> },
+pub(super) struct Attacher {
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Attacher {
@@ -47,16 +47,30 @@ impl Attacher {
                 format!("--csi-address={}", socket.display()),
                 format!("--timeout={}ms", timeout.as_millis()),
             ];
-            let _process = Box::new(Daemon::start(program, &flags));
-            return Self::Real { _process };
+            return Self::spawn(keep_running(Daemon::start(program, &flags)));
         }
         let handler = Handler {
             scope: Arc::clone(scope),
             csi: CsiClient::new(socket).with_deadline(timeout),
             finalizer: format!("external-attacher/{}", scope.driver_name.replace('.', "-")),
         };
-        let _task = AbortOnDropHandle::new(tokio::spawn(handler.run()));
-        Self::Simulated { _task }
+        Self::spawn(handler.run())
+    }
+
+    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        let _task = AbortOnDropHandle::new(tokio::spawn(work));
+        Self { _task }
+    }
+}
+
+/// As a kubelet would. The real one exits when it loses its connection, or a handshake takes 1 s.
+async fn keep_running(mut attacher: Daemon) {
+    loop {
+        sleep(RESTART_DELAY).await;
+        if let Some(obituary) = attacher.obituary() {
+            eprintln!("{obituary}");
+            attacher.restart();
+        }
     }
 }
 
