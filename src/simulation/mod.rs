@@ -9,6 +9,7 @@ mod cloud;
 mod driver;
 mod faults;
 mod kubernetes;
+mod logs;
 mod machines;
 mod process;
 mod scenario;

@@ -1,16 +1,15 @@
 //! One run: a healthy cluster, a storm of faults, then calm until everything has recovered.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-use std::{fmt, mem};
-
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use std::time::Duration;
 
 use super::checker::Tally;
+use super::logs;
 use super::machines::{Disk, Power};
 use super::settings::{Odds, Settings};
-use super::world::{Sim, Timeline, World, stamped, tell};
+use super::world::{Sim, Timeline, World, tell};
 use crate::host::{self, lock};
 use crate::safety::{
     Access, ClaimName, MachineRef, NodeName, PersistentVolume, PodStage, PvName, Uid, VolumeId,
@@ -39,12 +38,7 @@ pub fn run(settings: Settings, keep_timeline: bool) -> Outcome {
     fastrand::seed(settings.seed);
     runtime.block_on(async {
         let timeline = keep_timeline.then(|| Timeline::new(vec![format!("{settings:?}")].into()));
-        let decisions = timeline.clone().map(|timeline| Decisions {
-            timeline,
-            epoch: host::instant(),
-        });
-        let _logging = decisions
-            .map(|it| tracing::subscriber::set_default(tracing_subscriber::registry().with(it)));
+        logs::send_to(timeline.clone());
         let sim = Sim::new(settings, timeline.clone());
         play(&sim).await;
         let mut world = sim.world();
@@ -289,25 +283,5 @@ impl World {
             // A detach that sticks also stands in the way of the next attach to the same machine.
             Some(attachment) => !attachment.attached && hold.sticky && hold.state.is_detaching(),
         }
-    }
-}
-
-/// Puts the product's log lines into the timeline.
-struct Decisions {
-    timeline: Timeline,
-    epoch: Instant,
-}
-
-impl<S: tracing::Subscriber> Layer<S> for Decisions {
-    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
-        let mut line = "  log    ".to_owned();
-        event.record(
-            &mut |field: &tracing::field::Field, value: &dyn fmt::Debug| {
-                if !matches!(field.name(), "detail" | "instance") {
-                    line += &format!(" {value:?}").replace('"', "");
-                }
-            },
-        );
-        lock(&self.timeline).push(stamped(self.epoch, line));
     }
 }
