@@ -43,7 +43,8 @@ pub struct LastWrite {
 
 struct Placement {
     pod: String,
-    node: String,
+    /// The one that had the node's name when the pod was bound.
+    machine: Machine,
 }
 
 #[derive(Default)]
@@ -93,26 +94,25 @@ impl Checker {
     }
 
     fn check_deletions(&mut self, cluster: &Cluster) {
-        let pods = cluster.pods.all();
-        let placed = pods.iter().filter(|pod| !is_deleting(&***pod));
-        let placed = placed.filter_map(|it| {
-            let (pod, node) = (it.name_any(), node_of(it)?.to_owned());
-            Some((it.uid()?, Placement { pod, node }))
-        });
-        let placed: BTreeMap<_, _> = placed.collect();
-        for (uid, Placement { pod, node }) in &placed {
-            if !self.pods.contains_key(uid) {
-                self.timeline.note(format!("pod {pod} is bound to {node}"));
-            }
-        }
-        for (uid, Placement { pod, node }) in std::mem::replace(&mut self.pods, placed) {
-            if self.pods.contains_key(&uid) {
+        let mut missing = std::mem::take(&mut self.pods);
+        for pod in cluster.pods.all().iter().filter(|it| !is_deleting(&***it)) {
+            let Some((uid, node)) = pod.uid().zip(node_of(pod)) else {
                 continue;
-            }
+            };
+            let placement = missing.remove(&uid).unwrap_or_else(|| {
+                let (pod, mut machines) = (pod.name_any(), cluster.machines().into_iter());
+                self.timeline.note(format!("pod {pod} is bound to {node}"));
+                let machine = machines.rfind(|it| it.name == node).expect("a known node");
+                Placement { pod, machine }
+            });
+            self.pods.insert(uid, placement);
+        }
+        for (uid, Placement { pod, machine }) in missing {
+            let node = &machine.name;
             (self.timeline).note(format!("pod {pod} is deleted from {node}"));
+            // A later machine of that name answers for the pod only once it runs it.
             let ran = |it: &Process| it.mount.pod_uid == uid && is_up(cluster, &it.machine);
-            let has_booted = |it: &Machine| it.name == node && has_booted(cluster, it);
-            if self.processes.iter().any(ran) || cluster.machines().iter().any(has_booted) {
+            if has_booted(cluster, &machine) || self.processes.iter().any(ran) {
                 let detail = format!("pod {pod} was deleted while its machine was up");
                 self.violate(Rule::LivePodDeleted, node, detail);
             }

@@ -17,6 +17,7 @@ mod world;
 use std::{
     env,
     io::{Write, stderr},
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -33,6 +34,9 @@ const SHORT_RUN: u64 = 5;
 /// Less than the six minutes after which Kubernetes would recover some volumes by itself.
 const PATIENCE: Duration = Duration::from_secs(280);
 
+/// Between the starts of two worlds, whose set-ups together would swamp the API server.
+const STAGGER: Duration = Duration::from_secs(8);
+
 #[test]
 fn no_record_is_lost_while_machines_and_replicas_die() {
     if !ControlPlane::is_installed() {
@@ -43,17 +47,18 @@ fn no_record_is_lost_while_machines_and_replicas_die() {
     // Not eprintln!, which is hidden when the test passes.
     let _ = writeln!(stderr(), "CHAOS_SEED={seed} CHAOS_FAILOVERS={wanted}");
 
-    let reports: Vec<_> = std::thread::scope(|scope| {
-        let plans = plan::deal(seed, wanted).into_iter();
-        let worlds: Vec<_> = plans.map(|it| scope.spawn(|| play(it))).collect();
-        let ended = worlds.into_iter().map(|it| it.join());
-        ended.map(|it| it.expect("the harness holds")).collect()
+    let plans = plan::deal(seed, wanted);
+    let worlds = plans.len();
+    let threads = plans.into_iter().map(|plan| {
+        let thread = thread::spawn(|| play(plan));
+        thread::sleep(STAGGER);
+        thread
     });
+    let threads: Vec<_> = threads.collect();
+    let reports: Vec<_> = threads.into_iter().flat_map(JoinHandle::join).collect();
 
     let _ = writeln!(stderr(), "{}", report::table(&reports));
-    for report in &reports {
-        report.print_violations();
-    }
+    assert_eq!(reports.len(), worlds, "a world's harness panicked");
     let violations = reports.iter().flat_map(|it| &it.violations).count();
     assert_eq!(violations, 0, "with CHAOS_SEED={seed}");
     let failovers: u64 = reports.iter().map(|it| it.tally.failovers()).sum();
@@ -78,8 +83,10 @@ async fn play(mut plan: Plan) -> Report {
         world.settle().await;
     };
     world.watched(scenario).await;
-    replicas.copy_decisions_to(&world);
-    world.report(format!("{:?}", plan.mode))
+    replicas.copy_history_to(&world);
+    let report = world.report(format!("{:?}", plan.mode));
+    report.print_violations();
+    report
 }
 
 fn setting(name: &str) -> Option<u64> {

@@ -5,8 +5,8 @@ use testbed::{Code, cluster::Mode, driver::Unpublish};
 
 const MODES: [Mode; 2] = [Mode::Sidecar, Mode::Standalone];
 
-/// As many as two cores can carry.
-const MOST_WORLDS: usize = 6;
+/// With more, the API server falls behind on two busy cores.
+const MOST_WORLDS: usize = 4;
 
 /// How many faults strike one world at a time.
 const LANES: usize = 5;

@@ -39,7 +39,8 @@ impl Replicas {
         loop {
             tokio::select! {
                 _ = &mut work => return,
-                () = pause(rng, 5..35) => {}
+                // A release of a stuck machine needs one replica to last for about 30 s.
+                () = pause(rng, 5..60) => {}
             }
             let mut crash = pin!(self.crash(world, rng));
             tokio::select! {
@@ -76,8 +77,9 @@ impl Replicas {
         self.serving = Some(replica);
     }
 
-    pub fn copy_decisions_to(&self, world: &World) {
+    pub fn copy_history_to(&self, world: &World) {
         let timeline = &mut world.checker.borrow_mut().timeline;
+        timeline.add_deletions(&world.cluster.product_requests());
         for (number, process) in self.processes.iter().enumerate() {
             timeline.add_log(&format!("replica {number}"), process);
         }

@@ -1,6 +1,9 @@
 //! What a world did, and which rules it broke.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
@@ -67,14 +70,15 @@ impl Report {
         (self.timeline).story(&violation.subject, violation.at, &self.aliases)
     }
 
-    /// Only the first comes with its timeline, since the rest often follow from it.
+    /// Only the first of each rule comes with its timeline, since the rest are often alike.
     pub fn print_violations(&self) {
+        let mut told = BTreeSet::new();
         for it in &self.violations {
             let (label, rule) = (&self.label, it.rule);
             eprintln!("{label}: {rule:?}: {}: {}", it.subject, it.detail);
-        }
-        if let Some(first) = self.violations.first() {
-            eprintln!("{}", self.story(first));
+            if told.insert(rule) {
+                eprintln!("{}", self.story(it));
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use jiff::Timestamp;
-use testbed::{ec2::Ec2, sidecar::Sidecar};
+use testbed::{cluster::ApiRequest, ec2::Ec2, sidecar::Sidecar};
 
 /// Longer than the wait for a recovery, so that it shows the fault too.
 const BEFORE: Duration = Duration::from_secs(360);
@@ -50,6 +50,17 @@ impl Timeline {
             self.0.push(Entry {
                 at: Timestamp::now() - call.at.elapsed(),
                 text: format!("{caller} asks the cloud for {mutation:?}: {error}"),
+            });
+        }
+    }
+
+    /// Tells the product's deletions from Kubernetes' own.
+    pub fn add_deletions(&mut self, requests: &[ApiRequest]) {
+        for request in requests.iter().filter(|it| it.is("delete", "pods")) {
+            let (pod, status) = (&request.name, request.status);
+            self.0.push(Entry {
+                at: request.at,
+                text: format!("csi-unstick asks to delete pod {pod}: {status}"),
             });
         }
     }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Between two looks of the checker, and so between two records.
-const TICK: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(200);
 
 pub struct World {
