@@ -36,11 +36,7 @@ pub async fn run() {
 
     let started = Instant::now();
     let product = cluster.replica(Mode::Sidecar, &[]).await;
-    until("every attach is on record", || {
-        let attachments = cluster.attachments.all();
-        (attachments.iter()).all(|it| it.annotations().contains_key("csi-unstick/attached"))
-    })
-    .await;
+    until_all_on_record(&cluster).await;
     let took = started.elapsed();
     println!("First start: every attachment is on record after {took:.0?}");
     cluster.restart_attacher(&product.socket(), DEFAULT_DEADLINE);
@@ -114,6 +110,20 @@ async fn declare(cluster: &Cluster, Disk { volume, machine }: &Disk<'_>) {
     attachments.add(attachment).await.expect("a new attachment");
     let attached = attachments.merge_status(&name, json!({"attached": true}));
     attached.await.expect("an attachment");
+}
+
+/// Waits for as long as the records keep coming.
+async fn until_all_on_record(cluster: &Cluster) {
+    let on_record = || {
+        let mut attachments = cluster.attachments.all();
+        attachments.retain(|it| it.annotations().contains_key("csi-unstick/attached"));
+        attachments.len()
+    };
+    while let count @ ..VOLUMES = on_record() {
+        eprintln!("{count} attachments on record");
+        let next = (count + VOLUMES / 10).min(VOLUMES);
+        until("more attachments are on record", || on_record() >= next).await;
+    }
 }
 
 fn print_reads(calls: &[Call], started: Instant, healthy_since: Instant) {
