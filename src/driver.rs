@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use http::{Request, Response};
-use hyper::body::Incoming;
+use http::Request;
 use prost::Message;
 use tonic::Code;
 
 use crate::csi::{self, controller_capability::rpc::Type as Capability};
 use crate::host;
-use crate::proxy::{Body, Failure, Received, Reply, UnaryCall, Upstream};
+use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall, Upstream};
 
 /// For the questions that we ask on our own account.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -17,21 +16,19 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Between tries to learn the name of a driver that is not up yet.
 pub const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
 
-pub type Outcome = Result<Response<Body>, h2::Error>;
-
-pub async fn forward(driver: &Upstream, request: Received) -> Outcome {
-    let answer = driver.forward(request.into_request()).await;
+pub async fn forward(driver: &Upstream, request: Request<Body>) -> Outcome {
+    let answer = driver.forward(request).await;
     answer.or_else(Failure::into_response)
 }
 
 /// Sidecars exit on any Probe error, but wait for as long as the answer is "not ready".
-pub async fn forward_probe(driver: &Upstream, request: Request<Incoming>) -> Outcome {
+pub async fn forward_probe(driver: &Upstream, request: Request<Body>) -> Outcome {
     let answer = match Received::read(request).await? {
         Received::Call(call) => call
             .send(driver, call.deadline())
             .await
             .map(Reply::into_response),
-        opaque => driver.forward(opaque.into_request()).await,
+        Received::Opaque(request) => driver.forward(request).await,
     };
     match answer {
         Err(Failure::Unreachable(_) | Failure::Lost) => {

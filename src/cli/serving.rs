@@ -67,7 +67,7 @@ impl ServingFlags {
         (listen, driver): (&Address, &Address),
         registry: Registry,
     ) -> Result<(Listener, Arc<Upstream>), Failure> {
-        let listener = Listener::bind(listen.clone()).await;
+        let listener = Listener::bind(listen.clone());
         let listener = listener.map_err(|error| Failure::Failed(error.to_string()))?;
         let upstream = Arc::new(Upstream::new(driver.clone()));
         let probed = Arc::clone(&upstream);

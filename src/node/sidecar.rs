@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use http::Request;
-use hyper::body::Incoming;
 use nix::errno::Errno;
 use tokio::sync::OnceCell;
 use tonic::Code;
@@ -12,8 +11,8 @@ use tonic::Code;
 use super::setup::Publication;
 use super::{Parts, Steward, syscalls};
 use crate::csi;
-use crate::driver::{self, DISCOVERY_PAUSE, Outcome, Silence};
-use crate::proxy::{Failure, Received, Reply, UnaryCall};
+use crate::driver::{self, DISCOVERY_PAUSE, Silence};
+use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall};
 use crate::safety::{Trouble, VolumeId};
 
 const INTERCEPTED: [&str; 4] = [
@@ -77,17 +76,22 @@ impl Sidecar {
         this
     }
 
-    pub async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Outcome {
+    pub async fn handle(self: Arc<Self>, request: Request<Body>) -> Outcome {
         let (driver, path) = (&self.parts.driver, request.uri().path());
         if path == csi::PROBE {
             return driver::forward_probe(driver, request).await;
         }
         let Some(method) = INTERCEPTED.into_iter().find(|it| *it == path) else {
-            return driver::forward(driver, Received::opaque(request)).await;
+            return driver::forward(driver, request).await;
         };
+        // Boxed, or every call would carry the size of a repair.
+        Box::pin(self.handle_ours(method, request)).await
+    }
+
+    async fn handle_ours(&self, method: &'static str, request: Request<Body>) -> Outcome {
         let call = match Received::read(request).await? {
             Received::Call(call) => call,
-            opaque => return driver::forward(driver, opaque).await,
+            Received::Opaque(request) => return driver::forward(&self.parts.driver, request).await,
         };
         let counted = self.parts.metrics.calls.begin(method);
         let answer = match self.steward().await {

@@ -1,29 +1,29 @@
 //! A message body on its way through: what we have read of it, then the rest as it comes.
 
-use std::pin::Pin;
+use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
+use h2::{Reason, RecvStream, SendStream};
 use http::HeaderMap;
-use http_body::Frame;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
 
 use super::{Failure, grpc};
 
-/// Gives no size hint, so that hyper adds no `content-length` of its own.
 #[derive(Default)]
 pub struct Body {
     data: Bytes,
     trailers: Option<HeaderMap>,
-    rest: Option<(Incoming, Source)>,
+    rest: Option<(RecvStream, Source)>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Source {
+pub(super) enum Source {
     Caller,
-    Driver,
+    Driver {
+        /// Sends what is left of the request, for as long as anyone wants the answer.
+        _upload: Option<AbortOnDropHandle<()>>,
+    },
 }
 
 /// A body that has ended.
@@ -39,35 +39,111 @@ pub enum Buffered {
     Unreadable(Body),
 }
 
+enum Piece {
+    Data(Bytes),
+    End(Option<HeaderMap>),
+}
+
 impl Body {
-    pub(super) fn streaming(incoming: Incoming, source: Source) -> Self {
+    pub(super) fn streaming(stream: RecvStream, source: Source) -> Self {
         Self {
-            rest: Some((incoming, source)),
+            rest: Some((stream, source)),
             ..Self::default()
         }
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        let rest = self.rest.as_ref();
+        self.data.is_empty()
+            && self.trailers.is_none()
+            && rest.is_none_or(|(stream, _)| stream.is_end_stream())
+    }
+
     /// Reads to the end, for as long as the body looks like one message that we could decode.
-    pub(super) async fn buffer(mut incoming: Incoming, source: Source) -> hyper::Result<Buffered> {
+    pub(super) async fn buffer(mut self) -> Result<Buffered, h2::Error> {
         let mut data = BytesMut::new();
-        let mut trailers = None;
-        while let Some(frame) = incoming.frame().await {
-            match frame?.into_data() {
-                Ok(chunk) => data.extend_from_slice(&chunk),
-                Err(frame) => trailers = frame.into_trailers().ok(),
-            }
-            if !grpc::may_be_one_message(&data) {
-                return Ok(Buffered::Unreadable(Self {
-                    data: data.freeze(),
-                    ..Self::streaming(incoming, source)
-                }));
+        while grpc::may_be_one_message(&data) {
+            match poll_fn(|cx| self.poll_piece(cx)).await? {
+                Piece::Data(chunk) => data.extend_from_slice(&chunk),
+                Piece::End(trailers) => {
+                    let data = data.freeze();
+                    return Ok(Buffered::Whole(Whole { data, trailers }));
+                }
             }
         }
-        Ok(Buffered::Whole(Whole {
-            data: data.freeze(),
-            trailers,
-        }))
+        self.data = data.freeze();
+        Ok(Buffered::Unreadable(self))
     }
+
+    /// Sends it all, no faster than the peer reads. Stops early if the peer resets the call.
+    pub(super) async fn send_to(mut self, mut peer: SendStream<Bytes>) -> Result<(), h2::Error> {
+        // h2 gives a new stream no room until its headers have left. Not waiting for room for the
+        // first chunk lets a small call leave in one write.
+        let mut is_first = true;
+        loop {
+            let piece = poll_fn(|cx| match self.poll_piece(cx) {
+                Poll::Pending => peer
+                    .poll_reset(cx)
+                    .map(|it| Err(it.unwrap_or(Reason::CANCEL))),
+                Poll::Ready(piece) => Poll::Ready(piece.or_else(|it| self.ending_after(&it))),
+            });
+            match piece.await {
+                Ok(Piece::Data(chunk)) => {
+                    if !std::mem::take(&mut is_first) && !chunk.is_empty() {
+                        room_in(&mut peer).await?;
+                    }
+                    let is_last = self.has_ended();
+                    peer.send_data(chunk, is_last)?;
+                    if is_last {
+                        return Ok(());
+                    }
+                }
+                Ok(Piece::End(Some(trailers))) => return peer.send_trailers(trailers),
+                Ok(Piece::End(None)) => return peer.send_data(Bytes::new(), true),
+                Err(reason) => {
+                    peer.send_reset(reason);
+                    return Err(reason.into());
+                }
+            }
+        }
+    }
+
+    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, h2::Error>> {
+        if !self.data.is_empty() {
+            return Poll::Ready(Ok(Piece::Data(std::mem::take(&mut self.data))));
+        }
+        let Some((stream, _)) = &mut self.rest else {
+            return Poll::Ready(Ok(Piece::End(self.trailers.take())));
+        };
+        let Some(chunk) = ready!(stream.poll_data(cx)).transpose()? else {
+            return stream.poll_trailers(cx).map_ok(Piece::End);
+        };
+        stream.flow_control().release_capacity(chunk.len())?;
+        Poll::Ready(Ok(Piece::Data(chunk)))
+    }
+
+    /// How to end the body for its reader, now that its source has failed.
+    fn ending_after(&self, error: &h2::Error) -> Result<Piece, Reason> {
+        match (Failure::of(error), &self.rest) {
+            (Failure::Reset(reason), _) => Err(reason),
+            // A reset would reach the caller as INTERNAL, which tells it that nothing happened.
+            (lost, Some((_, Source::Driver { .. }))) => {
+                let mut trailers = HeaderMap::new();
+                grpc::set_status(&mut trailers, Code::Unavailable, &lost.to_string());
+                Ok(Piece::End(Some(trailers)))
+            }
+            _ => Err(Reason::CANCEL),
+        }
+    }
+}
+
+async fn room_in(peer: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
+    peer.reserve_capacity(1);
+    while peer.capacity() == 0 {
+        let granted = poll_fn(|cx| peer.poll_capacity(cx)).await;
+        granted.ok_or(Reason::CANCEL)??;
+    }
+    Ok(())
 }
 
 impl From<Whole> for Body {
@@ -77,46 +153,5 @@ impl From<Whole> for Body {
             trailers,
             rest: None,
         }
-    }
-}
-
-impl http_body::Body for Body {
-    type Data = Bytes;
-    type Error = h2::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
-        if !self.data.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.data)))));
-        }
-        let Some((rest, source)) = &mut self.rest else {
-            return Poll::Ready(self.trailers.take().map(|it| Ok(Frame::trailers(it))));
-        };
-        let failure = match ready!(Pin::new(rest).poll_frame(cx)).transpose() {
-            Ok(frame) => return Poll::Ready(frame.map(Ok)),
-            Err(error) => (Failure::from(error), *source),
-        };
-        self.rest = None;
-        Poll::Ready(Some(match failure {
-            (Failure::Reset(reason), _) => Err(reason.into()),
-            (_, Source::Caller) => Err(h2::Reason::CANCEL.into()),
-            // A reset would reach the caller as INTERNAL, which tells it that nothing happened.
-            (lost, Source::Driver) => {
-                let mut trailers = HeaderMap::new();
-                grpc::set_status(&mut trailers, Code::Unavailable, &lost.to_string());
-                Ok(Frame::trailers(trailers))
-            }
-        }))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.data.is_empty()
-            && self.trailers.is_none()
-            && self
-                .rest
-                .as_ref()
-                .is_none_or(|(rest, _)| rest.is_end_stream())
     }
 }

@@ -16,6 +16,9 @@ pub const MAX_MESSAGE: usize = 4 << 20;
 /// What Go's gRPC, and so nearly every driver, accepts.
 pub const MAX_HEADER_LIST: u32 = 16 << 20;
 
+/// How much of one body we take in before its reader has any of it.
+pub const STREAM_WINDOW: u32 = 1 << 20;
+
 /// So large that streams whose reader has stalled cannot starve the others on their connection.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 

@@ -3,10 +3,12 @@
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::{fs, io};
 
-use tokio::net::{UnixListener, UnixStream};
+use mio::net::{UnixListener, UnixStream};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 use super::Address;
-use super::socket::Socket;
+use super::socket::{Socket, register};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
@@ -19,23 +21,20 @@ pub enum ListenError {
 }
 
 pub struct Listener {
-    socket: UnixListener,
+    socket: AsyncFd<UnixListener>,
     address: Address,
     inode: u64,
 }
 
 impl Listener {
-    pub async fn bind(address: Address) -> Result<Self, ListenError> {
+    pub fn bind(address: Address) -> Result<Self, ListenError> {
         let failed = |error| ListenError::Io(address.clone(), error);
         let path = address.path();
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.file_type().is_socket() {
                 return Err(ListenError::NotASocket(address));
             }
-            match UnixStream::connect(path)
-                .await
-                .map_err(|error| (error.kind(), error))
-            {
+            match UnixStream::connect(path).map_err(|error| (error.kind(), error)) {
                 // WouldBlock is a listener whose backlog is full.
                 Ok(_) | Err((io::ErrorKind::WouldBlock, _)) => {
                     return Err(ListenError::InUse(address));
@@ -47,6 +46,7 @@ impl Listener {
             }
         }
         let socket = UnixListener::bind(path).map_err(failed)?;
+        let socket = register(socket, Interest::READABLE).map_err(failed)?;
         let inode = fs::symlink_metadata(path).map_err(failed)?.ino();
         Ok(Self {
             socket,
@@ -56,7 +56,10 @@ impl Listener {
     }
 
     pub(super) async fn accept(&self) -> io::Result<Socket> {
-        Socket::new(self.socket.accept().await?.0)
+        let accepted = self
+            .socket
+            .async_io(Interest::READABLE, UnixListener::accept);
+        Ok(Socket::new(accepted.await?.0))
     }
 }
 

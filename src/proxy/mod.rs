@@ -3,6 +3,8 @@
 mod address;
 mod authority;
 mod body;
+mod frame;
+mod gathered;
 mod grpc;
 mod listener;
 #[cfg(any(test, fuzzing))]
@@ -15,6 +17,6 @@ mod upstream;
 pub use address::Address;
 pub use body::Body;
 pub use listener::Listener;
-pub use server::serve;
+pub use server::{Outcome, serve};
 pub use unary::{Received, Reply, UnaryCall};
 pub use upstream::{Failure, Upstream};

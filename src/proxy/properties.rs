@@ -8,13 +8,16 @@ use prost::Message;
 use tonic::{Code, Status};
 
 use super::authority::Mender;
-use super::{Address, grpc};
+use super::{Address, frame, grpc};
 use crate::properties::{Property, dice, owned};
 
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 pub const HTTP2: Property = Property {
-    check: mending_is_final_however_the_bytes_arrive,
+    check: |bytes| {
+        a_calls_frame_never_passes_for_housekeeping(bytes.get(frame::PREFACE..).unwrap_or(bytes));
+        mending_is_final_however_the_bytes_arrive(bytes)
+    },
     samples: || {
         let calls: [&[u8]; 3] = [
             // The second call names the authority by its place in the table.
@@ -44,6 +47,18 @@ fn mending_is_final_however_the_bytes_arrive(bytes: &[u8]) -> bool {
     assert!(mended(bytes, chunk) == whole, "in chunks of {chunk}");
     assert!(mended(&whole, usize::MAX) == whole, "mended twice");
     !bytes.starts_with(&whole)
+}
+
+fn a_calls_frame_never_passes_for_housekeeping(bytes: &[u8]) {
+    const DATA: &[u8] = b"\0\0\0\0\0\0\0\0\x01";
+    let starts = (0..=bytes.len()).map(|end| &bytes[..end]);
+    for frames in starts.filter(|it| frame::are_housekeeping(it)) {
+        assert!(frame::are_housekeeping(&frames.repeat(2)));
+        for more in [&[0][..], DATA] {
+            assert!(!frame::are_housekeeping(&[frames, more].concat()));
+        }
+        assert!(!frame::are_housekeeping(&[DATA, frames].concat()));
+    }
 }
 
 pub const GRPC: Property = Property {

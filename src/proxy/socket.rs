@@ -1,92 +1,64 @@
-//! A Unix stream that wakes both ends as rarely as it can. Wake-ups are most of a call's cost.
+//! A Unix stream that wakes its task as rarely as it can. Wake-ups are most of a call's cost.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, BytesMut};
+use mio::net::UnixStream;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 
-/// Writes are gathered up to this size.
-const GATHERED: usize = 16 << 10;
-
-type Registered = AsyncFd<Arc<UnixStream>>;
-
+/// For one task, which both reads and writes.
 pub struct Socket {
-    /// Watched for reading only: a socket reports room to write each time that its peer reads.
-    stream: Registered,
-    /// A second descriptor, watched for room while there is none.
-    blocked: Option<Registered>,
-    unsent: BytesMut,
-    has_yielded: bool,
+    stream: Arc<UnixStream>,
+    /// Includes writing only while there is no room: a socket reports room each time that its peer
+    /// reads. tokio's own streams are always registered for both.
+    interest: Interest,
+    registration: Option<AsyncFd<Arc<UnixStream>>>,
 }
 
 /// Tells whether a socket's peer is still there, without keeping the socket open.
 pub struct Watch(Weak<UnixStream>);
 
 impl Socket {
-    pub fn new(stream: tokio::net::UnixStream) -> io::Result<Self> {
-        Ok(Self {
-            stream: register(stream.into_std()?, Interest::READABLE)?,
-            blocked: None,
-            unsent: BytesMut::new(),
-            has_yielded: false,
-        })
+    pub fn new(stream: UnixStream) -> Self {
+        Self {
+            stream: Arc::new(stream),
+            interest: Interest::READABLE,
+            registration: None,
+        }
     }
 
     pub fn watch(&self) -> Watch {
-        Watch(Arc::downgrade(self.stream.get_ref()))
+        Watch(Arc::downgrade(&self.stream))
     }
 
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.unsent.is_empty() {
-            let written = ready!(poll_write(
-                self.stream.get_ref(),
-                &mut self.blocked,
-                cx,
-                &self.unsent
-            ))?;
-            self.unsent.advance(written);
+    fn registration(&mut self) -> io::Result<&AsyncFd<Arc<UnixStream>>> {
+        match &mut self.registration {
+            Some(registration) => Ok(registration),
+            none => Ok(none.insert(register(Arc::clone(&self.stream), self.interest)?)),
         }
-        self.has_yielded = false;
-        Poll::Ready(Ok(()))
+    }
+
+    fn set_interest(&mut self, interest: Interest, cx: &mut Context<'_>) {
+        if self.interest != interest {
+            (self.interest, self.registration) = (interest, None);
+            // A waiting read has lost its waker, and must ask again.
+            cx.waker().wake_by_ref();
+        }
     }
 }
 
-/// tokio's own streams are always registered for both directions.
+/// `owner` must own its descriptor, as a socket does.
 #[allow(unsafe_code)]
-fn register(stream: UnixStream, interest: Interest) -> io::Result<Registered> {
-    // SAFETY: epoll needs the descriptor to stay open and the same. The stream owns it, and is
-    // never replaced or dropped while the registration holds it.
-    Ok(unsafe { AsyncFd::register_with_interest(Arc::new(stream), interest) }?)
-}
-
-fn poll_write(
-    mut stream: &UnixStream,
-    blocked: &mut Option<Registered>,
-    cx: &mut Context<'_>,
-    bytes: &[u8],
-) -> Poll<io::Result<usize>> {
-    loop {
-        match stream.write(bytes) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            written => {
-                *blocked = None;
-                return Poll::Ready(written);
-            }
-        }
-        let watched = match blocked {
-            Some(watched) => watched,
-            None => blocked.insert(register(stream.try_clone()?, Interest::WRITABLE)?),
-        };
-        ready!(watched.poll_write_ready(cx))?.clear_ready();
-    }
+pub(super) fn register<T: AsRawFd>(owner: T, interest: Interest) -> io::Result<AsyncFd<T>> {
+    // SAFETY: epoll needs the descriptor to stay open and the same. The registration holds its
+    // owner, which we never replace.
+    Ok(unsafe { AsyncFd::register_with_interest(owner, interest) }?)
 }
 
 impl Watch {
@@ -102,12 +74,25 @@ impl Watch {
 
 impl AsyncRead for Socket {
     fn poll_read(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
+        // A caller's first bytes are usually there before we accept it.
+        if self.registration.is_none() {
+            match self
+                .registration()?
+                .get_ref()
+                .as_ref()
+                .read(buffer.initialize_unfilled())
+            {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                read => return Poll::Ready(read.map(|length| buffer.advance(length))),
+            }
+        }
+        let registration = self.registration()?;
         loop {
-            let mut readable = ready!(self.stream.poll_read_ready(cx))?;
+            let mut readable = ready!(registration.poll_read_ready(cx))?;
             let room = buffer.initialize_unfilled();
             let Ok(read) = readable.try_io(|it| it.get_ref().as_ref().read(room)) else {
                 continue;
@@ -125,33 +110,29 @@ impl AsyncRead for Socket {
 
 impl AsyncWrite for Socket {
     fn poll_write(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let this = self.get_mut();
-        if this.unsent.len() + bytes.len() > GATHERED {
-            ready!(this.poll_send(cx))?;
-            return poll_write(this.stream.get_ref(), &mut this.blocked, cx, bytes);
+        loop {
+            match self.stream.as_ref().write(bytes) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                written => {
+                    self.set_interest(Interest::READABLE, cx);
+                    return Poll::Ready(written);
+                }
+            }
+            self.set_interest(Interest::READABLE | Interest::WRITABLE, cx);
+            ready!(self.registration()?.poll_write_ready(cx))?.clear_ready();
         }
-        this.unsent.extend_from_slice(bytes);
-        Poll::Ready(Ok(bytes.len()))
     }
 
-    /// First lets the other tasks that are ready run, so that a call's headers and its message,
-    /// which different tasks hand to h2, leave in one write.
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.unsent.is_empty() && !self.has_yielded {
-            self.has_yielded = true;
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        self.poll_send(cx)
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        ready!(self.poll_send(cx))?;
-        Poll::Ready(self.stream.get_ref().shutdown(Shutdown::Write))
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.stream.shutdown(Shutdown::Write))
     }
 }
 
@@ -162,33 +143,27 @@ mod tests {
     use super::*;
 
     fn pair() -> (Socket, Socket) {
-        let (ours, theirs) = tokio::net::UnixStream::pair().unwrap();
-        (Socket::new(ours).unwrap(), Socket::new(theirs).unwrap())
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        (Socket::new(ours), Socket::new(theirs))
     }
 
     #[tokio::test]
-    async fn writes_of_every_size_arrive_in_order_through_a_full_socket() {
-        let ((mut writer, mut reader), mut rng) = (pair(), fastrand::Rng::with_seed(1));
-        let mut sent = vec![0; 8 << 20];
-        rng.fill(&mut sent);
-        let write = async {
-            let mut rest = &sent[..];
-            while !rest.is_empty() {
-                let most = 1 << rng.u32(..18);
-                let piece = rest
-                    .split_off(..rng.usize(..=most).min(rest.len()))
-                    .unwrap();
-                writer.write_all(piece).await.unwrap();
-                if rng.u8(..4) == 0 {
-                    writer.flush().await.unwrap();
-                }
-            }
-            writer.shutdown().await.unwrap();
+    async fn both_ends_read_on_while_their_writes_fill_the_socket() {
+        let exchange = async |socket, seed| {
+            let mut sent = vec![0; 4 << 20];
+            fastrand::Rng::with_seed(seed).fill(&mut sent);
+            let ((mut reader, mut writer), mut received) = (tokio::io::split(socket), Vec::new());
+            let write = async {
+                writer.write_all(&sent).await?;
+                writer.shutdown().await
+            };
+            tokio::try_join!(biased; reader.read_to_end(&mut received), write).unwrap();
+            (sent, received)
         };
-        let mut received = Vec::new();
-        let ((), read) = tokio::join!(write, reader.read_to_end(&mut received));
-        assert_eq!(read.unwrap(), sent.len());
-        assert!(received == sent);
+        let (ours, theirs) = pair();
+        let tasks = [exchange(ours, 1), exchange(theirs, 2)].map(tokio::spawn);
+        let ends = futures::future::try_join_all(tasks).await.unwrap();
+        assert!(ends[0].0 == ends[1].1 && ends[1].0 == ends[0].1);
     }
 
     #[tokio::test]
@@ -196,9 +171,8 @@ mod tests {
         let (ours, mut theirs) = pair();
         let watch = ours.watch();
         theirs.write_all(b"unread").await.unwrap();
-        theirs.flush().await.unwrap();
         assert!(watch.is_up());
-        theirs.stream.get_ref().shutdown(Shutdown::Both).unwrap();
+        theirs.stream.shutdown(Shutdown::Both).unwrap();
         assert!(!watch.is_up());
         drop(ours);
         assert_eq!(watch.0.strong_count(), 0);

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, Request, Response, Version};
-use hyper::body::Incoming;
 use tonic::Code;
 
-use super::body::{Buffered, Source, Whole};
+use super::body::{Buffered, Whole};
 use super::upstream::local_uri;
 use super::{Body, Failure, Upstream, grpc};
 
@@ -29,27 +28,16 @@ pub enum Received {
 }
 
 impl Received {
-    pub fn opaque(request: Request<Incoming>) -> Self {
-        Self::Opaque(request.map(|body| Body::streaming(body, Source::Caller)))
-    }
-
-    pub async fn read(request: Request<Incoming>) -> Result<Self, h2::Error> {
+    pub async fn read(request: Request<Body>) -> Result<Self, h2::Reason> {
         let arrived = Instant::now();
         let (head, body) = request.into_parts();
-        match Body::buffer(body, Source::Caller).await {
+        match body.buffer().await {
             Ok(Buffered::Whole(body)) => Ok(Self::Call(UnaryCall {
                 request: Request::from_parts(head, body),
                 arrived,
             })),
             Ok(Buffered::Unreadable(body)) => Ok(Self::Opaque(Request::from_parts(head, body))),
-            Err(_) => Err(h2::Reason::CANCEL.into()),
-        }
-    }
-
-    pub fn into_request(self) -> Request<Body> {
-        match self {
-            Self::Call(call) => call.request.map(Body::from),
-            Self::Opaque(request) => request,
+            Err(_) => Err(h2::Reason::CANCEL),
         }
     }
 }
@@ -109,11 +97,8 @@ impl UnaryCall {
                 at.saturating_duration_since(Instant::now()),
             );
         }
-        let (head, body) = driver.send(request).await?.into_parts();
-        Ok(Reply(Response::from_parts(
-            head,
-            Body::buffer(body, Source::Driver).await?,
-        )))
+        let (head, body) = driver.forward(request).await?.into_parts();
+        Ok(Reply(Response::from_parts(head, body.buffer().await?)))
     }
 }
 

@@ -1,21 +1,22 @@
 //! Our connection to the driver, made on demand and made again after the driver restarts.
 
-use std::error::Error;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
+use futures::FutureExt;
+use h2::client::{Builder, SendRequest};
 use http::{Request, Response, Uri};
-use hyper::body::Incoming;
-use hyper::client::conn::http2::{Builder, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use tokio::net::UnixStream;
+use mio::net::UnixStream;
 use tokio::sync::Mutex;
+use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
 
 use super::body::Source;
-use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST};
+use super::gathered::Gathered;
+use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST, STREAM_WINDOW};
 use super::socket::{Socket, Watch};
-use super::{Address, Body, Reply};
+use super::{Address, Body, Outcome, Reply};
 
 /// A call that ended with no status from the driver.
 #[derive(Debug, thiserror::Error)]
@@ -28,36 +29,40 @@ pub enum Failure {
     Reset(h2::Reason),
 }
 
-impl From<hyper::Error> for Failure {
-    fn from(error: hyper::Error) -> Self {
-        tracing::debug!(?error, "a call to the driver ended with no status");
-        let cause = error.source().and_then(|it| it.downcast_ref::<h2::Error>());
-        let reset = cause.filter(|it| it.is_reset() && it.is_remote());
-        reset
-            .and_then(h2::Error::reason)
-            .map_or(Self::Lost, Self::Reset)
+impl From<h2::Error> for Failure {
+    fn from(error: h2::Error) -> Self {
+        Self::of(&error)
     }
 }
 
 impl Failure {
+    pub(super) fn of(error: &h2::Error) -> Self {
+        tracing::debug!(?error, "a call ended with no status");
+        let reason = (error.reason()).filter(|_| error.is_reset() && error.is_remote());
+        reason.map_or(Self::Lost, Self::Reset)
+    }
+
     /// What the caller gets: the driver's own reset, or else UNAVAILABLE, which callers retry.
-    pub fn into_response(self) -> Result<Response<Body>, h2::Error> {
+    pub fn into_response(self) -> Outcome {
         match self {
-            Self::Reset(reason) => Err(reason.into()),
+            Self::Reset(reason) => Err(reason),
             _ => Ok(Reply::error(Code::Unavailable, &self.to_string()).into_response()),
         }
     }
 }
 
 struct Connection {
-    sender: SendRequest<Body>,
+    sender: SendRequest<Bytes>,
     socket: Watch,
 }
 
 impl Connection {
-    /// A call that was sent on a dead connection could not be sent again.
-    fn is_open(&self) -> bool {
-        !self.sender.is_closed() && self.socket.is_up()
+    /// `None` if the driver has hung up or is draining. A call that was sent on a dead connection
+    /// could not be sent again.
+    fn sender(&self) -> Option<SendRequest<Bytes>> {
+        // A new handle has no call to wait for, so it is ready unless the connection has ended.
+        let sender = self.sender.clone().ready().now_or_never()?.ok()?;
+        self.socket.is_up().then_some(sender)
     }
 }
 
@@ -79,35 +84,34 @@ impl Upstream {
 
     /// Streams a call through. Dropping the future or the response cancels it at the driver.
     pub async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Failure> {
-        let response = self.send(request).await?;
-        Ok(response.map(|body| Body::streaming(body, Source::Driver)))
-    }
-
-    pub(super) async fn send(
-        &self,
-        mut request: Request<Body>,
-    ) -> Result<Response<Incoming>, Failure> {
+        let (mut head, body) = request.into_parts();
         // A caller may leave it out, but h2 will not send a call without one.
-        if request.uri().authority().is_none() {
-            *request.uri_mut() = local_uri(request.uri().path());
+        if head.uri.authority().is_none() {
+            head.uri = local_uri(head.uri.path());
         }
-        let mut error = match self.connected().await?.try_send_request(request).await {
-            Ok(response) => return Ok(response),
-            Err(error) => error,
-        };
-        // We get the request back only if none of it left, so sending it again repeats nothing.
-        match error.take_message() {
-            Some(request) => Ok(self.connected().await?.send_request(request).await?),
-            None => Err(error.into_error().into()),
+        let (mut sender, has_ended) = (self.connected().await?, body.has_ended());
+        let (response, stream) = sender.send_request(Request::from_parts(head, ()), has_ended)?;
+        // It would keep the stream open after we have let go of it.
+        drop(sender);
+        let mut _upload = None;
+        if !has_ended {
+            // Any error also reaches the response.
+            let mut upload = Box::pin(body.send_to(stream).map(drop));
+            if (&mut upload).now_or_never().is_none() {
+                _upload = Some(AbortOnDropHandle::new(tokio::spawn(upload)));
+            }
         }
+        let response = response.await?;
+        Ok(response.map(|it| Body::streaming(it, Source::Driver { _upload })))
     }
 
-    async fn connected(&self) -> Result<SendRequest<Body>, Failure> {
+    async fn connected(&self) -> Result<SendRequest<Bytes>, Failure> {
         let mut connection = self.connection.lock().await;
-        if let Some(open) = connection.as_ref().filter(|it| it.is_open()) {
-            return Ok(open.sender.clone());
+        if let Some(sender) = connection.as_ref().and_then(Connection::sender) {
+            return Ok(sender);
         }
-        let connected = self.connect().await;
+        // Boxed, or every call would carry a connection's size.
+        let connected = Box::pin(self.connect()).await;
         let was_down = self
             .reported_down
             .swap(connected.is_err(), Ordering::Relaxed);
@@ -120,14 +124,17 @@ impl Upstream {
     }
 
     async fn connect(&self) -> Result<Connection, Failure> {
-        let stream = UnixStream::connect(self.address.path()).await;
-        let stream = stream.and_then(Socket::new).map_err(Failure::Unreachable)?;
+        // A Unix socket connects at once or not at all.
+        let stream = UnixStream::connect(self.address.path());
+        let stream = Socket::new(stream.map_err(Failure::Unreachable)?);
         let socket = stream.watch();
         // No keep-alive pings: Go servers hang up on clients that send them often.
-        let (sender, connection) = Builder::new(TokioExecutor::new())
+        let (sender, connection) = Builder::new()
+            .enable_push(false)
+            .initial_window_size(STREAM_WINDOW)
             .max_header_list_size(MAX_HEADER_LIST)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .handshake(TokioIo::new(stream))
+            .handshake(Gathered::to_driver(stream))
             .await?;
         tokio::spawn(connection);
         Ok(Connection { sender, socket })

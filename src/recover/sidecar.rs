@@ -5,15 +5,14 @@ use std::time::Instant;
 
 use futures::future::BoxFuture;
 use http::Request;
-use hyper::body::Incoming;
 use tokio::sync::OnceCell;
 use tonic::Code;
 
 use super::Recovery;
 use super::call::{Answer, Call, Ending};
 use crate::csi;
-use crate::driver::{self, DISCOVERY_PAUSE, Outcome, Silence};
-use crate::proxy::{Failure, Received, Reply, UnaryCall, Upstream};
+use crate::driver::{self, DISCOVERY_PAUSE, Silence};
+use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall, Upstream};
 use crate::safety::{InstanceId, VolumeId};
 use crate::telemetry::Metrics;
 
@@ -53,19 +52,29 @@ impl Sidecar {
         }
     }
 
-    pub async fn handle(self: Arc<Self>, request: Request<Incoming>) -> Outcome {
+    pub async fn handle(self: Arc<Self>, request: Request<Body>) -> Outcome {
         let (method, path) = match request.uri().path() {
             csi::CONTROLLER_PUBLISH => (Method::Publish, csi::CONTROLLER_PUBLISH),
             csi::CONTROLLER_UNPUBLISH => (Method::Unpublish, csi::CONTROLLER_UNPUBLISH),
             csi::PROBE => return driver::forward_probe(&self.driver, request).await,
-            _ => return driver::forward(&self.driver, Received::opaque(request)).await,
+            _ => return driver::forward(&self.driver, request).await,
         };
+        // Boxed, or every call would carry the size of a recovery.
+        Box::pin(self.handle_ours(method, path, request)).await
+    }
+
+    async fn handle_ours(
+        &self,
+        method: Method,
+        path: &'static str,
+        request: Request<Body>,
+    ) -> Outcome {
         let call = match Received::read(request).await? {
             Received::Call(call) => DriverCall {
                 call,
                 driver: Arc::clone(&self.driver),
             },
-            opaque => return driver::forward(&self.driver, opaque).await,
+            Received::Opaque(request) => return driver::forward(&self.driver, request).await,
         };
         let counted = self.metrics.calls.begin(path);
         let reply = match self.intercept(method, Arc::new(call)).await {

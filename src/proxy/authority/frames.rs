@@ -1,14 +1,12 @@
-//! Finds the header blocks in the bytes that a client sends (RFC 9113, sections 4.1, 6.2 and 6.10).
+//! Finds the header blocks in the bytes that a client sends (RFC 9113, sections 6.2 and 6.10).
 //!
 //! At anything that breaks the protocol we stop looking and pass the rest, so that h2 is the judge.
 
 use bytes::{BufMut, BytesMut};
 
 use super::hpack::Names;
+use crate::proxy::frame::{HEAD, Head, PREFACE};
 use crate::proxy::grpc::MAX_HEADER_LIST;
-
-const PREFACE: usize = 24;
-const HEAD: usize = 9;
 
 /// We never announce a larger one.
 const LARGEST_FRAME: usize = 1 << 14;
@@ -30,14 +28,6 @@ pub struct Mender {
     /// How many of the next bytes pass unread.
     passing: u64,
     names: Names,
-}
-
-#[derive(Clone, Copy)]
-struct Head {
-    length: usize,
-    kind: u8,
-    flags: u8,
-    stream: [u8; 4],
 }
 
 impl Default for Mender {
@@ -124,18 +114,6 @@ impl Mender {
             self.held = in_frames(first, &[priority, &mended].concat());
         }
         Some(())
-    }
-}
-
-impl Head {
-    fn read(bytes: &[u8]) -> Option<Self> {
-        let &[high, middle, low, kind, flags, stream @ ..] = bytes.first_chunk::<HEAD>()?;
-        Some(Self {
-            length: usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low),
-            kind,
-            flags,
-            stream,
-        })
     }
 }
 
