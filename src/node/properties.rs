@@ -1,4 +1,4 @@
-//! What holds of the mount table and of the journal's files.
+//! What holds of the mount table, of kubelet's paths and of the journal's files.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -7,6 +7,7 @@ use std::path::Path;
 use prost::Message;
 
 use super::journal::Page;
+use super::kubelet::KubeletDir;
 use super::table::Table;
 use crate::csi::{self, NodePublishVolumeRequest};
 use crate::properties::{Property, dice, owned};
@@ -73,6 +74,36 @@ const PAGE: &str = r#"{"version":1,"driver":"d","boot":"b","volume":"v",
 "restrictions":{"read_only":true,"no_suid":true,"no_dev":false,"no_exec":false}},
 "/k/b":{"medium":"local","origin":{"publish":{"request":"0a0176"}},
 "restrictions":{"read_only":false,"no_suid":false,"no_dev":true,"no_exec":true}}}}"#;
+
+pub const KUBELET_PATH: Property = Property {
+    check: a_path_that_is_ours_stays_inside,
+    samples: || {
+        owned(&[
+            "/pods/uid/volumes/kubernetes.io~csi/pv/mount",
+            "//plugins/./kubernetes.io/csi/a..b/..c/globalmount/",
+            "/a",
+        ])
+    },
+    cases: 1000,
+};
+
+/// `rest` follows the directory's own name.
+fn a_path_that_is_ours_stays_inside(rest: &[u8]) -> bool {
+    let kubelet = KubeletDir::new(&std::env::temp_dir()).expect("a directory");
+    let root = kubelet.path().as_os_str().as_bytes();
+    let Some(resolved) = kubelet.resolve(OsStr::from_bytes(&[root, rest].concat())) else {
+        return false;
+    };
+    let names = rest.split(|it| *it == b'/');
+    let names = Vec::from_iter(names.filter(|it| !matches!(*it, b"" | b".")));
+    assert!(rest.starts_with(b"/") && !names.is_empty() && !names.contains(&&b".."[..]));
+    let expected = [&[root][..], &names].concat().join(&b'/');
+    assert_eq!(resolved.as_os_str().as_bytes(), expected);
+    if let Some(volume) = kubelet.pod_volume(&resolved) {
+        assert_eq!(resolved.ancestors().nth(4), Some(&*volume.pod_directory));
+    }
+    true
+}
 
 pub const JOURNAL: Property = Property {
     check: |bytes| a_page_reads_back_as_itself_or_not_at_all(bytes) | only_the_target_moves(bytes),

@@ -43,6 +43,7 @@ properties! {
     #[cfg(all(feature = "gcp", feature = "openstack", feature = "qingcloud"))]
     ids: crate::cloud::properties::IDS,
     journal: crate::node::properties::JOURNAL,
+    kubelet_path: crate::node::properties::KUBELET_PATH,
     manifest: crate::inject::properties::MANIFEST,
     mountinfo: crate::node::properties::MOUNTINFO,
     yaml: crate::inject::properties::YAML,
