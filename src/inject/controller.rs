@@ -60,7 +60,7 @@ pub fn addition<'a>(
         format!("--driver={}", socket.path.display()),
     ];
     args.extend(settings.args());
-    let mut container = options.flags.container(pod, image, args)?;
+    let mut container = options.flags.container(pod, image, "64Mi", args)?;
     let context = security_context(pod, attacher, driver);
     notes.extend(mounts.check_readable(&context, settings.family)?);
     container["securityContext"] = context;

@@ -81,7 +81,7 @@ pub fn addition<'a>(
     if options.kubelet_dir.is_none() {
         args.push(format!("--kubelet-dir={kubelet_text}"));
     }
-    let mut container = options.flags.container(pod, image, args)?;
+    let mut container = options.flags.container(pod, image, "32Mi", args)?;
     container["env"] =
         json!([{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]);
     container["securityContext"] = json!({"privileged": true, "runAsUser": 0, "runAsNonRoot": false, "readOnlyRootFilesystem": true});

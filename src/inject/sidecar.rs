@@ -29,13 +29,19 @@ pub struct Addition<'a> {
 
 impl Flags {
     /// The container, with `args` before these flags.
-    pub fn container(&self, pod: Pod, image: &str, mut args: Vec<String>) -> Result<Value, Cause> {
+    pub fn container(
+        &self,
+        pod: Pod,
+        image: &str,
+        memory: &str,
+        mut args: Vec<String>,
+    ) -> Result<Value, Cause> {
         args.extend(self.words.iter().cloned());
         let mut container = json!({
             "name": CONTAINER,
             "image": image,
             "args": args,
-            "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}},
+            "resources": {"requests": {"cpu": "10m", "memory": memory}},
         });
         let Some((host, port)) = self.http_endpoint.as_ref().filter(|(_, port)| *port != 0) else {
             return Ok(container);
