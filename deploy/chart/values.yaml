@@ -36,6 +36,8 @@ namespaces: []
 storageClasses: []
 evictPods: false
 reclaimForgotten: false
+# Volumes a second. Default: the cloud's.
+releaseRate: null
 fence:
   enabled: false
   after: 5m

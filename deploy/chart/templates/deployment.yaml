@@ -75,6 +75,9 @@ spec:
             - --http-endpoint={{ contains ":" $host | ternary (printf "[%s]" $host) $host }}:{{ .Values.http.port }}
             - --log-level={{ .Values.logLevel }}
             - --log-format={{ .Values.logFormat }}
+            {{- with .Values.releaseRate }}
+            - --release-rate={{ . }}
+            {{- end }}
             {{- with .Values.namespaces }}
             - --namespaces={{ join "," . }}
             {{- end }}
