@@ -170,6 +170,7 @@ impl Cloud for DriverCloud {
             changes: rate,
             sweep_period: Duration::from_secs(60),
             thrift: 2,
+            detach_rate: None,
         }
     }
 
@@ -177,6 +178,7 @@ impl Cloud for DriverCloud {
         Conduct {
             detaching: Detaching::Abrupt,
             absence: Absence::Unproven,
+            sees_in_part: false,
             witness: Witness::Driver {
                 trusts_shutdown_taint: self.trusts_shutdown_taint,
             },

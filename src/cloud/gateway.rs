@@ -83,6 +83,9 @@ impl Gateway {
     }
 
     pub async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
+        if let Some(known) = instance.local_disks {
+            return Ok(known);
+        }
         self.reads.spend().await;
         let result = self.cloud.has_local_disks(instance).await;
         self.reads.observe(&result);
@@ -93,20 +96,12 @@ impl Gateway {
         self.cloud.limits()
     }
 
-    pub fn detach_rate(&self) -> Option<f64> {
-        self.cloud.detach_rate()
-    }
-
     pub fn conduct(&self) -> Conduct {
         self.cloud.conduct()
     }
 
     pub fn quirks(&self) -> Quirks {
         self.cloud.quirks()
-    }
-
-    pub fn may_see_in_part(&self) -> bool {
-        self.cloud.may_see_in_part()
     }
 
     pub fn locate(&self, volume: &VolumeId, instance: Option<&InstanceId>, cloud: &str) {

@@ -47,11 +47,6 @@ pub use provider::{Provider, Settings};
 pub trait Cloud: Send + Sync {
     fn limits(&self) -> Limits;
 
-    /// How many volumes a second the driver can detach without being throttled, if that is known.
-    fn detach_rate(&self) -> Option<f64> {
-        None
-    }
-
     fn conduct(&self) -> Conduct;
 
     fn quirks(&self) -> Quirks {
@@ -72,12 +67,6 @@ pub trait Cloud: Send + Sync {
     /// A call's secret `cloud` has said which of several configured clouds these are in.
     fn locate(&self, _volume: &VolumeId, _instance: Option<&InstanceId>, _cloud: &str) {}
 
-    /// Whether one cluster may span zones or sites of which our settings show only some. Then to
-    /// see a part of the cluster does not vouch for a "not found" in another part.
-    fn may_see_in_part(&self) -> bool {
-        false
-    }
-
     /// Reads the configuration, and sends nothing.
     async fn check_config(&self) -> Result<(), CloudFault> {
         Ok(())
@@ -96,9 +85,9 @@ pub trait Cloud: Send + Sync {
     /// Cuts the machine's power, on the same terms as [`Cloud::detach`].
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault>;
 
-    /// Whether stopping the machine would wipe a disk.
-    async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
-        (instance.local_disks).ok_or_else(|| CloudFault::malformed("the machine's record"))
+    /// Whether stopping the machine would wipe a disk, where its record does not say.
+    async fn has_local_disks(&self, _instance: &Instance) -> Result<bool, CloudFault> {
+        Err(CloudFault::malformed("the machine's record"))
     }
 
     /// Asks whether a change would be allowed. It needs no permit, so it must never make one.
@@ -180,6 +169,8 @@ pub struct Limits {
     pub sweep_batch: usize,
     pub reads: Rate,
     pub changes: Rate,
+    /// How many volumes a second the driver can detach without being throttled, if that is known.
+    pub detach_rate: Option<f64>,
     /// How often every volume is read, to find drift.
     pub sweep_period: Duration,
     /// The pauses between polls are this many times as long as usual.

@@ -172,7 +172,7 @@ impl Recovery {
     /// Whether the rest of the cluster shows that we are looking in the right place for `missing`.
     pub(super) async fn vouches_for(&self, missing: &[MachineEvidence]) -> bool {
         let were_seen = !missing.is_empty() && missing.iter().all(|it| it.sighting.is_some());
-        (were_seen || !self.cloud.may_see_in_part()) && self.sees_this_cluster().await
+        (were_seen || !self.cloud.conduct().sees_in_part) && self.sees_this_cluster().await
     }
 
     /// Whether our credentials can see anything of this cluster's. If not, "not found" may only

@@ -5,6 +5,9 @@ pub struct Conduct {
     pub detaching: Detaching,
     pub absence: Absence,
     pub witness: Witness,
+    /// Whether one cluster may span zones or sites of which our settings show only some. Then to
+    /// see a part of the cluster does not vouch for a "not found" in another part.
+    pub sees_in_part: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -108,6 +108,7 @@ impl Cloud for Port {
             changes: rate,
             sweep_period: Duration::from_secs(20),
             thrift: 1,
+            detach_rate: None,
         }
     }
 

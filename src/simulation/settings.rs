@@ -125,6 +125,7 @@ impl Settings {
             detaching,
             absence,
             witness: Witness::Cloud,
+            sees_in_part: false,
         }
     }
 

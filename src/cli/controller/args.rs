@@ -74,7 +74,7 @@ pub struct ClusterFlags {
     #[arg(long, env = "CSI_UNSTICK_STORAGE_CLASSES", value_name = "A,B", value_delimiter = ',', value_parser = object_name)]
     storage_classes: Vec<String>,
 
-    /// Release this many volumes a second from dead nodes, after a burst. Default: 4.5 on AWS, and no limit elsewhere
+    /// Release this many volumes a second from dead nodes, after a burst. Default: 4.6 on AWS, and no limit elsewhere
     #[arg(long, env = "CSI_UNSTICK_RELEASE_RATE", value_name = "NUMBER", value_parser = rate)]
     release_rate: Option<f64>,
 

@@ -72,12 +72,9 @@ impl Cloud for Aws {
             },
             sweep_period: Duration::from_secs(20),
             thrift: 1,
+            // Of the account's 5 a second. The rest is for healthy volumes.
+            detach_rate: Some(4.6),
         }
-    }
-
-    /// Leaves a tenth of the account's changes for attaches.
-    fn detach_rate(&self) -> Option<f64> {
-        Some(4.5)
     }
 
     fn conduct(&self) -> Conduct {
@@ -85,6 +82,7 @@ impl Cloud for Aws {
             detaching: Detaching::Forcible,
             absence: Absence::Gone,
             witness: Witness::Cloud,
+            sees_in_part: false,
         }
     }
 

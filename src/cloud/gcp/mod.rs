@@ -88,6 +88,7 @@ impl Cloud for Gcp {
             },
             sweep_period: Duration::from_secs(20),
             thrift: 1,
+            detach_rate: None,
         }
     }
 
@@ -96,6 +97,7 @@ impl Cloud for Gcp {
             detaching: Detaching::Abrupt,
             absence: Absence::NameIsFree,
             witness: Witness::Cloud,
+            sees_in_part: false,
         }
     }
 

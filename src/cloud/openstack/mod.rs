@@ -57,6 +57,7 @@ impl Cloud for OpenStack {
             },
             sweep_period: Duration::from_secs(60),
             thrift: 1,
+            detach_rate: None,
         }
     }
 
@@ -70,6 +71,7 @@ impl Cloud for OpenStack {
                 Absence::Unproven
             },
             witness: Witness::Cloud,
+            sees_in_part: self.clouds.are_several(),
         }
     }
 
@@ -86,10 +88,6 @@ impl Cloud for OpenStack {
         if let Some(instance) = instance {
             self.clouds.tell(instance.as_str(), cloud);
         }
-    }
-
-    fn may_see_in_part(&self) -> bool {
-        self.clouds.are_several()
     }
 
     async fn check_config(&self) -> Result<(), CloudFault> {

@@ -49,6 +49,7 @@ impl Cloud for QingCloud {
             sweep_period: Duration::from_secs(120),
             // With more, a silent node's polls would come further apart than `SIGHTING_GAP`.
             thrift: 3,
+            detach_rate: None,
         }
     }
 
@@ -58,6 +59,8 @@ impl Cloud for QingCloud {
             detaching: Detaching::Polite,
             absence: Absence::Gone,
             witness: Witness::Cloud,
+            // `zone` may name one zone of a region.
+            sees_in_part: true,
         }
     }
 
@@ -78,11 +81,6 @@ impl Cloud for QingCloud {
 
     fn provider_id(&self, provider_id: &str) -> MachineRef {
         ids::provider(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
-    }
-
-    /// `zone` may name one zone of a region.
-    fn may_see_in_part(&self) -> bool {
-        true
     }
 
     async fn check_config(&self) -> Result<(), CloudFault> {

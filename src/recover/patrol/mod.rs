@@ -36,8 +36,9 @@ const COOL_DOWN: Duration = Duration::from_secs(1);
 /// On first install every attachment needs its record; that must not flood the API server.
 const RECORDS_AT_ONCE: usize = 4;
 
-/// Releases may run this far ahead of their rate. EC2's own burst is worth ten seconds.
-const RELEASE_BURST: Duration = Duration::from_secs(9);
+/// Releases may run this far ahead of their rate. A volume that moves costs the attacher four
+/// writes, and a burst of more than its 100 leaves a queue that healthy attaches must join.
+const RELEASE_BURST: Duration = Duration::from_secs(4);
 
 struct Patrol {
     recovery: Arc<Recovery>,
@@ -92,7 +93,7 @@ impl Recovery {
 
 impl Patrol {
     fn new(recovery: &Arc<Recovery>, link: &Arc<Link>) -> Self {
-        let rate = (recovery.policy.release_rate).or(recovery.cloud.detach_rate());
+        let rate = (recovery.policy.release_rate).or(recovery.cloud.limits().detach_rate);
         Self {
             recovery: Arc::clone(recovery),
             link: Arc::clone(link),

@@ -272,6 +272,7 @@ pub fn detach_evidence() -> DetachEvidence {
             detaching: Detaching::Forcible,
             absence: Absence::Gone,
             witness: Witness::Cloud,
+            sees_in_part: false,
         },
         read_at: now(),
         volume: disk(&[1]),
