@@ -56,8 +56,6 @@ enum Force {
     Soon,
     /// The machine may write, and gets `--force-after`.
     AfterGrace,
-    /// The machine may write, and gets `--force-after` before even a plain detach.
-    NotYet,
     Never(Reason),
 }
 
@@ -156,7 +154,7 @@ impl Decision<'_> {
                 Reason::PublishInFlight,
             ));
         }
-        if matches!(force, Force::NotYet) {
+        if self.must_spare(&machine, facts) {
             let grace = self.policy.grace();
             let reason = Reason::StillDying {
                 machine,
@@ -174,7 +172,7 @@ impl Decision<'_> {
             }
             Force::Soon => (plain_since + PLAIN_GRACE, PLAIN_GRACE),
             // The machine gets its whole grace in this state, however old the detach.
-            Force::AfterGrace | Force::NotYet => (
+            Force::AfterGrace => (
                 plain_since.max(facts.unchanged_since(now)) + self.policy.grace(),
                 self.policy.grace(),
             ),
@@ -213,6 +211,19 @@ impl Decision<'_> {
         )
     }
 
+    /// Where a plain detach is as good as a force, a Dying machine gets `--force-after` before it.
+    /// For an Unpublish, the driver sends that detach anyway.
+    fn must_spare(&self, machine: &Machine, facts: &MachineEvidence) -> bool {
+        self.evidence.conduct.detaching == Detaching::Abrupt
+            && machine.state == State::Dying
+            && self.evidence.case.cause != Cause::Unpublish
+            && !self.has_had_grace(facts)
+    }
+
+    fn has_had_grace(&self, facts: &MachineEvidence) -> bool {
+        self.now.instant >= facts.unchanged_since(self.now) + self.policy.grace()
+    }
+
     /// Whether this cause allows a detach from this machine at all.
     fn allowance(
         &self,
@@ -222,7 +233,6 @@ impl Decision<'_> {
     ) -> Result<Force, Reason> {
         use Cause::{Operator, Publish, Release, Unfinished, Unpublish};
         let shared = self.evidence.volume.found().is_some_and(|it| it.shared);
-        let stuck = self.now.instant >= facts.unchanged_since(self.now) + self.policy.grace();
         let abrupt = self.evidence.conduct.detaching == Detaching::Abrupt;
         match (self.evidence.case.cause, machine.state) {
             (_, State::Unknown) => Err(Reason::HolderUnknown(machine.clone())),
@@ -230,9 +240,7 @@ impl Decision<'_> {
                 Err(Reason::SharedVolume(machine.clone()))
             }
             (_, State::Gone | State::Off) => Ok(Force::Soon),
-            (Release, State::Dying) if stuck => Ok(Force::Soon),
-            // Here a plain detach is as good as a force. For an Unpublish, the driver sends it anyway.
-            (Unfinished | Operator { .. }, State::Dying) if abrupt && !stuck => Ok(Force::NotYet),
+            (Release, State::Dying) if self.has_had_grace(facts) => Ok(Force::Soon),
             (Unpublish | Unfinished | Operator { .. }, State::Dying)
             | (
                 Operator {
