@@ -1,9 +1,11 @@
 //! One operation for each volume. It outlives the call that began it, and retries join it.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::{Notify, mpsc};
 
@@ -89,26 +91,27 @@ impl Operations {
     }
 
     /// Tells the followers, and ends the operation if it may end and nobody is still owed a
-    /// verdict. `None` means that it goes on.
-    pub fn report(
+    /// verdict.
+    pub fn conclude_round(
         &self,
         volume: &VolumeId,
         round: u64,
         status: &Status,
         may_end: bool,
-    ) -> Option<Option<Replay>> {
+    ) -> ControlFlow<Option<Replay>> {
         let mut operations = lock(&self.0);
-        let operation = operations.get_mut(volume)?;
+        let Some(operation) = operations.get_mut(volume) else {
+            return ControlFlow::Break(None);
+        };
         (operation.followers)
             .retain(|(joined, follower)| *joined > round || follower.send(status.clone()).is_ok());
         let forgotten = operation.followers.is_empty()
             && host::instant() - operation.request.asked_at > FORGOTTEN;
         if !(forgotten || may_end && operation.round == round) {
-            return None;
+            return ControlFlow::Continue(());
         }
-        let operation = operations.remove(volume)?;
         operation.ended.notify_waiters();
-        Some(operation.replay)
+        ControlFlow::Break(operations.remove(volume).and_then(|it| it.replay))
     }
 }
 
@@ -137,6 +140,15 @@ impl Recovery {
         }
     }
 
+    /// Starts or joins the operation, and does nothing if the volume is busy with another machine.
+    pub(super) fn pursue_unless_occupied(
+        self: &Arc<Self>,
+        request: Request,
+        replay: Option<Replay>,
+    ) {
+        self.pursue(request, replay).now_or_never();
+    }
+
     /// Follows an operation until it is done or refused, keeping `latest` up to date.
     pub(super) async fn follow(
         self: &Arc<Self>,
@@ -144,12 +156,23 @@ impl Recovery {
         replay: Option<Replay>,
         latest: &mut Status,
     ) {
+        self.follow_until(request, replay, latest, |_| false).await;
+    }
+
+    /// Also stops at a status that is `enough`.
+    pub(super) async fn follow_until(
+        self: &Arc<Self>,
+        request: Request,
+        replay: Option<Replay>,
+        latest: &mut Status,
+        mut enough: impl FnMut(&Status) -> bool,
+    ) {
         *latest = Status::new(Phase::Waiting, Reason::Occupied);
         let mut statuses = self.pursue(request, replay).await;
         latest.reason = Reason::Reading;
         while let Some(status) = statuses.recv().await {
             *latest = status;
-            if matches!(latest.phase, Phase::Done | Phase::Refused) {
+            if enough(latest) || matches!(latest.phase, Phase::Done | Phase::Refused) {
                 return;
             }
         }
@@ -177,7 +200,7 @@ impl Operation {
         replay: Option<Replay>,
         follower: mpsc::UnboundedSender<Status>,
     ) {
-        // The cause that allows the most is the one to judge by; the others follow it.
+        // The most direct request is the one to judge by; the others follow it.
         let rank = |cause| match cause {
             Cause::Publish(_) => 0,
             Cause::Release => 1,

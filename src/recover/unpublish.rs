@@ -38,7 +38,7 @@ impl Recovery {
         };
         let answer_by = answer_by(deadline);
         let answer = match self.spare_driver(&request, answer_by).await {
-            Some(answer) => Ok(answer),
+            Some(reason) => Ok(Answer::Busy(reason)),
             None => tokio::select! {
                 biased;
                 (ending, reply) = call.send(deadline) => Err((ending, reply)),
@@ -63,7 +63,7 @@ impl Recovery {
                 if ending == Ending::Answered(Code::Aborted)
                     && is_overdue(&request, host::instant())
                 {
-                    self.pursue(request, Some(replay(&call))).now_or_never();
+                    self.pursue_unless_occupied(request, Some(replay(&call)));
                 }
                 Answer::Driver(reply)
             }
@@ -74,38 +74,32 @@ impl Recovery {
         answer
     }
 
-    /// A driver that counts its failures gets no retry while our own detach is under way.
-    async fn spare_driver<R>(
+    /// A driver that counts its failures gets no retry while our own detach is under way. Returns
+    /// why, if that outlasts the call.
+    async fn spare_driver(
         self: &Arc<Self>,
         request: &Request,
         answer_by: Option<Instant>,
-    ) -> Option<Answer<R>> {
+    ) -> Option<Reason> {
         let is_recent =
             (request.driver_asked_since).is_some_and(|it| request.asked_at < it + SPARED_FOR);
         let spares = self.cloud.quirks().counts_failures && !self.policy.dry_run;
         if !(spares && is_recent && self.is_under_way(request)) {
             return None;
         }
-        let mut statuses = before(answer_by, self.pursue(request.clone(), None)).await?;
-        let mut latest = Reason::Reading;
-        while let Some(status) = before(answer_by, statuses.recv()).await {
-            latest = match status? {
-                Status {
-                    phase: Phase::Done, ..
-                } => return Some(Answer::Detached),
-                // The driver may see what we cannot.
-                Status {
-                    phase: Phase::Refused,
-                    ..
-                }
-                | Status {
-                    reason: Reason::CloudUnreadable(_) | Reason::ClusterUnreadable(_),
-                    ..
-                } => return None,
-                status => status.reason,
-            };
-        }
-        Some(Answer::Busy(latest))
+        // The driver may see what we cannot.
+        let is_blind = |it: &Status| {
+            matches!(
+                it.reason,
+                Reason::CloudUnreadable(_) | Reason::ClusterUnreadable(_)
+            )
+        };
+        let mut latest = Status::reading();
+        let followed = self.follow_until(request.clone(), None, &mut latest, is_blind);
+        before(answer_by, followed)
+            .await
+            .is_none()
+            .then_some(latest.reason)
     }
 
     fn is_under_way(&self, Request { case, .. }: &Request) -> bool {

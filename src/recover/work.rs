@@ -1,5 +1,6 @@
 //! The loop behind an operation: observe, decide, act, and confirm.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -73,7 +74,7 @@ impl Work {
         let recovery = Arc::clone(&self.recovery);
         let mut waited_in = None;
         while let Some((request, round)) = recovery.operations.current(&self.volume) {
-            // The cache serves only to go on waiting; no answer and no action rests on it.
+            // The cache serves only to go on waiting; no OK and no action rests on it.
             let decisive = self.announced.is_some() || self.progress.absent_since.is_some();
             let viewpoint = Viewpoint {
                 read: if decisive || waited_in != Some(round) {
@@ -98,9 +99,10 @@ impl Work {
                 Phase::Refused => !(self.unconfirmed && self.note_stands()),
                 Phase::Acting | Phase::Waiting => false,
             };
-            if let Some(replay) = recovery
-                .operations
-                .report(&self.volume, round, &status, may_end)
+            if let ControlFlow::Break(replay) =
+                recovery
+                    .operations
+                    .conclude_round(&self.volume, round, &status, may_end)
             {
                 return self.finish(status.phase == Phase::Done, replay).await;
             }

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use testbed::{driver::Method, ec2::Detach};
+use testbed::{
+    Code,
+    driver::{Method, Unpublish},
+    ec2::Detach,
+};
 
 use super::{Scene, scene, stopped};
 use crate::scene::{SHORT_DEADLINE, assert_mentions, explanation};
@@ -20,6 +24,23 @@ async fn retries_do_not_reach_the_driver_while_our_detach_is_under_way() {
     }
     assert_eq!(scene.ec2.sidecar_mutations()[0], scene.plain());
     assert_eq!(unpublishes(&scene), 1);
+}
+
+#[tokio::test]
+async fn a_retry_that_sees_our_detach_end_still_gets_the_drivers_aborted() {
+    let scene = stopped().await.deadline(SHORT_DEADLINE);
+    (scene.ec2).configure(|it| it.detach_latency = SHORT_DEADLINE * 2);
+    let fail = |code| Unpublish::Fail(code, "the driver's own");
+    (scene.driver).on_unpublish([fail(Code::Internal), fail(Code::Aborted)]);
+    scene.unpublish_old().await.unwrap_err();
+
+    let scene = scene.deadline(Duration::from_secs(120));
+    let status = scene.unpublish_old().await.unwrap_err();
+
+    assert_eq!(
+        (status.code(), status.message()),
+        (Code::Aborted, "the driver's own")
+    );
 }
 
 #[tokio::test]
