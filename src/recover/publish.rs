@@ -10,6 +10,7 @@ use super::call::{Answer, Call, Ending, answer_by};
 use super::report::{Narrator, Topic};
 use super::traffic::Flight;
 use super::{Phase, Recovery, Request, Status};
+use crate::cluster::Feature;
 use crate::host::{self, before};
 use crate::safety::limits::{CLOCK_SKEW, NOTE_LIFE};
 use crate::safety::{Access, Case, Cause, ClusterFault, InstanceId, Lookup, Reason, VolumeId};
@@ -100,6 +101,7 @@ impl Recovery {
                 let (ending, reply) = call.send(deadline).await;
                 flight.ending = ending;
                 if ending == Ending::Answered(Code::Ok) {
+                    flight.blind_for(false);
                     self.memory.add_witness(volume, target);
                     self.metrics.stuck.clear(volume);
                 }
@@ -139,8 +141,10 @@ impl Recovery {
             return Some(note.reason());
         }
         match stored {
+            Ok(_) => None,
             // Replicas share their rights, and one that may not read PVs writes no notes either.
-            Ok(_) | Err(ClusterFault::Denied(_)) => None,
+            // A single refusal does not show that: the roles may be being replaced.
+            Err(_) if (self.cluster.as_ref()).is_some_and(|it| !it.can(Feature::Observe)) => None,
             // A note from before this Publish has expired, and the VolumeAttachment behind the
             // Publish stops any later detach. So our own trouble cannot block attaches for ever.
             Err(_) if blind_for >= NOTE_LIFE + CLOCK_SKEW => None,
