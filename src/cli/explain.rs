@@ -57,18 +57,14 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let (access, mut inquiry) = flags.open().await?;
     let namespace = args.namespace.resolve(&access);
     let keys = find(&mut inquiry, &args.subject, namespace, &mut notes).await?;
-    let dossiers =
-        |inquiry: &Inquiry| -> Vec<Dossier> { keys.iter().map(|it| inquiry.dossier(it)).collect() };
 
-    let claims = dossiers(&inquiry)
-        .into_iter()
-        .filter_map(|it| it.volume?.claim.clone());
+    let claims = (inquiry.dossiers(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
     inquiry
         .read_pods(claims.map(|it| PodScope::In(it.namespace)).collect())
         .await?;
-    inquiry.read_disks(&dossiers(&inquiry)).await;
-    inquiry.read_machines(&dossiers(&inquiry)).await;
-    let dossiers = dossiers(&inquiry);
+    let mut dossiers = inquiry.dossiers(&keys);
+    inquiry.read_disks(&mut dossiers, |_| true).await;
+    inquiry.read_machines(&mut dossiers).await;
     let diagnoses = inquiry
         .diagnose(&dossiers, flags.stuck_after, program())
         .await;

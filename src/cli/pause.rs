@@ -5,7 +5,8 @@ use serde::Serialize;
 use super::Failure;
 use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, warn};
-use crate::cluster::upkeep::{LeaseName, Switched, Upkeep};
+use crate::cluster::LeaseName;
+use crate::cluster::upkeep::{Switched, Upkeep};
 
 pub const PAUSE_EXAMPLES: &str = "\
 Examples:

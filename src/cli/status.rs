@@ -1,7 +1,5 @@
 //! `csi-unstick status`: every stuck volume, and what happens next.
 
-use std::collections::BTreeSet;
-
 use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
@@ -11,7 +9,7 @@ use super::person::Tone;
 use super::table::aligned;
 use super::{Failure, program};
 use crate::cluster::PodScope;
-use crate::diagnose::{Dossier, Inquiry, Key};
+use crate::diagnose::Key;
 use crate::safety::{Now, Span, printable};
 
 const EXAMPLES: &str = "\
@@ -58,36 +56,22 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let checked = keys.len();
     let first_pods = namespace.map_or(PodScope::Pending, |it| PodScope::In(it.clone()));
     inquiry.read_pods([first_pods].into()).await?;
-    let dossiers = |inquiry: &Inquiry, keys: &[Key]| -> Vec<Dossier> {
-        keys.iter().map(|it| inquiry.dossier(it)).collect()
-    };
-    let mut in_use = dossiers(&inquiry, &keys);
-    in_use.retain(|it| !it.bonds.is_empty());
-    inquiry.read_disks(&in_use).await;
+    let mut all = inquiry.dossiers(&keys);
+    (inquiry.read_disks(&mut all, |it| !it.bonds.is_empty())).await;
 
     // Most pods and machines are well, and are never read.
-    keys.retain(|it| inquiry.is_suspect(&inquiry.dossier(it), flags.stuck_after));
+    let (keys, mut suspects): (Vec<_>, Vec<_>) = (keys.into_iter().zip(all))
+        .filter(|(_, it)| inquiry.is_suspect(it, flags.stuck_after))
+        .unzip();
     if namespace.is_none() {
-        let mut scopes = BTreeSet::new();
-        for dossier in dossiers(&inquiry, &keys) {
-            scopes.extend(
-                dossier
-                    .bonds
-                    .iter()
-                    .map(|it| PodScope::On(it.sheet.node.clone())),
-            );
-            scopes.extend(
-                dossier
-                    .complaints
-                    .into_iter()
-                    .map(|it| PodScope::In(it.namespace)),
-            );
-        }
-        inquiry.read_pods(scopes).await?;
+        let bonds = suspects.iter().flat_map(|it| &it.bonds);
+        let complaints = suspects.iter().flat_map(|it| &it.complaints);
+        let scopes = (bonds.map(|it| PodScope::On(it.sheet.node.clone())))
+            .chain(complaints.map(|it| PodScope::In(it.namespace.clone())));
+        inquiry.read_pods(scopes.collect()).await?;
+        suspects = inquiry.dossiers(&keys);
     }
-    let suspects = dossiers(&inquiry, &keys);
-    inquiry.read_machines(&suspects).await;
-    let suspects = dossiers(&inquiry, &keys);
+    inquiry.read_machines(&mut suspects).await;
     let diagnoses = inquiry
         .diagnose(&suspects, flags.stuck_after, program())
         .await;

@@ -102,6 +102,15 @@ pub struct Complaint {
     pub namespace: String,
     pub message: String,
     pub first: Timestamp,
+    /// The same Event is used again if the mount breaks again.
+    pub last: Timestamp,
+}
+
+impl Complaint {
+    pub fn is_about(&self, volume: &str) -> bool {
+        let rest = self.message.strip_prefix(volume);
+        rest.is_some_and(|it| it.starts_with(": "))
+    }
 }
 
 /// Which pods to list.
@@ -111,4 +120,22 @@ pub enum PodScope {
     On(NodeName),
     In(String),
     All,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_complaint_is_about_the_volume_that_it_names_in_full() {
+        let complaint = Complaint {
+            pod: Uid::new("uid"),
+            namespace: String::new(),
+            message: "data-10: the pod needs a restart".to_owned(),
+            first: Timestamp::UNIX_EPOCH,
+            last: Timestamp::UNIX_EPOCH,
+        };
+        let is_about = ["data-10", "data-1", ""].map(|it| complaint.is_about(it));
+        assert_eq!(is_about, [true, false, false]);
+    }
 }

@@ -2,6 +2,7 @@
 
 mod census;
 mod election;
+mod index;
 mod kube;
 mod link;
 mod rights;
@@ -21,13 +22,21 @@ pub use census::*;
 pub use election::{Control, Mandate, Role};
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
-pub use kube::{Access, Kube, Listing, Residents, Tenants};
+pub use kube::{Access, Kube, LeaseName, Listing, Residents, Tenants};
 pub use kube::{AccessError, upkeep};
 pub use link::{Affected, Link, Read};
 pub use rights::{Feature, NODE_RIGHTS, Place, RIGHTS, Right};
 pub use view::{Cache, Kind, Update, View};
 
 pub type Outcome<T> = Result<T, ClusterFault>;
+
+/// Once we have begun, a fault that may pass is waited out. `None` stands for one.
+pub fn unless_passing<T>(result: Outcome<T>) -> Outcome<Option<T>> {
+    match result {
+        Err(fault) if fault.is_lasting() => Err(fault),
+        other => Ok(other.ok()),
+    }
+}
 
 /// The API server. Every read goes to it and not to a cache; `None` means that there is no such
 /// object of our driver's.
@@ -56,7 +65,7 @@ pub trait Cluster: Send + Sync {
 
     async fn keep(&self, entry: Entry) -> Outcome<()>;
 
-    /// Sends at most one request that changes anything, and none after the permit has expired.
+    /// Retries nothing, and sends no write after the permit has expired.
     async fn change(&self, permit: Permit<Change>) -> Outcome<()>;
 
     /// Never waits, and drops repeats.

@@ -7,6 +7,7 @@ use std::time::Instant;
 use jiff::Timestamp;
 use tokio::sync::Notify;
 
+use super::index::Index;
 use super::{Feature, Outcome};
 use crate::host::{self, lock};
 use crate::safety::{
@@ -21,6 +22,16 @@ pub enum Kind {
     Heartbeat,
     Volume,
     Attachment,
+}
+
+impl Kind {
+    /// Without these we know nothing. Without heartbeats we only cannot release a node.
+    pub const REQUIRED: [Self; 4] = [
+        Self::Node,
+        Self::Registration,
+        Self::Volume,
+        Self::Attachment,
+    ];
 }
 
 /// An object as it is now; `None` or `Absent` if it is gone, or not our driver's.
@@ -93,19 +104,13 @@ pub struct Cache {
 
 impl Cache {
     pub fn ready(&self) -> Outcome<()> {
-        let kinds = [
-            Kind::Node,
-            Kind::Registration,
-            Kind::Volume,
-            Kind::Attachment,
-        ];
         let heartbeats =
             self.synced.contains(&Kind::Heartbeat) || self.lacks(&[Feature::Heartbeats]).is_some();
         match self.lacks(&[Feature::Observe]) {
             Some(right) => Err(ClusterFault::Denied(right.to_owned())),
             None if self.missing.is_some()
                 && heartbeats
-                && kinds.iter().all(|it| self.synced.contains(it)) =>
+                && Kind::REQUIRED.iter().all(|it| self.synced.contains(it)) =>
             {
                 Ok(())
             }
@@ -163,7 +168,7 @@ impl Cache {
     }
 
     pub fn volume_ids(&self) -> impl Iterator<Item = &VolumeId> {
-        self.by_volume.0.keys()
+        self.by_volume.keys()
     }
 
     /// Nearly always one. Notes go on the first.
@@ -186,7 +191,7 @@ impl Cache {
 
     pub fn deleted_nodes_with_attachments(&self) -> impl Iterator<Item = &NodeName> {
         let mut node = in_order(&self.nodes);
-        self.by_node.0.keys().filter(move |it| node(it).is_none())
+        self.by_node.keys().filter(move |it| node(it).is_none())
     }
 
     pub fn attachments_on(
@@ -208,7 +213,7 @@ impl Cache {
     }
 
     /// Heartbeats are most of the traffic, and only their absence is news. The rest is mostly
-    /// kubelets that report an unchanged status.
+    /// kubelets that report an unchanged status, and other drivers' volumes.
     fn is_news(&self, update: &Update) -> bool {
         match update {
             Update::Heartbeat(..) => false,
@@ -219,6 +224,8 @@ impl Cache {
                     ..Node::clone(old)
                 }
             }),
+            Update::Volume(name, None) => self.volumes.contains_key(name),
+            Update::Attachment(name, None) => self.attachments.contains_key(name),
             _ => true,
         }
     }
@@ -325,44 +332,6 @@ fn replace<K: Clone + Ord, V: Clone>(
     (old, value)
 }
 
-/// From a field of an object to the names of the objects that have it, in order. Most keys have
-/// one name, for which a set would take ten times the room.
-struct Index<K, N>(BTreeMap<K, Vec<N>>);
-
-impl<K, N> Default for Index<K, N> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<K: Clone + Ord, N: Clone + Ord> Index<K, N> {
-    fn get<'a>(&'a self, key: &K) -> impl Iterator<Item = &'a N> + use<'a, K, N> {
-        self.0.get(key).into_iter().flatten()
-    }
-
-    fn shift<V>(
-        &mut self,
-        name: &N,
-        old: &Option<V>,
-        new: &Option<V>,
-        field: impl Fn(&V) -> Option<&K>,
-    ) {
-        if let Some(key) = old.as_ref().and_then(&field)
-            && let Some(names) = self.0.get_mut(key)
-        {
-            names.retain(|it| it != name);
-            if names.is_empty() {
-                self.0.remove(key);
-            }
-        }
-        if let Some(key) = new.as_ref().and_then(&field) {
-            let names = self.0.entry(key.clone()).or_default();
-            names.reserve_exact(1);
-            names.insert(names.partition_point(|it| it < name), name.clone());
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
@@ -373,28 +342,14 @@ mod tests {
     fn node(version: &str, ready: bool) -> Update {
         let name = NodeName::new("n");
         let node = Node {
-            name: name.clone(),
-            version: Version::new(version),
-            created: None,
-            deleting: false,
-            provider: MachineRef::Absent,
-            boot: None,
             ready,
-            control_plane: false,
-            opted_out: false,
-            in_use: Vec::new(),
-            attached: Vec::new(),
-            has_other_volumes: false,
-            tainted_by_us: false,
-            foreign_taint: None,
-            shutdown_taint: false,
-            release: None,
+            ..Node::bare(name.clone(), Version::new(version))
         };
         Update::Node(name, Some(node))
     }
 
     #[test]
-    fn a_node_that_reports_nothing_new_is_kept_but_wakes_nobody() {
+    fn an_update_with_nothing_new_is_kept_but_wakes_nobody() {
         let (view, name) = (View::default(), NodeName::new("n"));
         let wakes = |update| {
             view.apply(update);
@@ -405,6 +360,11 @@ mod tests {
         assert_eq!(view.read().nodes[&name].version.as_str(), "2");
         assert!(wakes(node("3", false)));
         assert!(wakes(Update::Node(name, None)));
+        assert!(!wakes(Update::Volume(PvName::new("foreign"), None)));
+        assert!(!wakes(Update::Attachment(
+            AttachmentName::new("foreign"),
+            None
+        )));
     }
 
     #[test]
@@ -413,17 +373,5 @@ mod tests {
         let mut get = in_order(&map);
         let found = [0, 3, 4, 5, 6].map(|key| get(&key).copied());
         assert_eq!(found, [None, Some('c'), None, Some('e'), None]);
-    }
-
-    #[test]
-    fn an_index_keeps_names_in_order_and_drops_a_key_with_its_last() {
-        let mut index = Index::<u8, char>::default();
-        let mut shift = |name, old, new| index.shift(&name, &old, &new, |it: &u8| Some(it));
-        shift('b', None, Some(1));
-        shift('c', None, Some(2));
-        shift('a', None, Some(1));
-        shift('b', Some(1), Some(1));
-        shift('c', Some(2), Some(1));
-        assert_eq!(index.0, BTreeMap::from([(1, vec!['a', 'b', 'c'])]));
     }
 }

@@ -1,5 +1,6 @@
 //! Where the accounts of a volume disagree. Pure: it only looks at a dossier.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -22,9 +23,8 @@ pub fn findings(dossier: &Dossier, patience: Duration, now: Now) -> Vec<Finding>
     search.notes();
     let mut found = search.found;
     found.sort();
-    found.dedup_by(|next, kept| {
-        (next.problem.code(), &next.node) == (kept.problem.code(), &kept.node)
-    });
+    let mut seen = BTreeSet::new();
+    found.retain(|it| seen.insert((it.problem.code(), it.node.clone())));
     found
 }
 
@@ -134,7 +134,7 @@ impl Search<'_> {
     fn pod(&mut self, pod: &PodSheet) {
         let dossier = self.dossier;
         let complaint = dossier.complaints.iter().find(|it| {
-            let restarted = pod.running_since.is_some_and(|since| since > it.first);
+            let restarted = pod.running_since.is_some_and(|since| since > it.last);
             it.pod == pod.pod.uid && !restarted
         });
         if let Some(complaint) = complaint {

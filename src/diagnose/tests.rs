@@ -174,6 +174,7 @@ impl Dossier {
             namespace,
             message,
             first: ago(age).unwrap(),
+            last: ago(age).unwrap(),
         });
     }
 }
@@ -252,5 +253,6 @@ fn what_we_do_not_cure_is_named() {
         it.pv().in_tree = Some("cinder") => "in_tree?";
         it.complaint(30) => "dead_mount";
         it.complaint(90) => "";
+        it.complaint(90), it.complaints[0].last = ago(30).unwrap() => "dead_mount";
     }
 }

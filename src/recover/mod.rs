@@ -24,7 +24,7 @@ use crate::telemetry::Metrics;
 #[cfg(test)]
 pub use call::{Answer, Call, Ending};
 pub use operation::{Phase, Request, Status};
-pub use patrol::{ByHand, Withdrawal, unless_passing};
+pub use patrol::{ByHand, Withdrawal};
 pub use sidecar::Sidecar;
 
 pub struct Recovery {

@@ -7,8 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::READ_LAG;
 use super::{
-    Access, Attachment, Change, InstanceId, Lookup, Machine, Now, PersistentVolume, Pod, PodStage,
-    Policy, Reason, Restraints, Site, State, Uid, Verdict, Volume, VolumeAttachment, Witness,
+    Access, Attachment, Change, InstanceId, Lookup, Machine, Next, Now, PersistentVolume, Pod,
+    PodStage, Policy, Reason, Restraints, Site, State, Uid, Verdict, Volume, VolumeAttachment,
+    Witness,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,6 +101,14 @@ impl DriftEvidence {
         policy.evict_pods && self.may_evict && pod.has_controller
     }
 
+    /// What the second read shows, if the attachment has not changed since the first.
+    fn second_sight(&self) -> Option<Drift> {
+        let first = &self.first;
+        let attachment =
+            (self.attachment.as_ref()).filter(|it| it.version == first.attachment.version)?;
+        Drift::of(attachment, &first.pv, self.site.as_ref()?, &self.disk)
+    }
+
     fn state_of(&self, id: Option<&InstanceId>) -> Option<&Machine> {
         self.machines.iter().find(|it| Some(&it.id) == id)
     }
@@ -134,19 +143,36 @@ pub fn decide_eviction(
 }
 
 pub fn decide_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Change>> {
+    // The second read must come too late to be lagging behind the attach.
+    if evidence.read_at.instant < evidence.first.seen_at + READ_LAG {
+        return Verdict::done(Reason::Watching);
+    }
+    judge(evidence, policy, now)
+}
+
+/// What [`decide_drift`] would say if the drift lasted; done only if it is over. It permits nothing.
+pub fn foresee_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<()> {
+    let Verdict { next, reason } = judge(evidence, policy, now);
+    match (next, &evidence.disk, evidence.machines.first()) {
+        (Next::Act(_), ..) => Verdict::prepare((), reason),
+        (Next::Done(_), Lookup::Failed(fault), _) => {
+            Verdict::refuse(Reason::CloudUnreadable(fault.clone()))
+        }
+        (Next::Done(_), _, Some(machine)) if evidence.second_sight().is_some() => {
+            Verdict::refuse(Reason::HolderUnknown(machine.clone()))
+        }
+        (Next::Done(_), ..) => Verdict::done(reason),
+        _ => Verdict::refuse(reason),
+    }
+}
+
+fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Change>> {
     let first = &evidence.first;
-    let unchanged = evidence
-        .attachment
-        .as_ref()
-        .filter(|it| it.version == first.attachment.version);
-    let (Some(attachment), Some(site)) = (unchanged, &evidence.site) else {
+    let (Some(attachment), Some(site)) = (&evidence.attachment, &evidence.site) else {
         return Verdict::done(Reason::Watching);
     };
-    // The second read comes too late to be lagging behind the attach.
-    let agrees = evidence.read_at.instant >= first.seen_at + READ_LAG
-        && Drift::of(attachment, &first.pv, site, &evidence.disk).as_ref() == Some(&first.drift);
     // A node that is not alive is the business of the release.
-    if !agrees || !site.beats(now) {
+    if evidence.second_sight().as_ref() != Some(&first.drift) || !site.beats(now) {
         return Verdict::done(Reason::Watching);
     }
     match &first.drift {

@@ -211,7 +211,7 @@ pub struct Stamp {
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ClusterFault {
-    #[error("the object changed meanwhile")]
+    #[error("the object changed meanwhile, or does not exist")]
     Conflict,
     #[error("not allowed: {0}")]
     Denied(String),
@@ -219,4 +219,36 @@ pub enum ClusterFault {
     NotSynced,
     #[error("{0}")]
     Failed(String),
+}
+
+impl ClusterFault {
+    /// Whether asking again is in vain until a person steps in.
+    pub fn is_lasting(&self) -> bool {
+        matches!(self, Self::Denied(_))
+    }
+}
+
+#[cfg(test)]
+impl Node {
+    /// Ready, with no machine, volume or taint.
+    pub fn bare(name: NodeName, version: Version) -> Self {
+        Self {
+            name,
+            version,
+            created: None,
+            deleting: false,
+            provider: MachineRef::Absent,
+            boot: None,
+            ready: true,
+            control_plane: false,
+            opted_out: false,
+            in_use: Vec::new(),
+            attached: Vec::new(),
+            has_other_volumes: false,
+            tainted_by_us: false,
+            foreign_taint: None,
+            shutdown_taint: false,
+            release: None,
+        }
+    }
 }

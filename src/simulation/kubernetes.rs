@@ -71,22 +71,9 @@ impl World {
         }
         tell!(self, "kubelet   on {id} registers {name}");
         let fresh = Node {
-            name: name.clone(),
-            version: self.store.version(),
             created: Some(self.wall()),
-            deleting: false,
             provider: MachineRef::Id(id.clone()),
-            boot: None,
-            ready: true,
-            control_plane: false,
-            opted_out: false,
-            in_use: Vec::new(),
-            attached: Vec::new(),
-            has_other_volumes: false,
-            tainted_by_us: false,
-            foreign_taint: None,
-            shutdown_taint: false,
-            release: None,
+            ..Node::bare(name.clone(), self.store.version())
         };
         self.store.nodes.entry(name.clone()).or_insert(fresh);
         let boot = self.boot_id(machine);

@@ -14,9 +14,9 @@ use tokio::sync::mpsc;
 use super::flags::{CloudFlags, PolicyFlags, duration};
 use super::person::{KubeFlags, OutputFlag, consents, warn};
 use super::{Failure, subject};
-use crate::cluster::{AttachmentStage, Listing, Mandate, PodScope, Role};
+use crate::cluster::{AttachmentStage, Listing, Mandate, PodScope, Role, unless_passing};
 use crate::host::{self, Host, before};
-use crate::recover::{ByHand, Phase, Recovery, unless_passing};
+use crate::recover::{ByHand, Phase, Recovery};
 use crate::safety::limits::{OVERDUE, PLAIN_GRACE};
 use crate::safety::{
     ClusterFault, InstanceId, Next, NodeEvidence, NodeName, Reason, State, StopOrder, Verdict,
@@ -380,7 +380,7 @@ impl Command {
 fn is_passing(reason: &Reason) -> bool {
     match reason {
         Reason::CloudUnreadable(fault) => !fault.kind.is_lasting(),
-        Reason::ClusterUnreadable(fault) => !matches!(fault, ClusterFault::Denied(_)),
+        Reason::ClusterUnreadable(fault) => !fault.is_lasting(),
         _ => false,
     }
 }

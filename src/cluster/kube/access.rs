@@ -2,12 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::authentication::v1::{SelfSubjectReview, UserInfo};
 use kube::api::PostParams;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
-use kube::{Api, Client, Config};
+use kube::{Api, Client, Config, Resource};
 
 use super::fault::call;
+use crate::cluster::Outcome;
 use crate::safety::{NodeName, OwnNode};
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
@@ -41,7 +43,7 @@ impl From<KubeconfigError> for AccessError {
 
 #[derive(Clone)]
 pub struct Access {
-    pub(super) client: Client,
+    client: Client,
 }
 
 impl Access {
@@ -107,19 +109,36 @@ impl Access {
         if !is_in_pod() {
             return OwnNode::Outside;
         }
-        let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
-        let review =
-            call(reviews.create(&PostParams::default(), &SelfSubjectReview::default())).await;
-        let name = || {
-            review
-                .ok()?
-                .status?
-                .user_info?
-                .extra?
-                .remove("authentication.kubernetes.io/node-name")?
-                .pop()
-        };
-        name().map_or(OwnNode::Unknown, |it| OwnNode::Named(NodeName::new(&it)))
+        const NODE: &str = "authentication.kubernetes.io/node-name";
+        let user = self.user().await.ok();
+        let name = user.and_then(|it| it.extra?.remove(NODE)?.pop());
+        name.map_or(OwnNode::Unknown, |it| OwnNode::Named(NodeName::new(&it)))
+    }
+
+    /// Who the API server takes us for.
+    pub(super) async fn user(&self) -> Outcome<UserInfo> {
+        let (params, question) = (PostParams::default(), SelfSubjectReview::default());
+        let review = call(self.all::<SelfSubjectReview>().create(&params, &question)).await?;
+        Ok((review.status.and_then(|it| it.user_info)).unwrap_or_default())
+    }
+
+    pub(super) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub(super) fn within<K>(&self, namespace: &str) -> Api<K>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    /// With `None`, in every namespace.
+    pub(super) fn scoped<K>(&self, namespace: Option<&str>) -> Api<K>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+    {
+        namespace.map_or_else(|| self.all(), |it| self.within(it))
     }
 }
 

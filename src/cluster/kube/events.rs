@@ -7,12 +7,11 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{Patch, PatchParams, PostParams};
 use kube::core::ObjectMeta;
-use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::digest;
 use super::fault::call;
+use super::{Access, digest};
 use crate::cluster::{Event, Outcome, Subject};
 use crate::fading::Fading;
 use crate::host::{self, Host, lock};
@@ -35,7 +34,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(client: Client, host: &Host, allowed: impl Fn() -> bool + Send + 'static) -> Self {
+    pub fn start(access: Access, host: &Host, allowed: impl Fn() -> bool + Send + 'static) -> Self {
         let (queue, mut waiting) = mpsc::channel::<Event>(BACKLOG);
         let this = Self {
             queue,
@@ -47,7 +46,7 @@ impl Recorder {
                 if !allowed() {
                     continue;
                 }
-                if let Err(fault) = write(&client, &event, Time(clock.now().wall)).await {
+                if let Err(fault) = write(&access, &event, Time(clock.now().wall)).await {
                     tracing::debug!(%fault, "cannot write an Event");
                     lock(&recent).entries.remove(&event);
                 }
@@ -68,7 +67,7 @@ impl Recorder {
 }
 
 /// The name follows from the content, so replicas and restarts all land on one Event.
-async fn write(client: &Client, event: &Event, now: Time) -> Outcome<()> {
+async fn write(access: &Access, event: &Event, now: Time) -> Outcome<()> {
     // A kubelet gives a Node's name as its UID, and `kubectl describe` looks for that.
     let (kind, namespace, name, uid) = match &event.subject {
         Subject::Node(name) => ("Node", None, name.as_str(), name.as_str()),
@@ -113,8 +112,7 @@ async fn write(client: &Client, event: &Event, now: Time) -> Outcome<()> {
         count: Some(1),
         ..core::Event::default()
     };
-    let events =
-        Api::<core::Event>::namespaced(client.clone(), namespace.map_or("default", String::as_str));
+    let events = access.within::<core::Event>(namespace.map_or("default", String::as_str));
     match call(events.create(&PostParams::default(), &object)).await {
         Err(ClusterFault::Conflict) => {
             let patch = Patch::Merge(json!({ "lastTimestamp": now }));

@@ -11,8 +11,17 @@ use serde::{Deserialize, Deserializer, forward_to_deserialize_any};
 
 /// The parts of an object in which fields are skipped. Other maps have keys that users choose.
 const PARTS: [&str; 2] = ["metadata", "status"];
-const SKIPPED: [&str; 2] = ["managedFields", "images"];
+const SKIPPED: [&str; 7] = [
+    "managedFields",
+    "ownerReferences",
+    "images",
+    "addresses",
+    "allocatable",
+    "capacity",
+    "runtimeHandlers",
+];
 
+/// Not for a pod, whose owners we read.
 #[derive(Clone, Debug)]
 pub struct Lean<K>(pub K);
 

@@ -1,13 +1,15 @@
-//! Lists that may be long.
+//! Reads that may be long, or many.
 
 use std::fmt::Debug;
 use std::time::Duration;
 
+use futures::{StreamExt, TryStreamExt, stream};
 use kube::Api;
 use kube::api::ListParams;
 use serde::de::DeserializeOwned;
 
 use super::fault::call_within;
+use super::lean::Lean;
 use crate::cluster::Outcome;
 
 /// Large, since each page is a round trip that the next must wait for.
@@ -16,11 +18,19 @@ const PAGE: u32 = 2500;
 /// No permit rests on a long list.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Each request in flight needs a connection, and dozens of handshakes at once can time out.
+const AT_ONCE: usize = 4;
+
 pub async fn list<K: Clone + Debug + DeserializeOwned>(
     api: Api<K>,
     params: ListParams,
 ) -> Outcome<Vec<K>> {
     gather(api, params, Some).await
+}
+
+/// Every object, without the fields that we never read.
+pub async fn list_lean<K: Clone + Debug + DeserializeOwned>(api: Api<Lean<K>>) -> Outcome<Vec<K>> {
+    gather(api, ListParams::default(), |Lean(it)| Some(it)).await
 }
 
 /// Lists a page at a time, and keeps only what `pick` makes of each object.
@@ -38,4 +48,11 @@ pub async fn gather<K: Clone + Debug + DeserializeOwned, T>(
             return Ok(picked);
         }
     }
+}
+
+/// The answers to `requests`, in their order.
+pub async fn in_turns<T>(
+    requests: impl IntoIterator<Item: Future<Output = Outcome<T>>>,
+) -> Outcome<Vec<T>> {
+    stream::iter(requests).buffered(AT_ONCE).try_collect().await
 }

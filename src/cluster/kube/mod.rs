@@ -2,12 +2,13 @@
 
 mod access;
 mod annotations;
-mod census;
 mod events;
 mod fault;
 mod in_tree;
 mod lean;
+mod lease_name;
 mod list;
+mod listing;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod review;
@@ -26,7 +27,6 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::api::ListParams;
-use kube::{Api, Client};
 use sha2::{Digest, Sha256};
 
 use super::{Cluster, Control, Entry, Event, Feature, Outcome, View};
@@ -37,19 +37,19 @@ use crate::safety::{
     PvName, VolumeAttachment,
 };
 pub use access::{Access, AccessError};
-pub use census::Listing;
 use fault::call;
+pub use lease_name::LeaseName;
+pub use listing::Listing;
 pub use tenants::{Residents, Tenants};
 use translate::Translator;
 
 const NODE_LEASES: &str = "kube-node-lease";
-const LEASE_PREFIX: &str = "csi-unstick-";
 
 pub struct Kube {
-    client: Client,
+    access: Access,
     host: Host,
     translator: Translator,
-    lease_namespace: String,
+    lease: LeaseName,
     events: events::Recorder,
 }
 
@@ -77,60 +77,56 @@ impl Kube {
         let rights = Arc::clone(view);
         let may_record = move || rights.read().lacks(&[Feature::Events]).is_none();
         Arc::new(Self {
-            client: access.client.clone(),
+            access: access.clone(),
             host: host.clone(),
             translator: Translator {
                 driver: driver.to_owned(),
                 cloud,
             },
-            lease_namespace: lease_namespace.to_owned(),
-            events: events::Recorder::start(access.client.clone(), host, may_record),
+            lease: LeaseName::new(lease_namespace, driver),
+            events: events::Recorder::start(access.clone(), host, may_record),
         })
-    }
-
-    fn lease_name(&self) -> String {
-        lease_name(&self.translator.driver)
-    }
-
-    fn all<K: kube::Resource<DynamicType = ()>>(&self) -> Api<K> {
-        Api::all(self.client.clone())
-    }
-
-    fn within<K>(&self, namespace: &str) -> Api<K>
-    where
-        K: kube::Resource<DynamicType = (), Scope = k8s_openapi::NamespaceResourceScope>,
-    {
-        Api::namespaced(self.client.clone(), namespace)
     }
 }
 
 #[async_trait]
 impl Cluster for Kube {
     async fn node(&self, name: &NodeName) -> Outcome<Option<Node>> {
-        let node = call(self.all::<core::Node>().get_opt(name.as_str())).await?;
+        let node = call(self.access.all::<core::Node>().get_opt(name.as_str())).await?;
         Ok(node.map(|it| self.translator.node(&it)))
     }
 
     async fn registration(&self, node: &NodeName) -> Outcome<MachineRef> {
-        let found = call(self.all::<storage::CSINode>().get_opt(node.as_str())).await?;
+        let found = call(self.access.all::<storage::CSINode>().get_opt(node.as_str())).await?;
         Ok(found
             .map(|it| self.translator.registration(&it))
             .unwrap_or_default())
     }
 
     async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>> {
-        let lease = call(self.within::<Lease>(NODE_LEASES).get_opt(node.as_str())).await?;
+        let lease = call(
+            self.access
+                .within::<Lease>(NODE_LEASES)
+                .get_opt(node.as_str()),
+        )
+        .await?;
         Ok(lease.as_ref().and_then(translate::renewed))
     }
 
     async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {
-        let found = call(self.all::<core::PersistentVolume>().get_opt(name.as_str())).await?;
+        let found = call(
+            self.access
+                .all::<core::PersistentVolume>()
+                .get_opt(name.as_str()),
+        )
+        .await?;
         Ok(found.and_then(|it| self.translator.volume(&it)))
     }
 
     async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>> {
         let found = call(
-            self.all::<storage::VolumeAttachment>()
+            self.access
+                .all::<storage::VolumeAttachment>()
                 .get_opt(name.as_str()),
         )
         .await?;
@@ -142,23 +138,20 @@ impl Cluster for Kube {
     }
 
     async fn is_opted_out(&self, claim: &ClaimName) -> Outcome<bool> {
-        let claims = self.within::<core::PersistentVolumeClaim>(&claim.namespace);
+        let claims = self
+            .access
+            .within::<core::PersistentVolumeClaim>(&claim.namespace);
         let found = call(claims.get_metadata_opt(&claim.name)).await?;
         Ok(found.is_some_and(|it| annotations::is_set(&it.metadata, annotations::OPT_OUT)))
     }
 
     async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>> {
-        let pods = pods_on(&self.client, node).await?;
+        let pods = pods_on(&self.access, node).await?;
         Ok(pods.iter().map(translate::pod).collect())
     }
 
     async fn control(&self) -> Outcome<Option<Control>> {
-        let lease = call(
-            self.within::<Lease>(&self.lease_namespace)
-                .get_opt(&self.lease_name()),
-        )
-        .await?;
-        Ok(lease.as_ref().map(translate::control))
+        control(&self.access, &self.lease).await
     }
 
     async fn keep(&self, entry: Entry) -> Outcome<()> {
@@ -174,9 +167,14 @@ impl Cluster for Kube {
     }
 }
 
-/// Driver names may hold capitals, and object names may not.
-fn lease_name(driver: &str) -> String {
-    format!("{LEASE_PREFIX}{}", driver.to_ascii_lowercase())
+async fn control(access: &Access, lease: &LeaseName) -> Outcome<Option<Control>> {
+    let found = call(
+        access
+            .within::<Lease>(&lease.namespace)
+            .get_opt(&lease.name),
+    )
+    .await?;
+    Ok(found.as_ref().map(translate::control))
 }
 
 fn attachment_name(handle: &str, driver: &str, node: &NodeName) -> AttachmentName {
@@ -187,10 +185,8 @@ fn on_node(node: &NodeName) -> ListParams {
     ListParams::default().fields(&format!("spec.nodeName={}", node.as_str()))
 }
 
-async fn pods_on(client: &Client, node: &NodeName) -> Outcome<Vec<core::Pod>> {
-    Ok(call(Api::all(client.clone()).list(&on_node(node)))
-        .await?
-        .items)
+async fn pods_on(access: &Access, node: &NodeName) -> Outcome<Vec<core::Pod>> {
+    Ok(call(access.all().list(&on_node(node))).await?.items)
 }
 
 /// The SHA-256 of `parts` joined without separators, in hex.

@@ -4,14 +4,13 @@ use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
 use kube::api::PostParams;
-use kube::{Api, Client};
 
-use super::NODE_LEASES;
 use super::fault::call;
+use super::{Access, LeaseName, NODE_LEASES};
 use crate::cluster::Outcome;
 use crate::cluster::rights::{Place, Right};
 
-pub fn attributes(right: &Right, lease_namespace: &str, lease_name: &str) -> ResourceAttributes {
+pub fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
     let mut words = right.text.split(' ');
     let verb = words.next().map(str::to_owned);
     let mut path = words
@@ -24,17 +23,17 @@ pub fn attributes(right: &Right, lease_namespace: &str, lease_name: &str) -> Res
         group: Some(right.group.to_owned()),
         resource: path.next(),
         subresource: path.next(),
-        name: (right.place == Place::OwnLease).then(|| lease_name.to_owned()),
+        name: (right.place == Place::OwnLease).then(|| lease.name.clone()),
         namespace: match right.place {
             Place::Everywhere => None,
             Place::NodeLeases => Some(NODE_LEASES.to_owned()),
-            Place::OwnLease | Place::OwnNamespace => Some(lease_namespace.to_owned()),
+            Place::OwnLease | Place::OwnNamespace => Some(lease.namespace.clone()),
         },
         ..ResourceAttributes::default()
     }
 }
 
-pub async fn may_we(client: &Client, attributes: ResourceAttributes) -> Outcome<bool> {
+pub async fn may_we(access: &Access, attributes: ResourceAttributes) -> Outcome<bool> {
     let spec = SelfSubjectAccessReviewSpec {
         resource_attributes: Some(attributes),
         ..Default::default()
@@ -43,6 +42,6 @@ pub async fn may_we(client: &Client, attributes: ResourceAttributes) -> Outcome<
         spec,
         ..Default::default()
     };
-    let answer = call(Api::all(client.clone()).create(&PostParams::default(), &review)).await?;
+    let answer = call(access.all().create(&PostParams::default(), &review)).await?;
     Ok(answer.status.is_some_and(|it| it.allowed))
 }

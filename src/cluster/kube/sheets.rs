@@ -183,5 +183,6 @@ pub fn complaint(event: &core::Event) -> Option<Complaint> {
         namespace: event.involved_object.namespace.clone()?,
         message: event.message.clone()?,
         first: event.first_timestamp.as_ref()?.0,
+        last: event.last_timestamp.as_ref()?.0,
     })
 }

@@ -3,17 +3,16 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1 as core;
-use kube::{Api, Client};
 
 use super::events::Recorder;
 use super::fault::call;
 use super::{Access, annotations, pods_on, translate, write};
 use crate::cluster::{Event, Outcome};
 use crate::host::Host;
-use crate::safety::{ClusterFault, Container, Evict, NodeName, Now, Permit, Tenant, Uid};
+use crate::safety::{Container, Evict, NodeName, Now, Permit, Tenant, Uid};
 
 pub struct Tenants {
-    client: Client,
+    access: Access,
     host: Host,
     events: Recorder,
 }
@@ -38,15 +37,15 @@ impl Residents {
 impl Tenants {
     pub fn new(access: &Access, host: &Host) -> Self {
         Self {
-            client: access.client.clone(),
+            access: access.clone(),
             host: host.clone(),
-            events: Recorder::start(access.client.clone(), host, || true),
+            events: Recorder::start(access.clone(), host, || true),
         }
     }
 
     pub async fn on(&self, node: &NodeName) -> Outcome<Residents> {
         let read_at = self.host.now();
-        let pods = pods_on(&self.client, node).await?;
+        let pods = pods_on(&self.access, node).await?;
         Ok(Residents { pods, read_at })
     }
 
@@ -61,8 +60,9 @@ impl Tenants {
             return Ok(None);
         };
         let summary = translate::pod(pod);
-        let claims =
-            Api::<core::PersistentVolumeClaim>::namespaced(self.client.clone(), &summary.namespace);
+        let claims = self
+            .access
+            .within::<core::PersistentVolumeClaim>(&summary.namespace);
         let (mut names, mut opted_out) = (Vec::new(), false);
         for used in pod.spec.iter().flat_map(|it| it.volumes.iter().flatten()) {
             if let Some(claim) = translate::claim_name(&summary.name, used)
@@ -87,10 +87,8 @@ impl Tenants {
     }
 
     pub async fn evict(&self, permit: Permit<Evict>) -> Outcome<()> {
-        if self.host.now().reached(permit.expires()) {
-            return Err(ClusterFault::Failed("our evidence is too old".to_owned()));
-        }
-        write::evict(&self.client, &permit.action().0).await
+        write::unexpired(&self.host, &permit)?;
+        write::evict(&self.access, &permit.action().0).await
     }
 
     pub fn event(&self, event: Event) {

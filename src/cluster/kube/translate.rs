@@ -52,6 +52,8 @@ impl Translator {
         let boot = status
             .and_then(|it| it.node_info.as_ref())
             .map(|it| it.boot_id.as_str());
+        let attached_of_ours =
+            Vec::from_iter(attached.clone().filter_map(|it| self.listed_volume(it)));
         Node {
             name: NodeName::new(&node.name_any()),
             version: version(&node.metadata),
@@ -67,13 +69,8 @@ impl Translator {
                 .any(|it| CONTROL_PLANE.contains(&it.as_str())),
             opted_out: annotations::is_set(&node.metadata, annotations::OPT_OUT),
             in_use: in_use.filter_map(|it| self.listed_volume(it)).collect(),
-            attached: attached
-                .clone()
-                .filter_map(|it| self.listed_volume(it))
-                .collect(),
-            has_other_volumes: attached
-                .into_iter()
-                .any(|it| self.listed_volume(it).is_none()),
+            has_other_volumes: attached_of_ours.len() < attached.count(),
+            attached: attached_of_ours,
             tainted_by_us: !ours.is_empty(),
             foreign_taint: match foreign.as_slice() {
                 [] => None,
@@ -166,10 +163,8 @@ impl Translator {
     }
 
     fn listed_volume(&self, entry: &str) -> Option<VolumeId> {
-        let (driver, handle) = listed_handle(entry)?;
-        self.cloud
-            .volume_id(handle)
-            .filter(|_| driver == self.driver)
+        let (_, handle) = listed_handle(entry).filter(|(driver, _)| *driver == self.driver)?;
+        self.cloud.volume_id(handle)
     }
 }
 

@@ -6,7 +6,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use kube::runtime::watcher::{self, Event};
@@ -14,6 +13,7 @@ use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use super::lean::Lean;
+use super::list::in_turns;
 use super::{Kube, NODE_LEASES, fault, review, translate};
 use crate::cluster::rights::{RIGHTS, Right};
 use crate::cluster::{Kind, Outcome, Update, View};
@@ -38,11 +38,11 @@ impl Kube {
         let translator = &self.translator;
         let watches = [
             self.check_rights(&view).boxed(),
-            mirror(self.all(), Kind::Node, &view, |name, it| {
+            mirror(self.access.all(), Kind::Node, &view, |name, it| {
                 Update::Node(NodeName::new(name), it.map(|it| translator.node(it)))
             })
             .boxed(),
-            mirror(self.all(), Kind::Registration, &view, |name, it| {
+            mirror(self.access.all(), Kind::Registration, &view, |name, it| {
                 Update::Registration(
                     NodeName::new(name),
                     it.map(|it| translator.registration(it)).unwrap_or_default(),
@@ -50,17 +50,17 @@ impl Kube {
             })
             .boxed(),
             mirror(
-                self.within(NODE_LEASES),
+                self.access.within(NODE_LEASES),
                 Kind::Heartbeat,
                 &view,
                 |name, it| Update::Heartbeat(NodeName::new(name), it.and_then(translate::renewed)),
             )
             .boxed(),
-            mirror(self.all(), Kind::Volume, &view, |name, it| {
+            mirror(self.access.all(), Kind::Volume, &view, |name, it| {
                 Update::Volume(PvName::new(name), it.and_then(|it| translator.volume(it)))
             })
             .boxed(),
-            mirror(self.all(), Kind::Attachment, &view, |name, it| {
+            mirror(self.access.all(), Kind::Attachment, &view, |name, it| {
                 Update::Attachment(
                     AttachmentName::new(name),
                     it.and_then(|it| translator.attachment(it)),
@@ -73,13 +73,18 @@ impl Kube {
     }
 
     async fn check_rights(&self, view: &View) {
-        let mut reported = BTreeSet::new();
+        let (mut reported, mut has_failed) = (BTreeSet::new(), false);
         loop {
-            let Ok(answers) = try_join_all(RIGHTS.iter().map(|it| self.is_allowed(it))).await
-            else {
-                // The watches are reporting the same trouble.
-                tokio::time::sleep(FIRST_RETRY * 2).await;
-                continue;
+            let questions = Vec::from_iter(RIGHTS.iter().map(|it| self.is_allowed(it)));
+            let answers = match in_turns(questions).await {
+                Ok(answers) => answers,
+                Err(fault) => {
+                    if !std::mem::replace(&mut has_failed, true) {
+                        tracing::warn!(%fault, "cannot tell which rights we have; retrying");
+                    }
+                    tokio::time::sleep(FIRST_RETRY * 2).await;
+                    continue;
+                }
             };
             let mut missing = BTreeMap::new();
             for (right, _) in RIGHTS.iter().zip(answers).filter(|(_, allowed)| !allowed) {
@@ -102,8 +107,8 @@ impl Kube {
     }
 
     async fn is_allowed(&self, right: &Right) -> Outcome<bool> {
-        let attributes = review::attributes(right, &self.lease_namespace, &self.lease_name());
-        review::may_we(&self.client, attributes).await
+        let attributes = review::attributes(right, &self.lease);
+        review::may_we(&self.access, attributes).await
     }
 }
 

@@ -1,4 +1,4 @@
-//! Every write that we make, apart from Events.
+//! The controller's writes, apart from Events.
 
 use std::fmt::Debug;
 
@@ -11,21 +11,21 @@ use kube::api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preco
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::Kube;
 use super::annotations::{self, Released, TAINT_KEY, TAINT_VALUE, encode};
 use super::fault::call;
 use super::translate::is_our_taint;
+use super::{Access, Kube};
 use crate::cluster::election::LEASE_LIFE;
 use crate::cluster::{Entry, Outcome};
+use crate::host::Host;
 use crate::safety::{
     Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version, VolumeAttachment,
 };
-use kube::Client;
 
 impl Kube {
     pub(super) async fn write_entry(&self, entry: Entry) -> Outcome<()> {
-        let volumes = self.all::<core::PersistentVolume>();
-        let attachments = self.all::<storage::VolumeAttachment>();
+        let volumes = self.access.all::<core::PersistentVolume>();
+        let attachments = self.access.all::<storage::VolumeAttachment>();
         match entry {
             Entry::Note(pv, version, note) => {
                 let note = note.as_ref().and_then(encode);
@@ -69,8 +69,8 @@ impl Kube {
             Entry::Fenced(version, stamp) => {
                 let patch = annotate(Some(&version), annotations::FENCED, encode(&stamp));
                 merge(
-                    &self.within::<Lease>(&self.lease_namespace),
-                    &self.lease_name(),
+                    &self.access.within::<Lease>(&self.lease.namespace),
+                    &self.lease.name,
                     patch,
                 )
                 .await
@@ -90,15 +90,15 @@ impl Kube {
             annotations::SIDECAR
         };
         let mut lease = annotate(version.as_ref(), annotations::MODE, Some(mode.to_owned()));
-        lease["metadata"]["name"] = self.lease_name().into();
+        lease["metadata"]["name"] = self.lease.name.as_str().into();
         lease["spec"] = json!({
             "holderIdentity": holder,
             "leaseDurationSeconds": LEASE_LIFE.as_secs(),
             "renewTime": MicroTime(self.host.now().wall),
         });
-        let leases = self.within::<Lease>(&self.lease_namespace);
+        let leases = self.access.within::<Lease>(&self.lease.namespace);
         if version.is_some() {
-            return merge(&leases, &self.lease_name(), lease).await;
+            return merge(&leases, &self.lease.name, lease).await;
         }
         let lease = serde_json::from_value(lease)
             .map_err(|error| ClusterFault::Failed(error.to_string()))?;
@@ -108,18 +108,18 @@ impl Kube {
     }
 
     pub(super) async fn write_change(&self, permit: &Permit<Change>) -> Outcome<()> {
-        self.check(permit)?;
-        let attachments = self.all::<storage::VolumeAttachment>();
+        unexpired(&self.host, permit)?;
+        let attachments = self.access.all::<storage::VolumeAttachment>();
         match permit.action() {
             Change::Taint(node, release) => self.set_taint(node, Some(release), permit).await,
             Change::Untaint(node) => self.set_taint(node, None, permit).await,
             Change::DeletePod(pod) => {
-                let pods = self.within::<core::Pod>(&pod.namespace);
+                let pods = self.access.within::<core::Pod>(&pod.namespace);
                 call(pods.delete(&pod.name, &only(&pod.uid, None).grace_period(0)))
                     .await
                     .map(drop)
             }
-            Change::EvictPod(pod) => evict(&self.client, pod).await,
+            Change::EvictPod(pod) => evict(&self.access, pod).await,
             Change::DeleteAttachment(it) => {
                 call(attachments.delete(it.name.as_str(), &only(&it.uid, Some(&it.version))))
                     .await
@@ -137,7 +137,7 @@ impl Kube {
         release: Option<&Release>,
         permit: &Permit<Change>,
     ) -> Outcome<()> {
-        let nodes = self.all::<core::Node>();
+        let nodes = self.access.all::<core::Node>();
         let current = call(nodes.get(node.name.as_str())).await?;
         let mut taints = current.spec.and_then(|it| it.taints).unwrap_or_default();
         taints.retain(|it| !is_our_taint(it));
@@ -158,7 +158,7 @@ impl Kube {
             released.as_ref().and_then(encode),
         );
         patch["spec"] = json!({ "taints": taints });
-        self.check(permit)?;
+        unexpired(&self.host, permit)?;
         merge(&nodes, node.name.as_str(), patch).await
     }
 
@@ -169,11 +169,11 @@ impl Kube {
         permit: &Permit<Change>,
     ) -> Outcome<()> {
         let (attachments, name) = (
-            self.all::<storage::VolumeAttachment>(),
+            self.access.all::<storage::VolumeAttachment>(),
             attachment.name.as_str(),
         );
         let (params, forget) = (
-            PatchParams::default(),
+            as_us(),
             annotate(Some(&attachment.version), annotations::ATTACHED, None),
         );
         let version = call(attachments.patch(name, &params, &Patch::Merge(forget)))
@@ -182,7 +182,7 @@ impl Kube {
             .resource_version;
         let patch =
             json!({ "metadata": { "resourceVersion": version }, "status": { "attached": false } });
-        self.check(permit)?;
+        unexpired(&self.host, permit)?;
         call(attachments.patch_status(name, &params, &Patch::Merge(patch)))
             .await
             .map(drop)
@@ -193,22 +193,22 @@ impl Kube {
         attachment: &VolumeAttachment,
         permit: &Permit<Change>,
     ) -> Outcome<()> {
-        let attachments = self.all::<storage::VolumeAttachment>();
+        let attachments = self.access.all::<storage::VolumeAttachment>();
         let current = call(attachments.get_metadata(attachment.name.as_str())).await?;
         let mut finalizers = current.metadata.finalizers.unwrap_or_default();
         finalizers.retain(|it| *it != self.translator.finalizer());
         let patch = json!({ "metadata": { "resourceVersion": attachment.version, "finalizers": finalizers } });
-        self.check(permit)?;
+        unexpired(&self.host, permit)?;
         merge(&attachments, attachment.name.as_str(), patch).await
     }
+}
 
-    fn check(&self, permit: &Permit<Change>) -> Outcome<()> {
-        if self.host.now().reached(permit.expires()) {
-            return Err(ClusterFault::Failed(
-                "its evidence had grown too old".to_owned(),
-            ));
-        }
-        Ok(())
+pub(super) fn unexpired<A>(host: &Host, permit: &Permit<A>) -> Outcome<()> {
+    match host.now().reached(permit.expires()) {
+        true => Err(ClusterFault::Failed(
+            "its evidence had grown too old".to_owned(),
+        )),
+        false => Ok(()),
     }
 }
 
@@ -226,21 +226,24 @@ pub(super) async fn merge<K: Clone + Debug + DeserializeOwned>(
     name: &str,
     patch: Value,
 ) -> Outcome<()> {
-    let params = PatchParams {
-        field_manager: Some("csi-unstick".to_owned()),
-        ..PatchParams::default()
-    };
-    call(api.patch(name, &params, &Patch::Merge(patch)))
+    call(api.patch(name, &as_us(), &Patch::Merge(patch)))
         .await
         .map(drop)
 }
 
-pub(super) async fn evict(client: &Client, pod: &Pod) -> Outcome<()> {
+fn as_us() -> PatchParams {
+    PatchParams {
+        field_manager: Some("csi-unstick".to_owned()),
+        ..PatchParams::default()
+    }
+}
+
+pub(super) async fn evict(access: &Access, pod: &Pod) -> Outcome<()> {
     let params = EvictParams {
         delete_options: Some(only(&pod.uid, None)),
         ..EvictParams::default()
     };
-    let pods = Api::<core::Pod>::namespaced(client.clone(), &pod.namespace);
+    let pods = access.within::<core::Pod>(&pod.namespace);
     call(pods.evict(&pod.name, &params)).await.map(drop)
 }
 

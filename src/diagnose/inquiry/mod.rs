@@ -147,12 +147,17 @@ impl Inquiry {
         Ok(pods)
     }
 
-    pub async fn read_disks(&mut self, dossiers: &[Dossier]) {
+    /// Adds the cloud's word to those of `dossiers` that are `wanted`.
+    pub async fn read_disks(
+        &mut self,
+        dossiers: &mut [Dossier],
+        wanted: impl Fn(&Dossier) -> bool,
+    ) {
         for (driver, desk) in &mut self.desks {
             let ours = dossiers
                 .iter()
-                .filter(|it| it.driver.as_ref() == Some(driver));
-            let ids: Vec<_> = ours.clone().filter_map(|it| it.id.clone()).collect();
+                .filter(|it| it.driver.as_ref() == Some(driver) && wanted(it));
+            let ids: Vec<_> = ours.filter_map(|it| it.id.clone()).collect();
             let size = desk.gateway.limits().sweep_batch;
             let mut batches = ids.chunks(size);
             let Some(first) = batches.next() else {
@@ -193,19 +198,20 @@ impl Inquiry {
                     .extend(batch.iter().map(|it| (it.clone(), answers.of(it))));
             }
         }
+        dossiers.iter_mut().for_each(|it| self.fill(it));
     }
 
-    pub async fn read_machines(&mut self, dossiers: &[Dossier]) {
+    pub async fn read_machines(&mut self, dossiers: &mut [Dossier]) {
         let mut wanted = BTreeMap::new();
-        for dossier in dossiers {
-            let (desk, existed) = (
-                self.desk(dossier),
-                dossier.bonds.iter().filter_map(|it| it.sheet.since).min(),
-            );
-            wanted.extend(
-                desk.into_iter()
-                    .flat_map(|desk| dossier.instances().map(move |id| (id, (desk, existed)))),
-            );
+        for dossier in &*dossiers {
+            let Some(desk) = self.desk(dossier) else {
+                continue;
+            };
+            let since = dossier.bonds.iter().filter_map(|it| it.sheet.since).min();
+            for id in dossier.instances() {
+                let (_, existed) = wanted.entry(id).or_insert((desk, since));
+                *existed = since.into_iter().chain(*existed).min();
+            }
         }
         let read = wanted.into_iter().map(async |(id, (desk, existed))| {
             let lookup = desk.gateway.instance(id).await;
@@ -220,6 +226,22 @@ impl Inquiry {
         });
         let machines = join_all(read).await;
         self.machines.extend(machines);
+        dossiers.iter_mut().for_each(|it| self.fill(it));
+    }
+
+    /// Adds what the cloud has said so far.
+    fn fill(&self, dossier: &mut Dossier) {
+        dossier.disk = dossier
+            .id
+            .as_ref()
+            .and_then(|it| self.disks.get(it))
+            .cloned();
+        let known = dossier.instances().filter_map(|it| self.machines.get(it));
+        dossier.machines = known.map(|it| (it.id.clone(), it.clone())).collect();
+    }
+
+    pub fn dossiers<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Vec<Dossier> {
+        keys.into_iter().map(|it| self.dossier(it)).collect()
     }
 
     /// `None` if the dossier's cloud has no say.
@@ -266,7 +288,8 @@ impl Inquiry {
                     node.and_then(|it| it.drivers.get(driver?))
                         .map(|it| &it.node_id),
                 ),
-                provider: instance(node.and_then(|it| it.provider_id.as_ref())),
+                provider: (cloud.zip(node.and_then(|it| it.provider_id.as_deref())))
+                    .and_then(|(cloud, id)| cloud.provider_id(id).id().cloned()),
                 slots_used: used.copied().unwrap_or_default(),
             };
             (name.clone(), place)
@@ -275,9 +298,8 @@ impl Inquiry {
             .iter()
             .map(|it| &it.node)
             .chain(pods.iter().filter_map(|it| it.node.as_ref()));
-        // Our Events begin with the volume's ID.
-        let names_it =
-            |it: &&Complaint| handle.is_some_and(|handle| it.message.starts_with(handle));
+        let names = [handle, id.as_ref().map(VolumeId::as_str)];
+        let names_it = |it: &&Complaint| names.iter().flatten().any(|name| it.is_about(name));
         let mut dossier = Dossier {
             name: name.cloned(),
             volume: volume.cloned(),
@@ -294,13 +316,12 @@ impl Inquiry {
                 .collect(),
             places: nodes.map(place).collect(),
             complaints: self.complaints.iter().filter(names_it).cloned().collect(),
-            disk: id.as_ref().and_then(|it| self.disks.get(it)).cloned(),
+            disk: None,
             pods,
             id,
             machines: BTreeMap::new(),
         };
-        let known = dossier.instances().filter_map(|it| self.machines.get(it));
-        dossier.machines = known.map(|it| (it.id.clone(), it.clone())).collect();
+        self.fill(&mut dossier);
         dossier
     }
 

@@ -125,11 +125,12 @@ impl Patrol {
                 .filter(|_| waited >= PLAIN_GRACE)
                 && self.is_ours_to_finish(&attachment)
             {
+                // Boxed, since nearly every attachment settles before this.
                 let result = if attachment.deleting {
-                    self.finish_detach(&attachment, &volume, since, &mut narrator)
+                    Box::pin(self.finish_detach(&attachment, &volume, since, &mut narrator, |_| ()))
                         .await
                 } else {
-                    self.clear_the_way(&attachment, &volume, access).await
+                    Box::pin(self.clear_the_way(&attachment, &volume, access)).await
                 };
                 if let Err(fault) = result {
                     tracing::debug!(attachment = %name, %fault, "cannot read the attachment");
@@ -155,6 +156,7 @@ impl Patrol {
         volume: &VolumeId,
         since: Instant,
         narrator: &mut Narrator,
+        on_status: impl Fn(&Status),
     ) -> Outcome<()> {
         let (recovery, link) = (&self.recovery, &self.link);
         let fresh = async || {
@@ -174,17 +176,16 @@ impl Patrol {
             holder: attachment.instance().cloned(),
             cause: Cause::Unfinished,
         };
+        let request = Request {
+            driver_asked_since: Some(since),
+            ..Request::new(case)
+        };
         let mut status = Status::reading();
-        recovery
-            .follow(
-                Request {
-                    driver_asked_since: Some(since),
-                    ..Request::new(case)
-                },
-                None,
-                &mut status,
-            )
-            .await;
+        let to_the_end = |it: &Status| {
+            on_status(it);
+            false
+        };
+        (recovery.follow_until(request, None, &mut status, to_the_end)).await;
         // The same object, still deleting, cannot have been published to since the proof.
         let (Some(proof), Some(attachment)) = (&status.proof, fresh().await?) else {
             return Ok(());

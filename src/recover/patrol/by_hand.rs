@@ -8,15 +8,14 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::Patrol;
 use super::node::Vigil;
-use crate::cluster::{Outcome, Read, Subject, Update};
+use crate::cluster::{Outcome, Read, Subject, Update, unless_passing};
 use crate::host;
 use crate::recover::report::{Narrator, Topic};
 use crate::recover::{Phase, Recovery, Request, Status};
-use crate::safety::limits::READ_LAG;
 use crate::safety::{
-    AttachmentName, Case, Cause, Change, ClusterFault, DetachEvidence, Drift, InstanceId, Lookup,
-    Next, NodeEvidence, NodeName, Reason, Stop, StopOrder, Verdict, Volume, VolumeAttachment,
-    VolumeId, decide_drift, decide_release, decide_stop, decide_withdrawal,
+    AttachmentName, Change, ClusterFault, DetachEvidence, InstanceId, Lookup, NodeEvidence,
+    NodeName, Reason, Stop, StopOrder, Verdict, Volume, VolumeAttachment, VolumeId, decide_release,
+    decide_stop, decide_withdrawal, foresee_drift,
 };
 
 pub struct ByHand {
@@ -61,37 +60,17 @@ impl ByHand {
         &self,
         name: &AttachmentName,
         disk: &Lookup<Volume>,
-    ) -> Outcome<Option<Verdict<Vec<Change>>>> {
+    ) -> Outcome<Option<Verdict<()>>> {
         let attachment = self.patrol.link.view.read().attachment(name).cloned();
-        let Some(mut first) = attachment.and_then(|it| self.patrol.suspect(&it, disk)) else {
+        let Some(first) = attachment.and_then(|it| self.patrol.suspect(&it, disk)) else {
             return Ok(None);
         };
-        first.seen_at -= READ_LAG;
         let (recovery, evidence) = (self.recovery(), self.patrol.observe_drift(first).await?);
-        let verdict = decide_drift(&evidence, &recovery.policy, recovery.host.now());
-        let first = &evidence.first;
-        let unchanged = evidence
-            .attachment
-            .as_ref()
-            .filter(|it| it.version == first.attachment.version);
-        let lasts = unchanged
-            .zip(evidence.site.as_ref())
-            .is_some_and(|(it, site)| Drift::of(it, &first.pv, site, &evidence.disk).is_some());
-        Ok(Some(
-            match (
-                &verdict.next,
-                evidence.disk,
-                evidence.machines.into_iter().next(),
-            ) {
-                (Next::Done(_), Lookup::Failed(fault), _) => {
-                    Verdict::refuse(Reason::CloudUnreadable(fault))
-                }
-                (Next::Done(_), _, Some(machine)) if lasts => {
-                    Verdict::refuse(Reason::HolderUnknown(machine))
-                }
-                _ => verdict,
-            },
-        ))
+        Ok(Some(foresee_drift(
+            &evidence,
+            &recovery.policy,
+            recovery.host.now(),
+        )))
     }
 
     /// Takes the next step of the node's release.
@@ -198,7 +177,7 @@ impl ByHand {
         agreed: impl Fn(&Change) -> bool,
         mut made: impl FnMut(&Change),
     ) -> Outcome<()> {
-        let Next::Act(permit) = verdict.next else {
+        let (_, Some(permit)) = self.patrol.weigh(verdict) else {
             return Ok(());
         };
         for permit in permit.split().filter(|it| agreed(it.action())) {
@@ -240,30 +219,16 @@ impl ByHand {
             let Some((volume, _)) = self.patrol.volume_of(attachment) else {
                 return std::future::pending().await;
             };
-            let case = Case {
-                volume,
-                holder: attachment.instance().cloned(),
-                cause: Cause::Unfinished,
+            let relay = |status: &Status| {
+                if status.phase == Phase::Acting {
+                    let _ = steps.send(status.clone());
+                }
             };
             host::sleep_until(from).await;
             loop {
-                let mut statuses = self
-                    .recovery()
-                    .pursue(Request::new(case.clone()), None)
-                    .await;
-                let relay = async {
-                    while let Some(status) = statuses.recv().await {
-                        if status.phase == Phase::Acting {
-                            let _ = steps.send(status);
-                        }
-                    }
-                    std::future::pending().await
-                };
-                unless_passing(tokio::select! {
-                    biased;
-                    never = relay => never,
-                    result = self.patrol.finish_detach(attachment, &case.volume, since, &mut narrator) => result,
-                })?;
+                let finish =
+                    (self.patrol).finish_detach(attachment, &volume, since, &mut narrator, relay);
+                unless_passing(finish.await)?;
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         };
@@ -271,13 +236,5 @@ impl ByHand {
             result = gone => result,
             result = finish => result,
         }
-    }
-}
-
-/// Once we have begun, a fault that may pass is waited out. `None` stands for one.
-pub fn unless_passing<T>(result: Outcome<T>) -> Outcome<Option<T>> {
-    match result {
-        Err(fault @ ClusterFault::Denied(_)) => Err(fault),
-        other => Ok(other.ok()),
     }
 }

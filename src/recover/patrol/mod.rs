@@ -25,7 +25,7 @@ use crate::host::{self, before};
 use crate::safety::limits::OVERDUE;
 use crate::safety::{AttachmentName, NodeName, Pod, Suspicion, Uid, VolumeId};
 
-pub use by_hand::{ByHand, Withdrawal, unless_passing};
+pub use by_hand::{ByHand, Withdrawal};
 
 /// Changes that come together are looked at together.
 const SETTLE: Duration = Duration::from_millis(100);

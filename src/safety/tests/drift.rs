@@ -77,6 +77,29 @@ fn two_reads_five_seconds_apart_must_agree_about_an_unchanged_attachment() {
 }
 
 #[test]
+fn a_person_is_told_what_would_follow_and_that_it_is_over_only_if_a_read_shows_that() {
+    let foreseen = |it: &Drifting| {
+        let Verdict { next, reason } = foresee_drift(&it.facts, &it.policy, now());
+        let next = match next {
+            Next::Prepare(()) => "would",
+            Next::Done(_) => "over",
+            Next::Refuse => "refuse",
+            other => panic!("{other:?}"),
+        };
+        (next, reason.code())
+    };
+    table! {
+        let it = detached(); check foreseen(&it);
+        it.facts.first.seen_at = now().instant => ("would", "mark_detached");
+        it.facts.disk = disk(&[1]) => ("over", "watching");
+        it.va().version = Version::new("2") => ("over", "watching");
+        it.facts.disk = throttled() => ("refuse", "cloud_unreadable");
+        it.facts.machines = vec![machine(1, State::Unknown)] => ("refuse", "holder_unknown");
+        it.facts.restraints.paused = true => ("refuse", "paused");
+    }
+}
+
+#[test]
 fn the_node_must_be_alive_and_ours_to_touch() {
     table! {
         let it = detached(); check outcome(it.verdict());

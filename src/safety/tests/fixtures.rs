@@ -138,22 +138,12 @@ pub fn pulse(silence: Duration) -> Pulse {
 
 pub fn site() -> Site {
     let node = Node {
-        name: NodeName::new("node-1"),
-        version: Version::new("1"),
         created: Some(ago(2 * HOUR).wall),
-        deleting: false,
         provider: named(1),
         boot: Some(BootId::new("first")),
-        ready: true,
-        control_plane: false,
-        opted_out: false,
         in_use: vec![vol(1)],
         attached: vec![vol(1)],
-        has_other_volumes: false,
-        tainted_by_us: false,
-        foreign_taint: None,
-        shutdown_taint: false,
-        release: None,
+        ..Node::bare(NodeName::new("node-1"), Version::new("1"))
     };
     Site {
         node: Arc::new(node),

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use kube::api::ListParams;
 use serde::Serialize;
 
-use super::{Upkeep, gather, in_turns};
+use super::{Access, gather, in_turns};
 use crate::cluster::Outcome;
 use crate::cluster::kube::fault::call;
 use crate::cluster::kube::in_tree::{EBS_DRIVER, ebs_handle};
@@ -25,7 +25,7 @@ const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 const MISSES: u8 = 2;
 
 pub struct Departure {
-    api: Upkeep,
+    api: Access,
     node: NodeName,
     /// The handles of the disks that the host has.
     disks: Vec<String>,
@@ -73,7 +73,7 @@ pub struct Departing {
 }
 
 impl Departure {
-    pub fn new(api: Upkeep, node: NodeName, disks: Vec<String>) -> Self {
+    pub fn new(api: Access, node: NodeName, disks: Vec<String>) -> Self {
         Self {
             api,
             node,
@@ -135,13 +135,15 @@ impl Departure {
     /// The volumes of the pods that a drain leaves, named as [`Held::volume`] is.
     async fn staying(&self) -> Outcome<BTreeSet<String>> {
         let mut volumes = BTreeSet::new();
-        for pod in pods_on(&self.api.client, &self.node).await? {
+        for pod in pods_on(&self.api, &self.node).await? {
             let summary = translate::pod(&pod);
             let is_alive = matches!(summary.stage, PodStage::Waiting | PodStage::Running);
             if !is_alive || !outlasts_a_drain(&pod) {
                 continue;
             }
-            let claims = (self.api).within::<core::PersistentVolumeClaim>(&summary.namespace);
+            let claims = self
+                .api
+                .within::<core::PersistentVolumeClaim>(&summary.namespace);
             for claim in &summary.claims {
                 let claim = call(claims.get_opt(claim)).await?;
                 volumes.extend(claim.and_then(|it| it.spec?.volume_name));
@@ -156,7 +158,7 @@ impl Departure {
 
 impl ByName {
     /// A disk does not say which driver attached it, so each of the node's drivers is tried.
-    async fn new(api: &Upkeep, node: &NodeName, disks: &[String]) -> Outcome<Self> {
+    async fn new(api: &Access, node: &NodeName, disks: &[String]) -> Outcome<Self> {
         let is_kubelet = api.user().await?.username == Some(format!("system:node:{node}"));
         let mut drivers = vec![EBS_DRIVER.to_owned()];
         if !disks.is_empty() {
@@ -175,7 +177,7 @@ impl ByName {
     /// Asks for those that the Node lists now, and for all others that are not known to be gone.
     async fn find(
         &mut self,
-        api: &Upkeep,
+        api: &Access,
         listed: BTreeSet<AttachmentName>,
     ) -> Outcome<Vec<VolumeAttachment>> {
         for name in &listed {

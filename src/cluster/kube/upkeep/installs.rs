@@ -12,8 +12,9 @@ use kube::api::{ListParams, PostParams};
 use kube::{Api, Resource, ResourceExt};
 use serde_json::Value;
 
-use super::{LeaseName, Upkeep, gather, in_turns};
+use super::{Upkeep, gather, in_turns};
 use crate::cloud::Cloud;
+use crate::cluster::LeaseName;
 use crate::cluster::Outcome;
 use crate::cluster::kube::fault::call;
 use crate::cluster::kube::review;
@@ -104,7 +105,7 @@ pub struct Estate {
 
 impl Upkeep {
     pub async fn caller(&self) -> Outcome<Caller> {
-        let info = self.user().await?;
+        let info = self.access.user().await?;
         let user = info.username.unwrap_or_default();
         let account = (user.strip_prefix(ACCOUNT_PREFIX)).and_then(|it| it.split_once(':'));
         Ok(Caller {
@@ -123,7 +124,7 @@ impl Upkeep {
             return Ok(None);
         };
         let named = ListParams::default().fields(&format!("metadata.name={name}"));
-        let found = gather(self.within(&account.namespace), named, |pod: Pod| {
+        let found = gather(self.access.within(&account.namespace), named, |pod: Pod| {
             let mut conditions = pod
                 .status
                 .iter()
@@ -137,7 +138,7 @@ impl Upkeep {
     /// Those in `namespace`, or with `None` in any.
     pub async fn workloads(&self, namespace: Option<&str>) -> Outcome<Vec<Workload>> {
         let all = ListParams::default;
-        let deployments = gather(self.scoped(namespace), all(), |it: Deployment| {
+        let deployments = gather(self.access.scoped(namespace), all(), |it: Deployment| {
             let (spec, status) = (it.spec.as_ref()?, it.status.as_ref()?);
             let counts = [
                 spec.replicas,
@@ -146,7 +147,7 @@ impl Upkeep {
             ];
             Workload::new(&it, spec.template.spec.as_ref(), counts)
         });
-        let stateful_sets = gather(self.scoped(namespace), all(), |it: StatefulSet| {
+        let stateful_sets = gather(self.access.scoped(namespace), all(), |it: StatefulSet| {
             let (spec, status) = (it.spec.as_ref()?, it.status.as_ref()?);
             let counts = [
                 spec.replicas,
@@ -155,7 +156,7 @@ impl Upkeep {
             ];
             Workload::new(&it, spec.template.spec.as_ref(), counts)
         });
-        let daemon_sets = gather(self.scoped(namespace), all(), |it: DaemonSet| {
+        let daemon_sets = gather(self.access.scoped(namespace), all(), |it: DaemonSet| {
             let (spec, status) = (it.spec.as_ref()?, it.status.as_ref()?);
             let (wanted, ready) = (status.desired_number_scheduled, status.number_ready);
             let counts = [Some(wanted), Some(ready), status.updated_number_scheduled];
@@ -168,15 +169,17 @@ impl Upkeep {
     /// Those that are registered on some node.
     pub async fn drivers(&self) -> Outcome<BTreeSet<String>> {
         let drivers = |it: CSINode| Some(it.spec.drivers);
-        let drivers = gather(self.all(), ListParams::default(), drivers).await?;
+        let drivers = gather(self.access.all(), ListParams::default(), drivers).await?;
         Ok(drivers.into_iter().flatten().map(|it| it.name).collect())
     }
 
     pub async fn estate(&self, driver: &str, cloud: Arc<dyn Cloud>) -> Outcome<Estate> {
         let (all, driver) = (ListParams::default, driver.to_owned());
         let translator = Translator { driver, cloud };
-        let volumes = gather(self.all(), all(), |it| Some(translator.volume(&it)?.volume));
-        let instances = gather(self.all(), all(), |it| {
+        let volumes = gather(self.access.all(), all(), |it| {
+            Some(translator.volume(&it)?.volume)
+        });
+        let instances = gather(self.access.all(), all(), |it| {
             translator.registration(&it).id().cloned()
         });
         let (volumes, instances) = futures::try_join!(volumes, instances)?;
@@ -191,9 +194,9 @@ impl Upkeep {
         lease: &LeaseName,
     ) -> Outcome<Vec<Right>> {
         let questions = rights.iter().map(|right| async move {
-            let attributes = review::attributes(right, &lease.namespace, &lease.name);
+            let attributes = review::attributes(right, lease);
             let Some(Account { namespace, name }) = account else {
-                return review::may_we(&self.client, attributes).await;
+                return review::may_we(&self.access, attributes).await;
             };
             let spec = SubjectAccessReviewSpec {
                 user: Some(format!("{ACCOUNT_PREFIX}{namespace}:{name}")),
@@ -209,7 +212,7 @@ impl Upkeep {
                 spec,
                 ..Default::default()
             };
-            let reviews: Api<SubjectAccessReview> = self.all();
+            let reviews: Api<SubjectAccessReview> = self.access.all();
             let answer = call(reviews.create(&PostParams::default(), &question)).await?;
             Ok(answer.status.is_some_and(|it| it.allowed))
         });

@@ -1,6 +1,5 @@
 //! Our Leases, seen from outside the controller.
 
-use std::fmt;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::Lease;
@@ -12,39 +11,14 @@ use super::{Upkeep, gather};
 use crate::cluster::election::LEASE_LIFE;
 use crate::cluster::kube::annotations::{self, MODE, PAUSED};
 use crate::cluster::kube::fault::call;
+use crate::cluster::kube::lease_name::{LEASE_PREFIX, LeaseName};
 use crate::cluster::kube::write::{annotate, merge};
-use crate::cluster::kube::{LEASE_PREFIX, NODE_LEASES, lease_name, translate};
+use crate::cluster::kube::{NODE_LEASES, translate};
 use crate::cluster::{Control, Outcome};
 use crate::host;
 use crate::safety::ClusterFault;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LeaseName {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl LeaseName {
-    pub fn new(namespace: &str, driver: &str) -> Self {
-        Self {
-            namespace: namespace.to_owned(),
-            name: lease_name(driver),
-        }
-    }
-
-    /// In lower case.
-    pub fn driver(&self) -> &str {
-        self.name.strip_prefix(LEASE_PREFIX).unwrap_or(&self.name)
-    }
-}
-
-impl fmt::Display for LeaseName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OurLease {
@@ -64,11 +38,11 @@ impl Upkeep {
     /// Those in `namespace`, or with `None` in any.
     pub async fn leases(&self, namespace: Option<&str>) -> Outcome<Vec<OurLease>> {
         let params = ListParams::default().fields(&format!("metadata.namespace!={NODE_LEASES}"));
-        gather(self.scoped(namespace), params, ours).await
+        gather(self.access.scoped(namespace), params, ours).await
     }
 
     pub async fn lease(&self, name: &LeaseName) -> Outcome<Option<OurLease>> {
-        let found = call(self.within(&name.namespace).get_opt(&name.name)).await?;
+        let found = call(self.access.within(&name.namespace).get_opt(&name.name)).await?;
         Ok(found.and_then(ours))
     }
 
@@ -93,7 +67,7 @@ impl Upkeep {
         }
         let patch = annotate(None, PAUSED, paused.then(|| "true".to_owned()));
         let LeaseName { namespace, name } = &lease.name;
-        merge(&self.within::<Lease>(namespace), name, patch).await?;
+        merge(&self.access.within::<Lease>(namespace), name, patch).await?;
         Ok(Switched::Changed)
     }
 
@@ -107,7 +81,7 @@ impl Upkeep {
             },
             spec: None,
         };
-        let leases = self.within::<Lease>(&name.namespace);
+        let leases = self.access.within::<Lease>(&name.namespace);
         match call(leases.create(&PostParams::default(), &lease)).await {
             Err(ClusterFault::Conflict) => match self.lease(name).await? {
                 Some(lease) => self.set_paused(&lease, true).await,
@@ -125,7 +99,7 @@ impl Upkeep {
             resource_version: Some(lease.control.version.as_str().to_owned()),
             uid: None,
         });
-        let leases = self.within::<Lease>(&lease.name.namespace);
+        let leases = self.access.within::<Lease>(&lease.name.namespace);
         (call(leases.delete(&lease.name.name, &unchanged)).await).map(drop)
     }
 }

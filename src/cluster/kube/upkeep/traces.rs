@@ -98,11 +98,11 @@ impl Upkeep {
         let all = ListParams::default;
         let marked = |it: Node| is_marked(&it, driver).then_some(it);
         let mut traces = Vec::new();
-        for node in gather(self.all(), all(), marked).await? {
+        for node in gather(self.access.all(), all(), marked).await? {
             traces.push(self.on_node(&node).await?);
         }
-        traces.extend(gather(self.all(), all(), |it| on_volume(&it, driver)).await?);
-        traces.extend(gather(self.all(), all(), |it| on_attachment(&it, driver)).await?);
+        traces.extend(gather(self.access.all(), all(), |it| on_volume(&it, driver)).await?);
+        traces.extend(gather(self.access.all(), all(), |it| on_attachment(&it, driver)).await?);
         Ok(traces)
     }
 
@@ -116,12 +116,12 @@ impl Upkeep {
                 return Ok(trace);
             };
             let written = match planned.kind {
-                Bearer::Node => merge(&self.all::<Node>(), &name, patch).await,
+                Bearer::Node => merge(&self.access.all::<Node>(), &name, patch).await,
                 Bearer::PersistentVolume => {
-                    merge(&self.all::<PersistentVolume>(), &name, patch).await
+                    merge(&self.access.all::<PersistentVolume>(), &name, patch).await
                 }
                 Bearer::VolumeAttachment => {
-                    merge(&self.all::<VolumeAttachment>(), &name, patch).await
+                    merge(&self.access.all::<VolumeAttachment>(), &name, patch).await
                 }
             };
             if written != Err(ClusterFault::Conflict) {
@@ -134,16 +134,15 @@ impl Upkeep {
     async fn read_again(&self, trace: &Trace, driver: Option<&str>) -> Outcome<Option<Trace>> {
         let name = &trace.name;
         Ok(match trace.kind {
-            Bearer::Node => match call(self.all().get_opt(name)).await? {
+            Bearer::Node => match call(self.access.all().get_opt(name)).await? {
                 Some(node) if is_marked(&node, driver) => Some(self.on_node(&node).await?),
                 _ => None,
             },
             Bearer::PersistentVolume => {
-                (call(self.all().get_opt(name)).await?).and_then(|it| on_volume(&it, driver))
+                (call(self.access.all().get_opt(name)).await?).and_then(|it| on_volume(&it, driver))
             }
-            Bearer::VolumeAttachment => {
-                (call(self.all().get_opt(name)).await?).and_then(|it| on_attachment(&it, driver))
-            }
+            Bearer::VolumeAttachment => (call(self.access.all().get_opt(name)).await?)
+                .and_then(|it| on_attachment(&it, driver)),
         })
     }
 
@@ -175,11 +174,11 @@ impl Upkeep {
                 .then(|| printable(&it.name_any()))
         };
         let Some(Released { release, .. }) = annotations::decode(&node.metadata, RELEASED) else {
-            let found = gather(self.all(), ListParams::default(), deleting).await?;
+            let found = gather(self.access.all(), ListParams::default(), deleting).await?;
             return Ok(found.into_iter().next());
         };
         for name in &release.attachments {
-            let attachment = call(self.all().get_opt(name.as_str())).await?;
+            let attachment = call(self.access.all().get_opt(name.as_str())).await?;
             if let Some(found) = attachment.and_then(deleting) {
                 return Ok(Some(found));
             }

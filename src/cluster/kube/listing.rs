@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
+use kube::ResourceExt;
 use kube::api::ListParams;
-use kube::{Api, ResourceExt};
 
 use super::fault::call;
-use super::list::list;
-use super::{Access, Kube, NODE_LEASES, lease_name, on_node, sheets, translate};
+use super::list::{list, list_lean};
+use super::{Access, Kube, LeaseName, NODE_LEASES, control, on_node, sheets, translate};
 use crate::cloud::Cloud;
 use crate::cluster::{
     AttachmentSheet, Census, Complaint, Control, Feature, Kind, Link, Outcome, PodScope, PodSheet,
@@ -29,7 +30,7 @@ pub struct Listing {
     nodes: Vec<core::Node>,
     registrations: Vec<storage::CSINode>,
     /// `None` if we may not read them.
-    heartbeats: Option<BTreeMap<String, Lease>>,
+    heartbeats: Option<BTreeMap<String, Timestamp>>,
     volumes: Vec<core::PersistentVolume>,
     attachments: Vec<storage::VolumeAttachment>,
     drivers: Option<Vec<storage::CSIDriver>>,
@@ -45,21 +46,22 @@ fn unless_denied<T>(result: Outcome<T>) -> Outcome<Option<T>> {
 
 impl Listing {
     pub async fn take(access: &Access, host: &Host, lease_namespace: &str) -> Outcome<Self> {
-        let (client, all) = (|| access.client.clone(), ListParams::default);
         let heartbeats = async {
-            let leases = list(Api::<Lease>::namespaced(client(), NODE_LEASES), all()).await;
+            let leases = list_lean(access.within(NODE_LEASES)).await;
             Ok((unless_denied(leases)?, host.now()))
         };
         let (nodes, registrations, (heartbeats, read_at), volumes, attachments, drivers) = futures::try_join!(
-            list(Api::all(client()), all()),
-            list(Api::all(client()), all()),
+            list_lean(access.all()),
+            list_lean(access.all()),
             heartbeats,
-            list(Api::all(client()), all()),
-            list(Api::all(client()), all()),
-            async { unless_denied(list(Api::all(client()), all()).await) },
+            list_lean(access.all()),
+            list_lean(access.all()),
+            async { unless_denied(list_lean(access.all()).await) },
         )?;
-        let by_name =
-            |leases: Vec<Lease>| leases.into_iter().map(|it| (it.name_any(), it)).collect();
+        let by_name = |leases: Vec<Lease>| {
+            let renewed = |it: &Lease| Some((it.name_any(), translate::renewed(it)?));
+            leases.iter().filter_map(renewed).collect()
+        };
         Ok(Self {
             access: access.clone(),
             host: host.clone(),
@@ -116,8 +118,8 @@ impl Listing {
         }
     }
 
-    fn heartbeat(&self, node: &str) -> Option<jiff::Timestamp> {
-        translate::renewed(self.heartbeats.as_ref()?.get(node)?)
+    fn heartbeat(&self, node: &str) -> Option<Timestamp> {
+        self.heartbeats.as_ref()?.get(node).copied()
     }
 
     /// The cluster as `driver`'s controller would see it, with this listing in place of watches.
@@ -131,13 +133,7 @@ impl Listing {
             &view,
         );
         let translator = &api.translator;
-        let kinds = [
-            Kind::Node,
-            Kind::Registration,
-            Kind::Volume,
-            Kind::Attachment,
-        ];
-        for kind in kinds
+        for kind in Kind::REQUIRED
             .into_iter()
             .chain(self.heartbeats.as_ref().map(|_| Kind::Heartbeat))
         {
@@ -180,19 +176,19 @@ impl Listing {
     }
 
     pub async fn pods(&self, scope: &PodScope) -> Outcome<Vec<PodSheet>> {
-        let (client, all) = (self.access.client.clone(), ListParams::default());
+        let (access, all) = (&self.access, ListParams::default());
         let (api, params) = match scope {
-            PodScope::Pending => (Api::all(client), all.fields("status.phase=Pending")),
-            PodScope::On(node) => (Api::all(client), on_node(node)),
-            PodScope::In(namespace) => (Api::namespaced(client, namespace), all),
-            PodScope::All => (Api::all(client), all),
+            PodScope::Pending => (access.all(), all.fields("status.phase=Pending")),
+            PodScope::On(node) => (access.all(), on_node(node)),
+            PodScope::In(namespace) => (access.within(namespace), all),
+            PodScope::All => (access.all(), all),
         };
         Ok(list(api, params).await?.iter().map(sheets::pod).collect())
     }
 
     pub async fn complaints(&self) -> Outcome<Vec<Complaint>> {
         let ours = ListParams::default().fields("reason=PodNeedsRestart,source=csi-unstick");
-        let events = unless_denied(list(Api::all(self.access.client.clone()), ours).await)?;
+        let events = unless_denied(list(self.access.all(), ours).await)?;
         Ok(events
             .iter()
             .flatten()
@@ -202,10 +198,9 @@ impl Listing {
 
     /// `None` if there is no such claim, and `Some(None)` if it is not bound.
     pub async fn bound_volume(&self, claim: &ClaimName) -> Outcome<Option<Option<PvName>>> {
-        let claims = Api::<core::PersistentVolumeClaim>::namespaced(
-            self.access.client.clone(),
-            &claim.namespace,
-        );
+        let claims = self
+            .access
+            .within::<core::PersistentVolumeClaim>(&claim.namespace);
         let found = call(claims.get_opt(&claim.name)).await?;
         Ok(found.map(|it| {
             it.spec?
@@ -218,14 +213,12 @@ impl Listing {
 
     /// As they are now.
     pub async fn attachments(&self) -> Outcome<Vec<AttachmentSheet>> {
-        let all = list(Api::all(self.access.client.clone()), ListParams::default()).await?;
+        let all = list_lean(self.access.all()).await?;
         Ok(all.iter().map(sheets::attachment).collect())
     }
 
     /// `driver`'s controller, by its Lease.
     pub async fn control(&self, driver: &str) -> Outcome<Option<Control>> {
-        let leases = Api::<Lease>::namespaced(self.access.client.clone(), &self.lease_namespace);
-        let lease = call(leases.get_opt(&lease_name(driver))).await?;
-        Ok(lease.as_ref().map(translate::control))
+        control(&self.access, &LeaseName::new(&self.lease_namespace, driver)).await
     }
 }

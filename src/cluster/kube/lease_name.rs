@@ -1,0 +1,32 @@
+//! Where a driver's controller keeps its Lease.
+
+use std::fmt;
+
+pub(super) const LEASE_PREFIX: &str = "csi-unstick-";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LeaseName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl LeaseName {
+    pub fn new(namespace: &str, driver: &str) -> Self {
+        Self {
+            namespace: namespace.to_owned(),
+            // Driver names may hold capitals, and object names may not.
+            name: format!("{LEASE_PREFIX}{}", driver.to_ascii_lowercase()),
+        }
+    }
+
+    /// In lower case.
+    pub fn driver(&self) -> &str {
+        self.name.strip_prefix(LEASE_PREFIX).unwrap_or(&self.name)
+    }
+}
+
+impl fmt::Display for LeaseName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
