@@ -162,6 +162,10 @@ impl NodeEvidence {
         self.held.iter().filter_map(record).collect()
     }
 
+    pub fn volumes(&self) -> impl Iterator<Item = &VolumeId> {
+        self.held.iter().filter_map(Held::volume)
+    }
+
     pub fn pods_with_our_volumes(&self) -> impl Iterator<Item = &Pod> {
         self.pods
             .iter()

@@ -6,6 +6,7 @@ use testbed::{
     cluster::{ControlPlane, Machine, Mode, is_node_ready, until},
     ec2::{Action, ApiError, Fault, Instance, InstanceState},
 };
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     runner::{in_both_modes, once},
@@ -126,6 +127,36 @@ fn a_running_machine_is_not_judged_by_the_dead_one_whose_name_it_took() {
 
         let decision = scene.assert_held_back("node_silent").await;
         assert_mentions(&decision.detail, heir.instance);
+    });
+}
+
+#[test]
+fn a_machine_that_takes_a_deleted_nodes_name_while_the_cloud_is_slow_keeps_the_pod() {
+    once(async {
+        let scene = Scene::new(Mode::Sidecar).await;
+        let reads = || scene.cloud_calls(Action::DescribeInstances).len();
+        let hold = || {
+            let gate = CancellationToken::new();
+            (scene.ec2).inject(Fault::hold(&gate).on(Action::DescribeInstances));
+            gate
+        };
+        let first_look = hold();
+        scene.ec2.terminate(scene.old.instance);
+        scene.delete_old_node().await;
+        until("the cache has led us to ask", || reads() >= 1).await;
+        let (decisive_look, asked) = (hold(), reads());
+        first_look.cancel();
+        until("we have seen for ourselves that the Node is gone", || {
+            reads() > asked
+        })
+        .await;
+
+        let heir = scene.join(scene.old.name.clone(), scene.ec2.launch());
+        until("the heir has spoken", || heir.last_heartbeat().is_some()).await;
+        decisive_look.cancel();
+
+        scene.decision("mark_detached").await;
+        scene.assert_nothing_removed();
     });
 }
 

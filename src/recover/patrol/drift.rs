@@ -31,15 +31,11 @@ impl Patrol {
     pub(super) async fn sweep(&self) {
         let (findings, limits) = (Findings::default(), self.recovery.cloud.limits());
         loop {
+            while self.link.view.read().ready().is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
             let began = host::instant();
-            let volumes: Vec<VolumeId> = {
-                let cache = self.link.view.read();
-                cache
-                    .volume_ids()
-                    .filter(|_| cache.ready().is_ok())
-                    .cloned()
-                    .collect()
-            };
+            let volumes: Vec<VolumeId> = self.link.view.read().volume_ids().cloned().collect();
             lock(&findings).retain(|volume, _| volumes.binary_search(volume).is_ok());
             let batches = volumes.chunks(limits.sweep_batch).zip(0..);
             join_all(batches.map(async |(batch, number)| {

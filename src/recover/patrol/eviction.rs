@@ -50,7 +50,9 @@ impl Patrol {
             ..Topic::default()
         };
         let evicted = granted.is_some() && self.apply(granted, topic).await.is_ok();
-        if status.phase != Phase::Done && !evicted {
+        if evicted {
+            self.tell(topic(), &status);
+        } else if status.phase != Phase::Done {
             self.tell(
                 topic(),
                 &Status::new(Phase::Refused, Reason::PodNeedsRestart),

@@ -103,13 +103,14 @@ impl Patrol {
     pub(super) fn check_brake(&self, cache: &Cache, now: Now) {
         let mut brake = lock(&self.brake);
         let is_silent = |site: &Site| site.pulse.is_none_or(|it| it.is_overdue(now));
-        // A machine that is off says nothing about the control plane.
+        // A machine that is off says nothing about the control plane. Nor do we count a node that
+        // our driver is not on, since we could not ask whether it is off.
         let explained = |site: &Site| {
-            let off = site
+            let off_or_not_ours = site
                 .registered
                 .id()
                 .is_none_or(|it| is_silent(site) && brake.off.contains(it));
-            off || site.node.tainted_by_us || site.node.foreign_taint.is_some()
+            off_or_not_ours || site.node.tainted_by_us || site.node.foreign_taint.is_some()
         };
         let counted = cache.sites().filter(|it| !explained(it));
         let (silent, nodes) = counted.fold((0, 0), |(silent, nodes), it| {

@@ -1,5 +1,5 @@
 //! The cluster loop: what no CSI call tells us. It runs in the leader, and only in memory: a
-//! successor finds everything again in the cluster and the cloud.
+//! successor finds it all again in the cluster and the cloud, except evictions that were refused.
 
 mod apply;
 mod attachment;
@@ -36,6 +36,9 @@ const COOL_DOWN: Duration = Duration::from_secs(1);
 /// On first install every attachment needs its record; that must not flood the API server.
 const RECORDS_AT_ONCE: usize = 4;
 
+/// Reading a node takes a request for each volume and claim, and each needs a connection.
+const NODE_READS_AT_ONCE: usize = 8;
+
 /// Releases may run this far ahead of their rate. A volume that moves costs the attacher four
 /// writes, and a burst of more than its 100 leaves a queue that healthy attaches must join.
 const RELEASE_BURST: Duration = Duration::from_secs(4);
@@ -48,6 +51,7 @@ struct Patrol {
     /// Pods that we have tried to evict, until they are seen to go.
     evictions: Mutex<BTreeMap<Uid, (Pod, Suspicion)>>,
     recording: Semaphore,
+    reading: Semaphore,
     /// Counts the volumes that we release.
     releases: Option<Budget>,
 }
@@ -101,6 +105,7 @@ impl Patrol {
             brake: Mutex::default(),
             evictions: Mutex::default(),
             recording: Semaphore::new(RECORDS_AT_ONCE),
+            reading: Semaphore::new(NODE_READS_AT_ONCE),
             releases: rate.map(|it| Budget::new(Rate::per_second(it, RELEASE_BURST))),
         }
     }
@@ -142,10 +147,11 @@ impl Patrol {
     }
 
     async fn perform(&self, job: Job) -> Job {
+        // Boxed, so that each takes only its own room: a first install records every attachment.
         match &job {
-            Job::Node(name) => self.watch_node(name).await,
-            Job::Record(name) => self.record(name).await,
-            Job::Escort(name, uid) => self.escort(name, uid).await,
+            Job::Node(name) => Box::pin(self.watch_node(name)).await,
+            Job::Record(name) => Box::pin(self.record(name)).await,
+            Job::Escort(name, uid) => Box::pin(self.escort(name, uid)).await,
         }
         tokio::time::sleep(COOL_DOWN).await;
         job
@@ -172,7 +178,9 @@ impl Patrol {
                 look_again = look_again.min(pulse.changed_at + OVERDUE);
             }
         }
-        self.check_brake(&cache, now);
+        if self.recovery.policy.fencing.is_some() {
+            self.check_brake(&cache, now);
+        }
         let may_record =
             !self.recovery.policy.dry_run && cache.lacks(&[Feature::Annotate]).is_none();
         let attachments = cache

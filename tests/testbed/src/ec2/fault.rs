@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio_util::sync::CancellationToken;
+
 use super::{Action, ApiError, Caller, InstanceId, Params, World};
 
 #[derive(Clone, Debug)]
@@ -9,6 +11,7 @@ pub(super) enum Effect {
     Fail(ApiError),
     FailAfterActing(ApiError),
     Delay(Duration),
+    Hold(CancellationToken),
     Stale(Arc<World>),
 }
 
@@ -46,6 +49,11 @@ impl Fault {
     /// The call takes effect late, even if its caller has hung up by then.
     pub fn delay(latency: Duration) -> Self {
         Self::new(Effect::Delay(latency))
+    }
+
+    /// The call waits until `gate` is cancelled.
+    pub fn hold(gate: &CancellationToken) -> Self {
+        Self::new(Effect::Hold(gate.clone()))
     }
 
     /// Reads are answered from an earlier [`Ec2::snapshot`](super::Ec2::snapshot).

@@ -96,6 +96,7 @@ impl Ec2 {
                 Effect::Fail(error) => return Err(error),
                 Effect::FailAfterActing(error) => late_error = Some(error),
                 Effect::Delay(latency) => tokio::time::sleep(latency).await,
+                Effect::Hold(gate) => gate.cancelled().await,
                 Effect::Stale(snapshot) => {
                     substitute.get_or_insert_with(|| World::clone(&snapshot));
                 }

@@ -1,0 +1,224 @@
+//! Follows one suspect node until it is well again or its volumes have left.
+
+mod observe;
+mod report;
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::OptionFuture;
+
+use super::Patrol;
+use crate::cluster::{Outcome, Read};
+use crate::host::{self, before, sleep_until};
+use crate::recover::report::{Narrator, Topic};
+use crate::recover::{Phase, Request, Status};
+use crate::safety::{
+    Case, Cause, Machine, NodeEvidence, NodeName, Reason, State, Uid, VolumeId, decide_release,
+};
+
+const FASTEST_POLL: Duration = Duration::from_secs(1);
+const SLOWEST_POLL: Duration = Duration::from_secs(16);
+
+/// A machine that is going down will be Off soon, and every second after that is outage.
+const DYING_POLL: Duration = Duration::from_secs(2);
+
+/// A record is worth this many polls of delay to a release, and no more.
+const RECORD_TRIES: u32 = 10;
+
+/// What one job remembers between its looks.
+#[derive(Default)]
+pub(super) struct Vigil {
+    narrator: Narrator,
+    volumes: BTreeSet<VolumeId>,
+    woken: BTreeSet<(Uid, bool)>,
+    failed_records: u32,
+    had_turn: bool,
+    /// Since when the node had been silent, if we have begun to release it.
+    releasing: Option<Instant>,
+}
+
+impl Patrol {
+    pub(super) async fn watch_node(&self, name: &NodeName) {
+        let (since, mut vigil, mut read) = (host::instant(), Vigil::default(), Read::Cached);
+        loop {
+            let seen = self.fingerprint(name);
+            // Boxed, since a stalled control plane has us follow every node, mostly asleep.
+            let (status, applied) =
+                Box::pin(self.look_at_node(name, read, &mut vigil, since)).await;
+            if status.phase == Phase::Done {
+                return;
+            }
+            let recheck = read == Read::Cached && status.reason == Reason::Reading;
+            read = if applied == Some(Ok(())) || recheck {
+                Read::Fresh
+            } else {
+                Read::Cached
+            };
+            if read == Read::Cached {
+                let slowest = if matches!(status.reason, Reason::StillDying { .. }) {
+                    DYING_POLL
+                } else {
+                    SLOWEST_POLL
+                };
+                let usual = ((host::instant() - since) / 8).clamp(FASTEST_POLL, slowest);
+                let due = self.next_poll(usual * self.recovery.cloud.limits().thrift);
+                loop {
+                    sleep_until(self.next_poll(FASTEST_POLL)).await;
+                    if host::instant() >= due || self.fingerprint(name) != seen {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Observes, decides and acts once. Also says how any changes went.
+    pub(super) async fn look_at_node(
+        &self,
+        name: &NodeName,
+        read: Read,
+        vigil: &mut Vigil,
+        since: Instant,
+    ) -> (Status, Option<Outcome<()>>) {
+        match self.observe_node(name, read).await {
+            Ok(evidence) => Box::pin(self.act_on_node(name, evidence, vigil, since)).await,
+            Err(fault) => {
+                let status = Status::new(Phase::Refused, Reason::ClusterUnreadable(fault));
+                if vigil.narrator.is_news(&status) {
+                    self.tell(
+                        Topic {
+                            cause: "node",
+                            node: Some(name),
+                            ..Topic::default()
+                        },
+                        &status,
+                    );
+                }
+                (status, None)
+            }
+        }
+    }
+
+    async fn act_on_node(
+        &self,
+        name: &NodeName,
+        evidence: NodeEvidence,
+        vigil: &mut Vigil,
+        since: Instant,
+    ) -> (Status, Option<Outcome<()>>) {
+        let recovery = &self.recovery;
+        if let Err(fault) = self.record_stop(&evidence).await {
+            tracing::debug!(node = %name, %fault, "cannot record the boot before a stop");
+            vigil.failed_records += 1;
+            if vigil.failed_records <= RECORD_TRIES && !fault.is_lasting() {
+                return (Status::reading(), None);
+            }
+        }
+        let (mut status, granted) = self.weigh(decide_release(
+            &evidence,
+            &recovery.policy,
+            recovery.host.now(),
+        ));
+        if status.reason == Reason::Reading && !evidence.fresh {
+            self.await_turn(name, &evidence, vigil).await;
+        }
+        let mut stop = None;
+        if matches!(status.reason, Reason::NodeSilent(_)) && recovery.policy.fencing.is_some() {
+            (status, stop) = Box::pin(self.consider_fence(name, &evidence)).await;
+        }
+        self.account(vigil, &evidence, &status, since);
+        let topic = || self.node_topic(name, &evidence, &status);
+        if vigil.narrator.is_news(&status) {
+            self.tell(topic(), &status);
+        }
+        if let Some(permit) = stop {
+            self.fence(permit, topic()).await;
+        }
+        match &status.reason {
+            Reason::StuckDying(machine) => self.detach_from(machine, &evidence),
+            Reason::Leaving(machine)
+            | Reason::StillDying { machine, .. }
+            | Reason::PodsLeft { machine, .. } => {
+                self.wake_once(vigil, &evidence, machine).await;
+            }
+            _ => {}
+        }
+        let applied = OptionFuture::from(granted.map(|it| self.apply(Some(it), topic)));
+        let result = applied.await;
+        (status, result)
+    }
+
+    /// Releasing faster than the cloud detaches frees nothing sooner. It gets the driver throttled,
+    /// and fills the attacher's workers while healthy attaches queue. The wait comes before the
+    /// reads that permit the release, so that no evidence ages in it.
+    async fn await_turn(&self, name: &NodeName, evidence: &NodeEvidence, vigil: &mut Vigil) {
+        let is_first_step = evidence.needs_cloud(self.recovery.host.now())
+            && (evidence.site.as_ref()).is_none_or(|it| !it.node.tainted_by_us)
+            && evidence.restraints.check(&self.recovery.policy).is_ok();
+        let Some(releases) = (self.releases.as_ref()).filter(|_| is_first_step && !vigil.had_turn)
+        else {
+            return;
+        };
+        vigil.had_turn = true;
+        let volumes = u32::try_from(evidence.held.len()).unwrap_or(u32::MAX);
+        let mut turn = pin!(releases.spend_on(volumes));
+        if before(Some(host::instant() + FASTEST_POLL), &mut turn)
+            .await
+            .is_none()
+        {
+            tracing::info!(node = %name, volumes, "a dead node waits its turn; see --release-rate");
+            turn.await;
+        }
+    }
+
+    /// Each detach is decided on its own evidence; the next look shows how far they have got.
+    fn detach_from(&self, machine: &Machine, evidence: &NodeEvidence) {
+        for volume in evidence.volumes() {
+            let case = Case {
+                volume: volume.clone(),
+                holder: Some(machine.id.clone()),
+                cause: Cause::Release,
+            };
+            self.recovery
+                .pursue_unless_occupied(Request::new(case), None);
+        }
+    }
+
+    /// The sidecar may have refused this volume's call while the machine was still Live.
+    async fn wake_once(&self, vigil: &mut Vigil, evidence: &NodeEvidence, machine: &Machine) {
+        for held in evidence
+            .held
+            .iter()
+            .filter(|it| it.attachment.deleting && it.attachment.is_failing())
+        {
+            let occasion = (held.attachment.uid.clone(), machine.state == State::Dying);
+            if let Some(volume) = held
+                .volume()
+                .filter(|_| !evidence.restraints.paused && vigil.woken.insert(occasion))
+            {
+                self.recovery.wake_attacher(volume).await;
+            }
+        }
+    }
+
+    /// Whatever in the cache could change the verdict.
+    fn fingerprint(&self, name: &NodeName) -> impl PartialEq + use<> {
+        let cache = self.link.view.read();
+        let attachments: Vec<_> = cache.attachments_on(name).map(Arc::clone).collect();
+        (
+            cache.site(name),
+            attachments,
+            self.link.last_control().map(|it| it.paused),
+        )
+    }
+
+    /// Polls fall on a common grid of doubling steps, so that many nodes share each request.
+    fn next_poll(&self, about: Duration) -> Instant {
+        let step = 1 << about.as_secs().max(1).ilog2();
+        let elapsed = (host::instant() - self.began).as_secs();
+        self.began + Duration::from_secs((elapsed / step + 1) * step)
+    }
+}
