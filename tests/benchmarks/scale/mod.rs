@@ -26,7 +26,7 @@ use api::Api;
 use death::Wave;
 use fleet::Fleet;
 
-/// The first is at rest on the simulated API server, and the rest are on the real one.
+/// The first is on the simulated API server, and the rest are on the real one.
 const PHASES: [&str; 6] = ["simulated", "rest", "death", "moves", "crowded", "script"];
 
 /// Those that act on a dead node. The others would only take the two cores from the API server.
@@ -62,11 +62,16 @@ async fn on_the_simulated_api_server(nodes: usize) {
     let fleet = Fleet::launch(nodes, EBS_DRIVER, &bed.ec2, Api::Simulated(facade.clone()));
     fleet.populate(0).await;
     println!("\nSimulated API server: {fleet}");
-    let _heartbeats = fleet.keep_alive();
+    let heartbeats = fleet.keep_alive();
     let started = Instant::now();
-    let product = bed.sidecar_with(|it| it.env("KUBECONFIG", facade.kubeconfig()));
-    rest::measure(&product.await, started, &fleet).await;
+    let product = bed
+        .sidecar_with(|it| it.env("KUBECONFIG", facade.kubeconfig()))
+        .await;
+    rest::measure(&product, started, &fleet).await;
     assert_eq!(facade.refused(), [""; 0]);
+    // As when the control plane stalls: every machine runs, and none is heard.
+    drop(heartbeats);
+    rest::observe("With every Lease stopped", &product, &fleet).await;
 }
 
 #[tokio::main]

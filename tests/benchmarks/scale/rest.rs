@@ -1,4 +1,4 @@
-//! What the controller takes while all is well.
+//! What the controller takes while no machine is down.
 
 use std::{
     sync::atomic::Ordering::Relaxed,
@@ -22,14 +22,18 @@ pub async fn measure(product: &Sidecar, started: Instant, fleet: &Fleet) {
         started.elapsed(),
         cpu_time(pid)
     );
-    sleep(HEARTBEAT).await;
+    observe("At rest", product, fleet).await;
+}
 
+pub async fn observe(state: &str, product: &Sidecar, fleet: &Fleet) {
+    sleep(HEARTBEAT).await;
+    let pid = product.pid();
     let (began, cpu) = (Instant::now(), cpu_time(pid));
     let heartbeats = fleet.heartbeats.load(Relaxed);
     sleep(WINDOW).await;
     let seconds = began.elapsed().as_secs_f64();
     println!(
-        "  At rest for {WINDOW:?}: {:.2}% of a core, {:.1} MiB resident ({:.1} anonymous), at most {:.1} MiB since the start",
+        "  {state}, for {WINDOW:?}: {:.2}% of a core, {:.1} MiB resident ({:.1} anonymous), at most {:.1} MiB since the start",
         100.0 * (cpu_time(pid) - cpu).as_secs_f64() / seconds,
         mebibytes(pid, "VmRSS"),
         mebibytes(pid, "RssAnon"),
