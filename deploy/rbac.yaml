@@ -54,7 +54,7 @@ subjects:
     name: csi-unstick
     namespace: kube-system
 ---
-# Our own Lease. Its name ends in the driver's name.
+# Our own Lease. For another driver, put its name in place of ebs.csi.aws.com.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
