@@ -295,7 +295,8 @@ fn every_option() -> Value {
         "storageClasses": ["fast"],
         "evictPods": true,
         "reclaimForgotten": true,
-        "releaseRate": 2.5,
+        // As text, which is what `--set` makes of a fraction.
+        "releaseRate": "2.5",
         "fence": {"enabled": true, "after": "1h30m", "localDisks": true},
         "env": [{"name": "AWS_REGION", "value": "eu-west-1"}],
         "envFrom": [{"secretRef": {"name": "keys"}}],
