@@ -1,18 +1,20 @@
 //! The operator's ways of keeping our hands off: pause, opt-out, limits, dry run and RBAC.
 
+use std::time::Duration;
+
 use k8s_openapi::api::{
     coordination::v1::Lease,
     core::v1::{Node, PersistentVolumeClaim},
 };
 use testbed::{
     Code,
-    cluster::{JsonApi, Mode, Right, STORAGE_CLASS, Shape},
+    cluster::{JsonApi, Mode, Right, STORAGE_CLASS, Shape, poll, until},
     driver::Unpublish,
     ec2::InstanceState,
 };
 
 use crate::{
-    runner::in_both_modes,
+    runner::{in_both_modes, once},
     scene::{OPT_OUT, Scene, assert_mentions, empty_cluster},
 };
 
@@ -183,5 +185,24 @@ fn without_the_right_to_write_events_a_node_is_still_released() {
         scene.stop_old();
 
         scene.assert_fails_over().await;
+    });
+}
+
+#[test]
+fn rights_that_are_taken_away_hold_attaches_only_until_that_is_known() {
+    once(async {
+        let scene = Scene::new(Mode::Sidecar).await;
+        let client = scene.product.client().with_deadline(Duration::from_secs(3));
+        let publish = || client.publish(scene.db.volume, scene.old.instance);
+
+        scene.revoke_rights().await;
+
+        let held = poll("an attach is held", async || publish().await.err()).await;
+        assert_eq!(held.code(), Code::Aborted, "{held}");
+        until("a right is named", || {
+            !scene.product.logged("missing right").is_empty()
+        })
+        .await;
+        publish().await.unwrap();
     });
 }

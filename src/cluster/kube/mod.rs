@@ -28,13 +28,14 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::api::ListParams;
 use sha2::{Digest, Sha256};
+use tokio::sync::Notify;
 
 use super::{Cluster, Control, Entry, Event, Feature, Outcome, View};
 use crate::cloud::Cloud;
 use crate::host::Host;
 use crate::safety::{
-    AttachmentName, Change, ClaimName, MachineRef, Node, NodeName, Permit, PersistentVolume, Pod,
-    PvName, VolumeAttachment,
+    AttachmentName, Change, ClaimName, ClusterFault, MachineRef, Node, NodeName, Permit,
+    PersistentVolume, Pod, PvName, VolumeAttachment,
 };
 pub use access::{Access, AccessError};
 use fault::call;
@@ -51,6 +52,8 @@ pub struct Kube {
     translator: Translator,
     lease: LeaseName,
     events: events::Recorder,
+    /// A read was refused, so our rights may have changed.
+    forbidden: Notify,
 }
 
 impl Kube {
@@ -85,6 +88,7 @@ impl Kube {
             },
             lease: LeaseName::new(lease_namespace, driver),
             events: events::Recorder::start(access.clone(), host, may_record),
+            forbidden: Notify::new(),
         })
     }
 }
@@ -114,13 +118,13 @@ impl Cluster for Kube {
     }
 
     async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {
-        let found = call(
-            self.access
-                .all::<core::PersistentVolume>()
-                .get_opt(name.as_str()),
-        )
-        .await?;
-        Ok(found.and_then(|it| self.translator.volume(&it)))
+        let volumes = self.access.all::<core::PersistentVolume>();
+        let found = call(volumes.get_opt(name.as_str())).await;
+        // Attaches wait for this read until we know that the right is gone.
+        if let Err(ClusterFault::Denied(_)) = found {
+            self.forbidden.notify_waiters();
+        }
+        Ok(found?.and_then(|it| self.translator.volume(&it)))
     }
 
     async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>> {

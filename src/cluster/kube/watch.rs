@@ -30,7 +30,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(500);
 /// Short, because every node looks silent for as long as the Lease watch is down.
 const LONGEST_RETRY: Duration = Duration::from_secs(5);
 
-/// How often we look whether a missing right has been granted.
+/// How often we look whether a missing right has been granted, and how long after a refusal
+/// whether one has been taken away: roles that are being replaced are back by then.
 const RIGHTS_AGAIN: Duration = Duration::from_secs(30);
 
 impl Kube {
@@ -38,29 +39,29 @@ impl Kube {
         let translator = &self.translator;
         let watches = [
             self.check_rights(&view).boxed(),
-            mirror(self.access.all(), Kind::Node, &view, |name, it| {
+            self.mirror(self.access.all(), Kind::Node, &view, |name, it| {
                 Update::Node(NodeName::new(name), it.map(|it| translator.node(it)))
             })
             .boxed(),
-            mirror(self.access.all(), Kind::Registration, &view, |name, it| {
+            self.mirror(self.access.all(), Kind::Registration, &view, |name, it| {
                 Update::Registration(
                     NodeName::new(name),
                     it.map(|it| translator.registration(it)).unwrap_or_default(),
                 )
             })
             .boxed(),
-            mirror(
+            self.mirror(
                 self.access.within(NODE_LEASES),
                 Kind::Heartbeat,
                 &view,
                 |name, it| Update::Heartbeat(NodeName::new(name), it.and_then(translate::renewed)),
             )
             .boxed(),
-            mirror(self.access.all(), Kind::Volume, &view, |name, it| {
+            self.mirror(self.access.all(), Kind::Volume, &view, |name, it| {
                 Update::Volume(PvName::new(name), it.and_then(|it| translator.volume(it)))
             })
             .boxed(),
-            mirror(self.access.all(), Kind::Attachment, &view, |name, it| {
+            self.mirror(self.access.all(), Kind::Attachment, &view, |name, it| {
                 Update::Attachment(
                     AttachmentName::new(name),
                     it.and_then(|it| translator.attachment(it)),
@@ -100,7 +101,9 @@ impl Kube {
             let complete = missing.is_empty();
             view.set_missing(missing);
             if complete {
-                return tracing::info!("every right is granted");
+                tracing::info!("every right is granted");
+                reported.clear();
+                self.forbidden.notified().await;
             }
             tokio::time::sleep(RIGHTS_AGAIN).await;
         }
@@ -110,58 +113,63 @@ impl Kube {
         let attributes = review::attributes(right, &self.lease);
         review::may_we(&self.access, attributes).await
     }
-}
 
-/// Only the translation is kept, so the cache stays small however large the objects are.
-async fn mirror<K>(
-    api: Api<Lean<K>>,
-    kind: Kind,
-    view: &View,
-    update: impl Fn(&str, Option<&K>) -> Update,
-) where
-    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
-{
-    let mut events = pin!(watcher::watcher(
-        api,
-        watcher::Config::default()
-            .timeout(WATCH_SECONDS)
-            .page_size(PAGE)
-    ));
-    let mut listed = BTreeSet::new();
-    let mut pause = FIRST_RETRY;
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(Lean(object))) => {
-                view.apply(update(&object.name_any(), Some(&object)));
-                listed.insert(object.name_any());
-            }
-            Ok(Event::InitDone) => {
-                view.listed(kind, &std::mem::take(&mut listed));
-                pause = FIRST_RETRY;
-            }
-            Ok(Event::Apply(Lean(object))) => {
-                view.apply(update(&object.name_any(), Some(&object)));
-                pause = FIRST_RETRY;
-            }
-            Ok(Event::Delete(Lean(object))) => view.apply(update(&object.name_any(), None)),
-            Err(error) => {
-                if let Some(fault) = worth_reporting(&error).filter(|_| pause == FIRST_RETRY) {
-                    tracing::warn!(?kind, %fault, "a watch failed; retrying");
+    /// Only the translation is kept, so the cache stays small however large the objects are.
+    async fn mirror<K>(
+        &self,
+        api: Api<Lean<K>>,
+        kind: Kind,
+        view: &View,
+        update: impl Fn(&str, Option<&K>) -> Update,
+    ) where
+        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+    {
+        let mut events = pin!(watcher::watcher(
+            api,
+            watcher::Config::default()
+                .timeout(WATCH_SECONDS)
+                .page_size(PAGE)
+        ));
+        let mut listed = BTreeSet::new();
+        let mut pause = FIRST_RETRY;
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Init) => listed.clear(),
+                Ok(Event::InitApply(Lean(object))) => {
+                    view.apply(update(&object.name_any(), Some(&object)));
+                    listed.insert(object.name_any());
                 }
-                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-                pause = (pause * 2).min(LONGEST_RETRY);
+                Ok(Event::InitDone) => {
+                    view.listed(kind, &std::mem::take(&mut listed));
+                    pause = FIRST_RETRY;
+                }
+                Ok(Event::Apply(Lean(object))) => {
+                    view.apply(update(&object.name_any(), Some(&object)));
+                    pause = FIRST_RETRY;
+                }
+                Ok(Event::Delete(Lean(object))) => view.apply(update(&object.name_any(), None)),
+                Err(error) => {
+                    match fault_of(&error) {
+                        Some(ClusterFault::Denied(_)) => self.forbidden.notify_waiters(),
+                        Some(fault) if pause == FIRST_RETRY => {
+                            tracing::warn!(?kind, %fault, "a watch failed; retrying");
+                        }
+                        _ => {}
+                    }
+                    tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                    pause = (pause * 2).min(LONGEST_RETRY);
+                }
             }
         }
     }
 }
 
-/// An expired watch is routine, and a missing right is reported as such.
-fn worth_reporting(error: &watcher::Error) -> Option<ClusterFault> {
+/// An expired watch is routine.
+fn fault_of(error: &watcher::Error) -> Option<ClusterFault> {
     use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-            Some(fault::of(error)).filter(|it| !matches!(it, ClusterFault::Denied(_)))
+            Some(fault::of(error))
         }
         _ => None,
     }

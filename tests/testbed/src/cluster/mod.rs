@@ -33,7 +33,7 @@ use attacher::Attacher;
 pub use audit::ApiRequest;
 pub use control_plane::ControlPlane;
 pub use facade::Facade;
-use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::api::{core::v1::Event, rbac::v1::ClusterRoleBinding};
 use kube::{ResourceExt, api::ListParams};
 use kubelet::Kubelet;
 pub use kubelet::{Machine, Mount};
@@ -188,6 +188,18 @@ impl Cluster {
     pub async fn withhold(&self, right: Right) {
         let account = Account::create(&self.plane, &self.scope, Some(right)).await;
         assert!(self.account.set(account).is_ok(), "the roles already exist");
+    }
+
+    /// Takes away the product's cluster-wide rights while it runs.
+    pub async fn revoke_rights(&self) {
+        let (bindings, name) = (
+            self.api::<ClusterRoleBinding>(),
+            self.global_name("csi-unstick"),
+        );
+        bindings
+            .remove(&name)
+            .await
+            .expect("the binding is deleted");
     }
 
     /// The binary, pointed at this cloud and at this cluster, with the product's rights.

@@ -136,7 +136,7 @@ async fn create(scope: &Scope, object: Value) -> kube::Result<()> {
     Ok(())
 }
 
-/// The authorizer learns of a role through a watch, and the product checks its rights only once.
+/// The authorizer learns of a role through a watch, and the product checks its rights as it starts.
 async fn wait_until_in_force(scope: &Scope, role: &Value, user: &str) {
     let rule = &role["rules"][0];
     if rule.is_null() {
