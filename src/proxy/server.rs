@@ -123,8 +123,9 @@ async fn answer(
 ) -> Result<(), h2::Error> {
     let outcome = tokio::select! {
         biased;
-        outcome = outcome => outcome,
+        // First, so that the driver never hears of a call that came with its cancellation.
         reset = poll_fn(|cx| caller.poll_reset(cx)) => return reset.map(drop),
+        outcome = outcome => outcome,
     };
     let (head, body) = match outcome {
         Ok(response) => response.into_parts(),

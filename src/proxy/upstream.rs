@@ -18,6 +18,9 @@ use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST, STREAM_WINDOW};
 use super::socket::{Socket, Watch};
 use super::{Address, Body, Outcome, Reply};
 
+/// How many we send before the driver has told us its limit. HTTP/2 asks that a limit be no lower.
+const FIRST_CALLS: usize = 100;
+
 /// A call that ended with no status from the driver.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -131,6 +134,7 @@ impl Upstream {
         // No keep-alive pings: Go servers hang up on clients that send them often.
         let (sender, connection) = Builder::new()
             .enable_push(false)
+            .initial_max_send_streams(FIRST_CALLS)
             .initial_window_size(STREAM_WINDOW)
             .max_header_list_size(MAX_HEADER_LIST)
             .initial_connection_window_size(CONNECTION_WINDOW)

@@ -109,3 +109,21 @@ async fn thousands_of_cancellations_spare_the_call_beside_them() {
     its_driver.reply(&Reply::ok(frame("")));
     assert_eq!(bystander.reply().await.unwrap().code(), Code::Ok);
 }
+
+#[tokio::test]
+async fn calls_that_are_cancelled_while_we_are_stalled_never_reach_the_driver() {
+    let mut rig = Rig::start().await;
+    rig.assert_still_forwards().await;
+    rig.sidecar.freeze();
+    for call in every_kind_of_call() {
+        let mut caller = rig.caller.send(&call).await;
+        rig.caller.flush().await;
+        caller.cancel();
+    }
+    rig.caller.flush().await;
+
+    rig.sidecar.thaw();
+
+    rig.assert_still_forwards().await;
+    rig.assert_still_forwards().await;
+}

@@ -144,6 +144,50 @@ async fn new_calls_go_to_the_new_driver_while_the_old_one_drains() {
 }
 
 #[tokio::test]
+async fn calls_past_a_new_drivers_limit_wait_their_turn() {
+    let mut rig = Rig::start().await;
+    rig.assert_still_forwards().await;
+    rig.driver.kill().await;
+    rig.driver.start_taking(Some(100));
+    rig.sidecar.freeze();
+    let mut callers = Vec::new();
+    for _ in 0..150 {
+        callers.push(rig.caller.send(&request(UNKNOWN, frame("ping"))).await);
+    }
+    rig.caller.flush().await;
+
+    rig.sidecar.thaw();
+    // The driver shares this thread, so the calls leave before it has named its limit.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+
+    let reply = Reply::ok(frame("pong"));
+    for _ in &callers {
+        rig.driver.answer(&reply).await;
+    }
+    for caller in &mut callers {
+        assert_eq!(caller.reply().await.unwrap(), reply);
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_waits_its_turn_gets_unavailable_when_the_driver_drains() {
+    let mut rig = Rig::before_the_driver(Ec2::start().await, on_aws).await;
+    rig.driver.start_taking(Some(1));
+    rig.assert_still_forwards().await;
+    let (mut first, mut its_driver) = rig.stream().await;
+    let mut second = rig.caller.send(&request(UNKNOWN, frame(""))).await;
+    // Sent after the second call, so we have that too.
+    first.write(&frame("more"));
+    its_driver.body.expect(&frame("more")).await;
+
+    rig.driver.drain();
+
+    assert_eq!(second.reply().await.unwrap().code(), Code::Unavailable);
+    its_driver.reply(&Reply::ok(frame("")));
+    assert_eq!(first.reply().await.unwrap().code(), Code::Ok);
+}
+
+#[tokio::test]
 async fn the_drivers_own_answer_to_probe_is_never_replaced() {
     let mut rig = Rig::start().await;
     for reply in [

@@ -55,6 +55,13 @@ impl Caller {
         call
     }
 
+    /// Gives the connection's task, which shares the test's thread, its turn to write.
+    pub async fn flush(&self) {
+        for _ in 0..10 {
+            tokio::task::yield_now().await;
+        }
+    }
+
     pub async fn call(&self, request: &Request) -> Reply {
         self.send(request).await.reply().await.unwrap()
     }

@@ -27,6 +27,7 @@ struct Life {
     killed: CancellationToken,
     draining: CancellationToken,
     calls: UnboundedSender<Incoming>,
+    most_calls: Option<u32>,
 }
 
 impl Driver {
@@ -38,6 +39,7 @@ impl Driver {
             killed: CancellationToken::new(),
             draining: CancellationToken::new(),
             calls: sender,
+            most_calls: None,
         };
         Self {
             socket,
@@ -51,7 +53,13 @@ impl Driver {
     }
 
     pub fn start(&mut self) {
+        self.start_taking(None);
+    }
+
+    /// Refuses a call past `most_calls` at once on a connection.
+    pub fn start_taking(&mut self, most_calls: Option<u32>) {
         *self = Self::new(self.socket.clone());
+        self.life.most_calls = most_calls;
         // Left behind by an earlier life, if there was one.
         let _ = std::fs::remove_file(&self.socket);
         let listener = UnixListener::bind(&self.socket).unwrap();
@@ -99,7 +107,11 @@ impl Life {
         let stream = stream.into_std().unwrap();
         let _hang_up = HangUp(stream.try_clone().unwrap());
         let stream = UnixStream::from_std(stream).unwrap();
-        let mut connection = Builder::new()
+        let mut builder = Builder::new();
+        if let Some(most) = self.most_calls {
+            builder.max_concurrent_streams(most);
+        }
+        let mut connection = builder
             .max_header_list_size(MAX_HEADER_LIST)
             .max_pending_accept_reset_streams(usize::MAX)
             .initial_connection_window_size(CONNECTION_WINDOW)
