@@ -1,6 +1,6 @@
 //! Whether one driver's volumes are protected: something can tell where they are, and a controller is at work.
 
-use super::findings::{Finding, Findings};
+use super::findings::Finding;
 use super::install::Install;
 use super::{Args, cloud};
 use crate::cli::flags::{CloudChoice, CloudFlags, Trust};
@@ -24,14 +24,15 @@ pub struct Driver<'a> {
 }
 
 impl Driver<'_> {
-    pub async fn check(&self, findings: &mut Findings) {
+    /// Returns the subject, and what was found of it.
+    pub async fn check(self) -> (String, Vec<Finding>) {
         let subject = format!("driver {}", printable(self.name));
         let flags = self.cloud_flags();
         let found = match flags.provider_of(self.name) {
             Some(provider) => self.with_cloud(provider, &flags).await,
             None => self.without_cloud(&flags).await,
         };
-        (found.into_iter()).for_each(|it| findings.add(&subject, it));
+        (subject, found)
     }
 
     /// The caller's flags, and the controller's where the caller gave none.

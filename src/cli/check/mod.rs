@@ -9,6 +9,8 @@ mod wiring;
 
 use std::collections::BTreeSet;
 
+use futures::stream::{FuturesOrdered, StreamExt};
+
 use super::Failure;
 use super::flags::{CloudFlags, driver_name, object_name};
 use super::person::{KubeFlags, OutputFlag};
@@ -120,15 +122,17 @@ impl Check<'_> {
         };
         // A pod's credentials say nothing about any driver but its own.
         drivers.retain(|it| !in_pod || controller_of(it).is_some());
-        for name in &drivers {
-            let driver = Driver {
-                api: &self.api,
-                args: self.args,
-                name,
-                controller: controller_of(name),
-                in_pod,
-            };
-            driver.check(self.findings).await;
+        let drivers = drivers.iter().map(|name| Driver {
+            api: &self.api,
+            args: self.args,
+            name,
+            controller: controller_of(name),
+            in_pod,
+        });
+        // Together, since each may wait to see whether its Lease is renewed.
+        let mut checks: FuturesOrdered<_> = drivers.map(Driver::check).collect();
+        while let Some((subject, found)) = checks.next().await {
+            (found.into_iter()).for_each(|it| self.findings.add(&subject, it));
         }
     }
 
