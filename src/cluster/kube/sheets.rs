@@ -11,7 +11,7 @@ use crate::cluster::{
     AttachmentSheet, AttachmentStage, Complaint, NodeSheet, PodSheet, Registration, Requirement,
     VolumeSheet,
 };
-use crate::safety::{AttachRecord, AttachmentName, ClaimName, NodeName, PvName, Uid};
+use crate::safety::{AttachRecord, AttachmentName, ClaimName, NodeName, Uid};
 
 pub fn node(
     node: &core::Node,
@@ -133,12 +133,7 @@ pub fn attachment(attachment: &storage::VolumeAttachment) -> AttachmentSheet {
         name: AttachmentName::new(&attachment.name_any()),
         driver: attachment.spec.attacher.clone(),
         node: NodeName::new(&attachment.spec.node_name),
-        pv: attachment
-            .spec
-            .source
-            .persistent_volume_name
-            .as_deref()
-            .map(PvName::new),
+        pv: translate::pv_of(attachment),
         node_id: annotations::text(meta, translate::NODE_ID).map(str::to_owned),
         recorded: annotations::decode::<AttachRecord>(meta, annotations::ATTACHED)
             .map(|it| it.volume),

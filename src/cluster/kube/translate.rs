@@ -123,12 +123,7 @@ impl Translator {
             uid: uid(meta),
             version: version(meta),
             node: NodeName::new(&attachment.spec.node_name),
-            pv: attachment
-                .spec
-                .source
-                .persistent_volume_name
-                .as_deref()
-                .map(PvName::new),
+            pv: pv_of(attachment),
             published_to: self.machine(annotations::text(meta, NODE_ID)),
             attached: status.is_some_and(|it| it.attached),
             deleting: meta.deletion_timestamp.is_some(),
@@ -171,6 +166,11 @@ impl Translator {
 /// The driver and handle in an entry of a Node's status: `kubernetes.io/csi/DRIVER^HANDLE`.
 pub fn listed_handle(entry: &str) -> Option<(&str, &str)> {
     entry.strip_prefix("kubernetes.io/csi/")?.split_once('^')
+}
+
+pub fn pv_of(attachment: &storage::VolumeAttachment) -> Option<PvName> {
+    let name = &attachment.spec.source.persistent_volume_name;
+    name.as_deref().map(PvName::new)
 }
 
 pub fn is_our_taint(taint: &core::Taint) -> bool {
