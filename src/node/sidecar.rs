@@ -31,8 +31,8 @@ pub(super) enum Refusal {
     Trouble(#[from] Trouble),
     #[error("the driver answered OK, but the path is still mounted")]
     StillMounted,
-    #[error("the driver has not told us its name")]
-    Nameless,
+    #[error("the driver has not told us its name: {0}")]
+    Nameless(Silence),
 }
 
 fn advice(trouble: &Trouble) -> &'static str {
@@ -47,7 +47,7 @@ impl Refusal {
         match self {
             Self::StillMounted => Code::Internal,
             // After a final status kubelet would forget the mounts, and never tear them down.
-            Self::Trouble(_) | Self::Nameless => Code::Unavailable,
+            Self::Trouble(_) | Self::Nameless(_) => Code::Unavailable,
         }
     }
 }
@@ -98,7 +98,7 @@ impl Sidecar {
             Ok(steward) => steward.intercept(method, &call).await,
             // The driver may come up just now, and must not get a call that we have not looked at.
             Err(Silence::Down(failure)) => Ok(Err(failure)),
-            Err(_) => Err(Refusal::Nameless),
+            Err(silence) => Err(Refusal::Nameless(silence)),
         };
         let reply = answer.unwrap_or_else(|refusal| {
             tracing::warn!(method, detail = %refusal, "refusing a call");

@@ -100,10 +100,10 @@ impl Sidecar {
             // The driver may come up just now, and must not get a call that we have not looked at.
             Err(Silence::Down(failure)) => return Answer::Driver(Err(failure)),
             // Without its name we cannot look for another replica's note.
-            Err(_) if self.has_cluster && matches!(method, Method::Publish) => {
+            Err(silence) if self.has_cluster && matches!(method, Method::Publish) => {
                 return Answer::Driver(Ok(Reply::error(
                     Code::Unavailable,
-                    "the driver has not told us its name, or what it can do",
+                    &format!("the driver has not told us its name, or what it can do: {silence}"),
                 )));
             }
             Err(_) => None,

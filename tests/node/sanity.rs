@@ -13,7 +13,9 @@ use std::{
 use serde::Deserialize;
 use tempfile::TempDir;
 use testbed::{
+    client::CsiClient,
     clouds::{Front, openstack::OpenStack},
+    csi::GetPluginInfoRequest,
     ec2::Ec2,
     eventually,
     sidecar::{Program, Sidecar},
@@ -151,6 +153,9 @@ impl Hostpath {
             .spawn()
             .expect("hostpathplugin runs");
         eventually("hostpath listens", || UnixStream::connect(&socket).is_ok()).await;
+        let mut identity = CsiClient::new(&socket).identity();
+        let name = identity.get_plugin_info(GetPluginInfoRequest {}).await;
+        name.expect("hostpathplugin was built with -ldflags '-X main.version=...'");
         Self {
             _process: process,
             dir,

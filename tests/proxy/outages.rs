@@ -1,10 +1,12 @@
 //! The driver comes and goes; the caller's one connection stays.
 
+use tempfile::TempDir;
 use testbed::Code;
 use testbed::ec2::{Ec2, InstanceState};
+use testbed::sidecar::{Program, Sidecar};
 
-use crate::rig::{Rig, intercepted_calls, on_aws, probe, unpublish};
-use crate::wire::{Data, PLUGIN_INFO, Reply, Request, UNKNOWN, frame, request};
+use crate::rig::{BINARY, Rig, intercepted_calls, on_aws, probe, unpublish};
+use crate::wire::{Caller, Data, Driver, PLUGIN_INFO, Reply, Request, UNKNOWN, frame, request};
 
 /// `ready` is present and false. An empty response would mean ready.
 fn not_ready() -> Reply {
@@ -216,4 +218,32 @@ async fn the_cloud_is_told_from_the_name_of_a_driver_that_starts_late() {
 
     assert_eq!(caller.reply().await.unwrap().code(), Code::Ok);
     assert_eq!(rig.ec2.holders(volume), []);
+}
+
+#[tokio::test]
+async fn a_mount_is_refused_with_the_cause_while_the_driver_will_not_tell_its_name() {
+    let dir = TempDir::new().unwrap();
+    let mut driver = Driver::new(dir.path().join("csi.sock"));
+    driver.start();
+    let program = Program::without_cloud(BINARY).args([
+        format!("--kubelet-dir={}", dir.path().display()),
+        format!("--state-dir={}/journal", dir.path().display()),
+    ]);
+    let sidecar = Sidecar::node(program, driver.socket()).await;
+    let caller = Caller::connect(&sidecar.socket()).await;
+
+    let failure = Reply::trailers_only(Code::FailedPrecondition, "no version");
+    let fail_every_question = async {
+        loop {
+            assert_eq!(driver.answer(&failure).await.uri.path(), PLUGIN_INFO);
+        }
+    };
+    let stage = request("/csi.v1.Node/NodeStageVolume", frame(b""));
+    let reply = tokio::select! {
+        reply = caller.call(&stage) => reply,
+        never = fail_every_question => never,
+    };
+    assert_eq!(reply.code(), Code::Unavailable);
+    let cause = "its name: the driver answered FailedPrecondition";
+    assert!(reply.message().ends_with(cause), "{}", reply.message());
 }
