@@ -1,7 +1,6 @@
 # Publishes a release when a tag such as v0.1.0 is pushed. Set these in the repository:
 #
 #   variables   IMAGE_REPOSITORY (as HOST/PATH), REGISTRY_USER
-#               LTO=false, if the runners have less than 16 GB of memory
 #   secret      REGISTRY_PASSWORD; without it, the workflow's own token is used
 name: release
 
@@ -29,7 +28,6 @@ jobs:
     runs-on: ${{ matrix.runner }}
     env:
       ARCH: ${{ matrix.arch }}
-      CARGO_PROFILE_IMAGE_LTO: ${{ vars.LTO || 'true' }}
     steps:
       - uses: actions/checkout@v4
         with:
