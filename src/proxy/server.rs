@@ -10,7 +10,7 @@ use h2::server::{Builder, SendResponse};
 use http::{Request, Response};
 use tokio::io::BufReader;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tower::{Service, ServiceExt};
 
 use super::authority::Mended;
@@ -37,13 +37,33 @@ where
     S::Future: Send,
 {
     let (connections, draining) = (TaskTracker::new(), CancellationToken::new());
-    let mut stop = pin!(stop);
+    // A task of its own, so that a new caller does not wake all that awaits us.
+    let accepted = accept(listener, service, connections.clone(), draining.clone());
+    let accepting = AbortOnDropHandle::new(tokio::spawn(accepted));
+    stop.await;
+    accepting.abort();
+    // Only once it has ended is our socket gone.
+    let _ = accepting.await;
+    draining.cancel();
+    connections.close();
+    tracing::info!("draining");
+    if (tokio::time::timeout(DRAIN_LIMIT, connections.wait()).await).is_err() {
+        tracing::warn!("stopping with calls still in flight");
+    }
+}
+
+async fn accept<S>(
+    listener: Listener,
+    service: S,
+    connections: TaskTracker,
+    draining: CancellationToken,
+) where
+    S: Service<Request<Body>, Response = Response<Body>, Error = h2::Reason>,
+    S: Clone + Send + 'static,
+    S::Future: Send,
+{
     loop {
-        let accepted = tokio::select! {
-            () = &mut stop => break,
-            accepted = listener.accept() => accepted,
-        };
-        match accepted {
+        match listener.accept().await {
             Ok(socket) => {
                 let served = serve_caller(socket, service.clone(), draining.clone());
                 connections.spawn(Box::pin(served).inspect_err(|error| {
@@ -58,13 +78,6 @@ where
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }
-    }
-    drop(listener);
-    draining.cancel();
-    connections.close();
-    tracing::info!("draining");
-    if (tokio::time::timeout(DRAIN_LIMIT, connections.wait()).await).is_err() {
-        tracing::warn!("stopping with calls still in flight");
     }
 }
 
