@@ -12,7 +12,9 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 use super::syscalls::{self, Bind};
 use super::table::Mounts;
 use crate::host::{Host, before};
-use crate::safety::{Cover, Medium, Mount, Now, Permit, Regroup, Restrictions, Trouble, Unmount};
+use crate::safety::{
+    Cover, Medium, Mount, Now, Permit, Regroup, Restage, Restrictions, Trouble, Unmount,
+};
 
 #[derive(Debug, thiserror::Error)]
 enum MountError {
@@ -102,6 +104,12 @@ impl Mounter {
         .await
     }
 
+    /// The driver makes this mount, so all that we can do is to look last before we ask it.
+    pub fn may_restage(&self, permit: Permit<Restage>, path: &Path) -> Result<(), Trouble> {
+        self.check(path, None, permit.expires())
+            .map_err(|error| Trouble::Failed(format!("cannot stage it again: {error}")))
+    }
+
     /// On a thread, since any call that reaches a file system can hang.
     async fn act<A: Send + 'static>(
         &self,
@@ -151,5 +159,49 @@ pub fn remove_directory(path: &Path) -> nix::Result<()> {
     match unlinkat(parent, name, UnlinkatFlags::RemoveDir) {
         Err(Errno::ENOENT) => Ok(()),
         result => result,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+    use crate::safety::limits::PERMIT_LIFE;
+    use crate::safety::{Known, Policy, Remedy, Spot, decide_staging};
+
+    /// `path` was seen bare just now, and the mounter's clock shows `now`.
+    fn may_restage(path: &str, now: Timestamp) -> Result<(), Trouble> {
+        let spot = Spot {
+            path: path.into(),
+            stack: Vec::new(),
+            health: None,
+            read_at: Host::with_wall_clock(|| Timestamp::UNIX_EPOCH).now(),
+        };
+        let known = Known {
+            medium: Medium::Remote,
+            replayable: true,
+        };
+        let Ok(Remedy::Mount(permit)) = decide_staging(&spot, Some(known), &Policy::default())
+        else {
+            panic!("a missing mount is made again");
+        };
+        let mounter = Mounter {
+            mounts: Arc::new(Mounts::open().unwrap()),
+            host: Host::with_wall_clock(move || now),
+        };
+        mounter.may_restage(permit, &spot.path)
+    }
+
+    #[test]
+    fn a_volume_is_staged_again_only_in_time_and_on_a_path_that_is_still_bare() {
+        let then = Timestamp::UNIX_EPOCH;
+        let refused = |why| Err(Trouble::Failed(format!("cannot stage it again: {why}")));
+        assert_eq!(may_restage("/bare", then), Ok(()));
+        assert_eq!(
+            may_restage("/bare", then + PERMIT_LIFE),
+            refused(MountError::Late)
+        );
+        assert_eq!(may_restage("/proc", then), refused(MountError::Changed));
     }
 }

@@ -22,10 +22,11 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 impl Steward {
     pub(super) async fn restage(
         &self,
-        _permit: Permit<Restage>,
+        permit: Permit<Restage>,
         path: &Path,
         request: &Request,
     ) -> Result<(), Trouble> {
+        self.mounter.may_restage(permit, path)?;
         let stage = async || {
             // Kubelet makes it before each call, and a driver may remove it after a failed one.
             make_directory(path).map_err(|errno| failed("make the staging directory", errno))?;
