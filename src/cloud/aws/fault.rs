@@ -63,11 +63,7 @@ pub fn of<E: ProvideErrorMetadata + Error + 'static>(
             (FaultKind::Unanswered, detail)
         }
     };
-    CloudFault {
-        action,
-        kind,
-        detail,
-    }
+    CloudFault::new(action, kind, detail)
 }
 
 #[derive(Debug, thiserror::Error)]
