@@ -1,4 +1,4 @@
-//! What holds of the values that flags and arguments take.
+//! What holds of the values that flags and arguments take, and of a disk's serial.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use super::flags::{driver_name, duration, object_name};
 use super::inject::image;
 use super::serving::http_endpoint;
 use super::subject::{self, Subject};
+use super::wait_detached::host;
 use crate::properties::{Property, dice, is_inert, owned};
 use crate::safety::Span;
 
@@ -96,3 +97,19 @@ fn an_endpoint_reads_back(text: &str) -> bool {
     assert_eq!(http_endpoint(&format!("[{host}]:{port}")), Ok((host, port)));
     true
 }
+
+/// The ID keeps every digit of the serial, and names the same volume when it is the serial itself.
+pub const SERIAL: Property = Property {
+    check: |bytes| {
+        let text = String::from_utf8_lossy(bytes);
+        let Some(id) = host::volume_id(&text) else {
+            return false;
+        };
+        assert!(is_inert(&id) && id.starts_with("vol-"), "{id}");
+        assert_eq!(id.replace('-', ""), text.trim().replace('-', ""));
+        assert_eq!(host::volume_id(&id), Some(id));
+        true
+    },
+    samples: || owned(&["vol0123456789abcdef0\n", "vol0123abcd         \n"]),
+    cases: 1000,
+};

@@ -39,6 +39,7 @@ properties! {
     #[cfg(all(feature = "gcp", feature = "openstack", feature = "qingcloud"))]
     gcfg: crate::cloud::properties::GCFG,
     grpc: crate::proxy::properties::GRPC,
+    handles: crate::cluster::properties::HANDLES,
     http2: crate::proxy::properties::HTTP2,
     #[cfg(all(feature = "gcp", feature = "openstack", feature = "qingcloud"))]
     ids: crate::cloud::properties::IDS,
@@ -46,6 +47,7 @@ properties! {
     kubelet_path: crate::node::properties::KUBELET_PATH,
     manifest: crate::inject::properties::MANIFEST,
     mountinfo: crate::node::properties::MOUNTINFO,
+    serial: crate::cli::properties::SERIAL,
     yaml: crate::inject::properties::YAML,
 }
 

@@ -22,7 +22,7 @@ pub fn ebs_volumes(root: &Path) -> Vec<String> {
 }
 
 /// A serial is the ID without its hyphen, padded with spaces.
-fn volume_id(serial: &str) -> Option<String> {
+pub fn volume_id(serial: &str) -> Option<String> {
     let hex = serial.trim().strip_prefix("vol")?.trim_start_matches('-');
     (!hex.is_empty() && hex.bytes().all(|it| it.is_ascii_hexdigit())).then(|| format!("vol-{hex}"))
 }

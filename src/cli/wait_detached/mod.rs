@@ -1,6 +1,6 @@
 //! `csi-unstick wait-detached`: holds a reboot until the node's volumes have left it.
 
-mod host;
+pub(super) mod host;
 mod wait;
 
 use std::ffi::OsString;

@@ -1,12 +1,14 @@
-//! What holds of the annotations that we store.
+//! What holds of the annotations that we store, and of the names that Kubernetes gives a volume.
 
 use std::fmt::Debug;
 
 use kube::core::ObjectMeta;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use super::annotations::{self, Released};
+use super::{in_tree, translate};
 use crate::properties::{Property, dice, owned};
 use crate::safety::{AttachRecord, Note, Stamp};
 
@@ -48,4 +50,46 @@ fn reads_back<T: Serialize + DeserializeOwned + Debug + PartialEq>(text: &str) -
     let cut = stored.floor_char_boundary(dice(text.as_bytes()).usize(..stored.len()));
     assert_eq!(decode::<T>(&stored[..cut]), None);
     true
+}
+
+/// A volume is found again in a Node's status, whatever its handle or its zone's label holds.
+pub const HANDLES: Property = Property {
+    check: |bytes| {
+        let text = &*String::from_utf8_lossy(bytes);
+        let Some((_, handle)) = translate::listed_handle(text) else {
+            return false;
+        };
+        let bare = &handle[handle.rfind('/').map_or(0, |at| at + 1)..];
+        let csi = json!({"csi": {"driver": "d", "volumeHandle": handle}});
+        assert_eq!(listed("", csi), handle);
+        let ebs = json!({"awsElasticBlockStore": {"volumeID": handle}});
+        assert_eq!(listed("", ebs), bare);
+        let google = listed(bare, json!({"gcePersistentDisk": {"pdName": "d"}}));
+        let parts = Vec::from_iter(google.split('/'));
+        let ["projects", "UNSPECIFIED", scope, place, "disks", "d"] = parts[..] else {
+            panic!("{google}");
+        };
+        assert_eq!(scope == "regions", bare.contains("__"), "{google}");
+        assert!(bare.starts_with(place) || bare.is_empty(), "{google}");
+        true
+    },
+    samples: || {
+        owned(&[
+            "kubernetes.io/csi/ebs.csi.aws.com^aws://us-west-2a/vol-0123abcd",
+            "kubernetes.io/csi/d^server#share^a/b",
+            "kubernetes.io/csi/d^us-east1-b__us-east1-c",
+        ])
+    },
+    cases: 1000,
+};
+
+/// The handle that we read from a Node's entry for this PV.
+fn listed(zone: &str, spec: serde_json::Value) -> String {
+    let pv = json!({"metadata": {"labels": {"topology.kubernetes.io/zone": zone}}, "spec": spec});
+    let pv = serde_json::from_value(pv).expect("a PersistentVolume");
+    let source = in_tree::source(&pv).expect("a volume that a driver serves");
+    let entry = translate::listed_as(&source);
+    let (driver, handle) = translate::listed_handle(&entry).expect("what we wrote");
+    assert_eq!(driver, source.driver);
+    handle.to_owned()
 }

@@ -83,8 +83,7 @@ pub fn volume(pv: &core::PersistentVolume) -> VolumeSheet {
     let phase = pv.status.as_ref().and_then(|it| it.phase.as_deref());
     let mut modes = spec.access_modes.iter().flatten();
     VolumeSheet {
-        listed_as: (source.as_ref())
-            .map(|it| format!("kubernetes.io/csi/{}^{}", it.driver, it.handle)),
+        listed_as: source.as_ref().map(translate::listed_as),
         driver: source.as_ref().map(|it| it.driver.to_owned()),
         in_tree: source
             .as_ref()

@@ -163,7 +163,12 @@ impl Translator {
     }
 }
 
-/// The driver and handle in an entry of a Node's status: `kubernetes.io/csi/DRIVER^HANDLE`.
+/// How a Node's status names a volume.
+pub fn listed_as(source: &in_tree::Source) -> String {
+    format!("kubernetes.io/csi/{}^{}", source.driver, source.handle)
+}
+
+/// The driver and handle in an entry of a Node's status.
 pub fn listed_handle(entry: &str) -> Option<(&str, &str)> {
     entry.strip_prefix("kubernetes.io/csi/")?.split_once('^')
 }
