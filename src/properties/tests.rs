@@ -107,7 +107,7 @@ pub fn holds_near_its_samples(property: &Property) {
 #[test]
 #[cfg(all(feature = "gcp", feature = "openstack", feature = "qingcloud"))]
 fn each_property_has_a_fuzz_target() {
-    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz");
+    let root = std::path::Path::new("tests/fuzz");
     let read = |path: &str| std::fs::read_to_string(root.join(path)).expect(path);
     let manifest = read("manifest.toml");
     let targets = manifest.split("[[bin]]\nname = \"").skip(1);

@@ -42,7 +42,7 @@ fn helm_renders_a_chart_through_the_plugin() {
     helm(&[
         "plugin",
         "install",
-        concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/helm-post-renderer"),
+        &testbed::deploy::path("helm-post-renderer"),
     ]);
     let rendered = helm(&[
         "template",

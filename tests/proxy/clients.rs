@@ -1,8 +1,6 @@
 //! Clients that we did not write, and whose `:authority` h2 alone would refuse.
 
-use std::path::Path;
-
-use testbed::{patiently, tools};
+use testbed::{in_repository, patiently, tools};
 use tokio::process::Command;
 
 use crate::rig::Rig;
@@ -29,10 +27,6 @@ async fn serve(rig: &mut Rig, client: &mut Command, calls: usize) -> (String, Ve
         String::from_utf8(output.stdout).unwrap()
     };
     tokio::join!(run, answer)
-}
-
-fn in_repository(path: &str) -> std::path::PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
 #[tokio::test]

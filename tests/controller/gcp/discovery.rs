@@ -7,24 +7,23 @@ use serde_json::{Value, json};
 use testbed::{
     clouds::Front,
     ec2::{Action, ApiError, Fault, InstanceState},
-    tools,
+    in_repository, tools,
 };
 use tokio::process::Command;
 
 use super::{Scene, stopped, unspecified};
 use crate::scene::assert_mentions;
 
-const SCRIPT: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/tests/controller/gcp/discovery.py"
-);
+const SCRIPT: &str = "tests/controller/gcp/discovery.py";
 
 /// What the script printed, as an error if it failed.
 async fn script(python: &Path, command: &str, input: &Value) -> Result<String, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, input.to_string()).unwrap();
     let mut run = Command::new(python);
-    run.env_clear().args([SCRIPT, command]).arg(file.path());
+    run.env_clear()
+        .args([&in_repository(SCRIPT), command])
+        .arg(file.path());
     let output = run.kill_on_drop(true).output().await.unwrap();
     let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     if output.status.success() {

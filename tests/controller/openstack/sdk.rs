@@ -7,6 +7,7 @@ use testbed::{
         openstack::{Obstacle, REGION, account::*},
     },
     ec2::{AttachmentState, InstanceState},
+    in_repository,
     tools::require,
 };
 use tokio::process::Command;
@@ -52,10 +53,7 @@ async fn openstacksdk_reads_the_simulator_as_it_would_a_cloud() {
         "deleted": [front.node_id(deleted), front.handle(reserved)],
     });
 
-    let script = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/tests/controller/openstack/check_simulator.py"
-    );
+    let script = in_repository("tests/controller/openstack/check_simulator.py");
     let mut command = Command::new(python);
     command.env_clear().arg(script).arg(scene.to_string());
     let output = command.kill_on_drop(true).output().await.unwrap();

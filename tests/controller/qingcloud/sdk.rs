@@ -4,16 +4,13 @@ use serde_json::json;
 use testbed::{
     clouds::{Front, qingcloud::ZONE},
     ec2::InstanceState,
-    patiently, tools,
+    in_repository, patiently, tools,
 };
 use tokio::process::Command;
 
 use super::stopped;
 
-const SCRIPT: &str = concat!(
-    env!("CARGO_MANIFEST_DIR"),
-    "/tests/controller/qingcloud/check_with_sdk.py"
-);
+const SCRIPT: &str = "tests/controller/qingcloud/check_with_sdk.py";
 
 #[tokio::test]
 async fn the_sdk_drives_the_simulator_and_signs_as_we_do() {
@@ -41,7 +38,7 @@ async fn the_sdk_drives_the_simulator_and_signs_as_we_do() {
 
     let mut script = Command::new(python);
     script.env_clear().kill_on_drop(true);
-    script.args(["-B", SCRIPT, &setting.to_string()]);
+    script.args(["-B", &in_repository(SCRIPT), &setting.to_string()]);
     let output = patiently("the script ends", script.output()).await.unwrap();
 
     let complaint = String::from_utf8_lossy(&output.stderr);

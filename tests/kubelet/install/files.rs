@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use testbed::{
     cluster::{ControlPlane, JsonApi, Scope},
-    deploy,
+    deploy, in_repository,
     sidecar::Program,
 };
 
@@ -15,8 +15,6 @@ use super::{
     BINARY, CONTROLLER_MANIFESTS, apply, container_of, document, file_of, flag_of, images,
     is_installed, items, of_kind, path_of, run, strictly, text, try_run,
 };
-
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 pub async fn the_api_server_accepts_every_manifest() {
     if !is_installed(&["helm", "kustomize"]) {
@@ -233,7 +231,7 @@ pub async fn the_alerts_fire_when_they_should() {
     }
     let rules = deploy::path("chart/alerts.yaml");
     run("promtool", &["check", "rules", &rules]).await;
-    let cases = format!("{ROOT}/tests/kubelet/install/alerts.yaml");
+    let cases = in_repository("tests/kubelet/install/alerts.yaml");
     run("promtool", &["test", "rules", &cases]).await;
 
     let objects = render(every_option()).await;
@@ -273,7 +271,7 @@ pub async fn the_aws_policies_grant_the_calls_that_we_make() {
     );
 
     // Each call names its action, for the error that a denial gives.
-    let source = format!("{ROOT}/src/cloud/aws");
+    let source = in_repository("src/cloud/aws");
     let named = run("grep", &["-rhoE", "ec2:[A-Z][A-Za-z]+", &source]).await;
     assert_eq!(
         &basic | &fencing,

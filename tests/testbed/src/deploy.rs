@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::Value;
 
 pub fn path(file: &str) -> String {
-    format!("{}/../../deploy/{file}", env!("CARGO_MANIFEST_DIR"))
+    crate::in_repository(&format!("deploy/{file}"))
 }
 
 pub fn text(file: &str) -> String {
