@@ -5,6 +5,7 @@
 //! |---|---|---|
 //! | `SCALE_NODES` | `500,5000` with the simulated API server, `500` with the real one | |
 //! | `SCALE_PODS` | `30` | on each node; those with a volume always exist |
+//! | `SCALE_ATTACHER_QPS` | `20` | the attacher's `--kube-api-qps` |
 //! | `SCALE_PHASES` | all of [`PHASES`] | |
 
 mod api;
@@ -99,8 +100,10 @@ async fn on_the_real_api_server(nodes: usize, wants: &impl Fn(&str) -> bool) {
     let Some(attacher) = env::var_os("CSI_ATTACHER_BIN").map(PathBuf::from) else {
         return println!("The mass deaths are SKIPPED: they need the real attacher.");
     };
+    let qps = numbers("SCALE_ATTACHER_QPS", "20").sum();
+    println!("\nThe attacher makes at most {qps} requests a second");
     cluster.plane.start_controllers(CONTROLLERS);
-    cluster.restart_ebs_attacher(&attacher, &product.socket());
+    cluster.restart_ebs_attacher(&attacher, &product.socket(), qps);
     for (phase, wave) in [
         ("death", Wave::PLAIN),
         ("moves", Wave::MOVES),
@@ -112,7 +115,7 @@ async fn on_the_real_api_server(nodes: usize, wants: &impl Fn(&str) -> bool) {
     }
     drop(product);
     if wants("script") {
-        cluster.restart_ebs_attacher(&attacher, cluster.driver.socket());
+        cluster.restart_ebs_attacher(&attacher, cluster.driver.socket(), qps);
         death::measure(
             &cluster,
             &fleet,

@@ -113,11 +113,11 @@ impl Cluster {
     }
 
     /// Replaces the attacher with the real one, which `program` is, as the EBS driver's manifests
-    /// run it.
-    pub fn restart_ebs_attacher(&self, program: &Path, socket: &Path) {
+    /// run it. They allow it 20 `requests_a_second`.
+    pub fn restart_ebs_attacher(&self, program: &Path, socket: &Path, requests_a_second: usize) {
         let flags = [
             "--worker-threads=100",
-            "--kube-api-qps=20",
+            &format!("--kube-api-qps={requests_a_second}"),
             "--kube-api-burst=100",
         ];
         self.stop_attacher();
