@@ -51,9 +51,14 @@ controller:
 
 sidecars:
   attacher:
-    # It comes after the chart's own --csi-address, and the last one counts.
     additionalArgs:
+      # It comes after the chart's own --csi-address, and the last one counts.
       - --csi-address=/var/lib/csi/sockets/pluginproxy/unstick.sock
+      # With the chart's 20, healthy attaches queue behind the volumes of many dead nodes.
+      - --kube-api-qps=40
+      # The chart's own values, which it leaves out when the one above is given.
+      - --kube-api-burst=100
+      - --worker-threads=100
     # The rights of rbac.yaml, to which a test holds these. The chart lets us create our Lease
     # already, and has no way to limit the reading of heartbeats to kube-node-lease.
     additionalClusterRoleRules:
