@@ -29,8 +29,9 @@ impl Daemon {
         command
             .args(args)
             .env_clear()
-            // Memory is cheaper than the collector's share of two cores.
+            // Memory is cheaper than the collector's share of two cores, up to a point.
             .env("GOGC", "400")
+            .env("GOMEMLIMIT", "8GiB")
             .process_group(janitor::process_group())
             .stdin(Stdio::null())
             .stdout(output())
