@@ -35,13 +35,21 @@ use async_trait::async_trait;
 
 use crate::safety::{
     CloudFault, Conduct, Detach, FaultKind, Instance, InstanceId, Lookup, MachineRef, Permit, Stop,
-    Volume, VolumeId,
+    Volume, VolumeId, printable,
 };
 
 pub use budget::{Budget, Rate};
 pub use driver::{DriverCloud, Unusable};
 pub use gateway::Gateway;
 pub use provider::{Provider, Settings};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);
+
+/// A cloud may write one device with or without `/dev/`.
+fn device_name(path: &str) -> String {
+    printable(path.strip_prefix("/dev/").unwrap_or(path))
+}
 
 #[async_trait]
 pub trait Cloud: Send + Sync {

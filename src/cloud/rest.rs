@@ -5,18 +5,16 @@
 use std::error::Error;
 use std::io::{self, Read};
 use std::path::Path;
-use std::time::Duration;
 use std::{fs, iter};
 
 use http::{HeaderMap, Method, StatusCode};
 use reqwest::{Certificate, Client, Identity, IntoUrl, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
 
+use super::{CONNECT_TIMEOUT, REQUEST_TIMEOUT};
 use crate::host::Host;
 use crate::safety::{CloudFault, FaultKind, Now, printable};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);
 const LARGEST_ANSWER: usize = 16 << 20;
 const LARGEST_FILE: u64 = 1 << 20;
 

@@ -33,7 +33,16 @@ impl Concerns {
         let is_old = targets
             .get(target)
             .is_some_and(|it| match (&it.harm, &harm) {
-                (Harm::Broken { trouble: old, .. }, Harm::Broken { trouble, .. }) => old == trouble,
+                (
+                    Harm::Broken {
+                        trouble: old,
+                        is_bare: was_bare,
+                        ..
+                    },
+                    Harm::Broken {
+                        trouble, is_bare, ..
+                    },
+                ) => (old, was_bare) == (trouble, is_bare),
                 (old, new) => old == new,
             });
         if !is_old {

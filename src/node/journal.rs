@@ -73,7 +73,7 @@ impl Page {
         if version != VERSION {
             return Err(Skip::Version(version));
         }
-        // The earliest files have no seal.
+        // In version 1 the seal is optional.
         if let Some(start) = text
             .windows(SEAL.len())
             .rposition(|it| it == SEAL.as_bytes())
@@ -268,7 +268,7 @@ mod tests {
     use super::*;
     use crate::node::entry::Origin;
 
-    /// As release 0.1 wrote it. Never edit this: add another.
+    /// Files like it are on nodes, so never edit it: add another.
     const VERSION_1: &str = r#"{"version":1,"driver":"fs.example","boot":"BOOT","volume":"v",
         "stage":{"path":"ROOT/s","medium":"remote","request":"0a0176"},
         "targets":{

@@ -57,7 +57,11 @@ impl<'a> Repair<'a> {
                 .record(path)
                 .and_then(|it| it.mending)
                 .map(Harm::Mended),
-            Err(trouble) => Some(Harm::Broken { trouble, since }),
+            Err(trouble) => Some(Harm::Broken {
+                trouble,
+                since,
+                is_bare: !steward.glance(path).is_ok_and(|it| it.top().is_some()),
+            }),
         };
         steward.concerns.set(volume, path, harm);
         // A failure decides when we try again.

@@ -41,7 +41,10 @@ impl Steward {
                 path: asked.staging_target_path,
             };
             self.call(csi::NODE_UNSTAGE, &undo.encode_to_vec()).await?;
-            stage().await?;
+            // The permit is spent, and may be minutes old.
+            if self.glance(path)?.stack.is_empty() {
+                stage().await?;
+            }
         }
         self.usable(path).await.map(drop)
     }

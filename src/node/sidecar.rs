@@ -100,10 +100,18 @@ impl Sidecar {
             Err(Silence::Down(failure)) => Ok(Err(failure)),
             Err(silence) => Err(Refusal::Nameless(silence)),
         };
-        let reply = answer.unwrap_or_else(|refusal| {
-            tracing::warn!(method, detail = %refusal, "refusing a call");
-            Ok(Reply::error(refusal.code(), &refusal.to_string()))
-        });
+        let reply = match answer {
+            Ok(reply) => reply,
+            // The driver may have had it already, but CSI lets any call be repeated.
+            Err(refusal) if self.parts.policy.dry_run => {
+                tracing::warn!(method, detail = %refusal, "a dry run, so the call is not refused");
+                call.send(&self.parts.driver, call.deadline()).await
+            }
+            Err(refusal) => {
+                tracing::warn!(method, detail = %refusal, "refusing a call");
+                Ok(Reply::error(refusal.code(), &refusal.to_string()))
+            }
+        };
         counted.end(driver::code_of(&reply));
         reply
             .map(Reply::into_response)

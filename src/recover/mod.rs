@@ -13,7 +13,9 @@ mod traffic;
 mod unpublish;
 mod work;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cloud::{Cloud, Gateway};
 use crate::cluster::Link;
@@ -37,6 +39,7 @@ pub struct Recovery {
     traffic: traffic::Traffic,
     notes: notes::Notes,
     operations: operation::Operations,
+    listener: Mutex<Option<UnboundedSender<Status>>>,
 }
 
 impl Recovery {
@@ -57,6 +60,7 @@ impl Recovery {
             traffic: traffic::Traffic::default(),
             notes: notes::Notes::default(),
             operations: operation::Operations::default(),
+            listener: Mutex::default(),
         })
     }
 

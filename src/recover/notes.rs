@@ -18,7 +18,7 @@ use crate::safety::{
 #[derive(Default)]
 pub struct Notes {
     standing: Mutex<BTreeMap<VolumeId, Note>>,
-    withdrawals: TaskTracker,
+    removals: TaskTracker,
 }
 
 pub struct Announced {
@@ -89,10 +89,10 @@ impl Recovery {
     }
 
     /// A note that we fail to take down only holds a Publish until it expires.
-    pub(super) async fn withdraw(&self, volume: &VolumeId, owner: &Owner) {
+    pub(super) async fn remove_note(&self, volume: &VolumeId, owner: &Owner) {
         const ATTEMPTS: usize = 3;
         lock(&self.notes.standing).retain(|noted, note| noted != volume || note.owner != *owner);
-        let _busy = self.notes.withdrawals.token();
+        let _busy = self.notes.removals.token();
         for _ in 0..ATTEMPTS {
             let Ok(Some(pv)) = self.noticeboard(volume).await else {
                 return;
@@ -112,8 +112,7 @@ impl Recovery {
     pub async fn wind_down(&self) {
         const STEP: Duration = Duration::from_millis(100);
         const STEPS: usize = 20;
-        let is_clear =
-            || lock(&self.notes.standing).is_empty() && self.notes.withdrawals.is_empty();
+        let is_clear = || lock(&self.notes.standing).is_empty() && self.notes.removals.is_empty();
         for _ in 0..STEPS {
             if self.cluster.is_none() || is_clear() {
                 return;

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use tokio::sync::mpsc::{self, UnboundedReceiver};
+
 use super::{Phase, Recovery, Status};
 use crate::cluster::{Event, Subject};
+use crate::host::lock;
 use crate::safety::{Cause, DetachEvidence, InstanceId, NodeName, Reason, VolumeId};
 
 /// An ordinary detach from a healthy machine can take this long, and is no cause for a warning.
@@ -48,6 +51,13 @@ pub struct Topic<'a> {
 }
 
 impl Recovery {
+    /// Each decision about a volume from now on, for a command that has a person and no log.
+    pub fn listen(&self) -> UnboundedReceiver<Status> {
+        let (listener, decisions) = mpsc::unbounded_channel();
+        *lock(&self.listener) = Some(listener);
+        decisions
+    }
+
     pub(super) fn report(
         &self,
         narrator: &mut Narrator,
@@ -102,7 +112,14 @@ impl Recovery {
         self.tell(topic, &status);
     }
 
-    pub(super) fn tell(&self, topic: Topic<'_>, Status { phase, reason, .. }: &Status) {
+    pub(super) fn tell(&self, topic: Topic<'_>, status: &Status) {
+        if let Some(listener) = lock(&self.listener)
+            .as_ref()
+            .filter(|_| topic.volume.is_some())
+        {
+            let _ = listener.send(status.clone());
+        }
+        let Status { phase, reason, .. } = status;
         tracing::info!(
             node = topic.node.map(tracing::field::display),
             volume = topic.volume.map(tracing::field::display),

@@ -298,6 +298,6 @@ impl Work {
         if let Some(doubt) = self.doubt {
             sleep_until(recovery.host.now().instant_of(doubt)).await;
         }
-        recovery.withdraw(&self.volume, &self.owner).await;
+        recovery.remove_note(&self.volume, &self.owner).await;
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::detach::reprieve;
 use super::limits::OVERDUE;
 use super::{
     Cause, Change, DetachEvidence, InstanceId, Next, NodeEvidence, Now, PodStage, Policy, Reason,
@@ -126,6 +127,9 @@ pub fn decide_withdrawal(
         .filter(|it| **it != machine.id);
     if let Some(held) = successor.and_then(|it| evidence.volume.found()?.attachment_to(it)) {
         return Verdict::refuse(Reason::AttachedElsewhere(held.clone()));
+    }
+    if let Some(wait) = reprieve(evidence, policy, now) {
+        return wait;
     }
     // While its pod is there, Kubernetes would attach the volume again.
     let is_dead = |node: &&NodeEvidence| {

@@ -167,6 +167,15 @@ impl CloudFault {
     pub fn expired(action: &'static str) -> Self {
         Self::new(action, FaultKind::Expired, "its evidence had grown too old")
     }
+
+    /// The fault of a read or a login that came before the change `action`. That it went
+    /// unanswered must not pass for a change that did, and may still land.
+    pub fn before(self, action: &'static str) -> Self {
+        match self.kind {
+            FaultKind::Unanswered => Self::new(action, FaultKind::Expired, self.to_string()),
+            _ => self,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -178,7 +187,7 @@ pub enum FaultKind {
     Denied,
     #[error("was throttled")]
     Throttled,
-    /// Its permit ran out before it left.
+    /// It never left: its permit ran out, or what had to come first went unanswered.
     #[error("was held back")]
     Expired,
     /// The cloud understood, and said no.

@@ -1,8 +1,9 @@
 //! The safety rules, as pure functions of evidence, policy and the time.
 //!
-//! Nothing here does I/O or reads a clock. Only this module can build a [`Permit`], and nothing
-//! changes in the cloud, the cluster or the mount table without one. Missing, stale or contradictory evidence
-//! means no.
+//! Nothing here does I/O or reads a clock. Only this module can build a [`Permit`], which every
+//! detach, stop, taint, deletion, mount and unmount of ours needs. Our own annotations, a repeat of
+//! the caller's Unpublish and the driver's mount on our spare path need none. Missing, stale or
+//! contradictory evidence means no.
 
 mod by_hand;
 mod change;

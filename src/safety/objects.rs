@@ -166,7 +166,8 @@ pub struct Pod {
     pub uid: Uid,
     pub claims: Vec<String>,
     pub has_controller: bool,
-    pub tolerates_out_of_service: bool,
+    /// It tolerates the out-of-service taint, or was put on the node by its own template.
+    pub means_to_stay: bool,
     pub stage: PodStage,
 }
 
@@ -183,9 +184,9 @@ pub enum PodStage {
 }
 
 impl Pod {
-    /// Nothing would replace a pod that has no controller, and one that tolerates the taint means to stay.
+    /// Nothing would replace a pod that has no controller.
     pub fn may_be_deleted(&self) -> bool {
-        self.has_controller && !self.tolerates_out_of_service
+        self.has_controller && !self.means_to_stay
     }
 
     pub fn uses(&self, pv: &PersistentVolume) -> bool {

@@ -54,7 +54,7 @@ pub mod limits {
     /// How long a plain detach gets before anything is forced.
     pub const PLAIN_GRACE: Duration = Duration::from_secs(10);
 
-    /// A force that has not worked is repeated this rarely.
+    /// A forced detach or stop that has not worked is repeated this rarely.
     pub const FORCE_REPEAT: Duration = Duration::from_secs(30);
 
     /// Where there is no force, a plain detach is repeated at least this often.

@@ -1,4 +1,4 @@
-//! Why we act, wait or refuse: the one source of every log line and message.
+//! Why we act, wait or refuse: the one source of a decision's log line and message.
 
 use jiff::Timestamp;
 
@@ -118,8 +118,8 @@ pub enum Reason {
     #[error("deleting the VolumeAttachments of a deleted Node, because {0}")]
     DeleteAttachments(Machine),
     #[error(
-        "{machine}, but these pods have no controller or tolerate the out-of-service taint, \
-         and keep their volumes until a person deletes them: {pods}"
+        "{machine}, but these pods have no controller, name the node or tolerate the \
+         out-of-service taint, and keep their volumes until a person deletes them: {pods}"
     )]
     PodsLeft { machine: Machine, pods: String },
     #[error("the node is back, but keeps our taint until its old volumes are detached")]
@@ -189,6 +189,17 @@ pub enum Reason {
 }
 
 impl Reason {
+    /// Whether a cloud or the cluster did not answer or obey. Anything else that stops us is a refusal.
+    pub fn is_fault(&self) -> bool {
+        matches!(
+            self,
+            Self::CloudUnreadable(_)
+                | Self::DetachFailed(_)
+                | Self::ClusterUnreadable(_)
+                | Self::ChangeFailed(_)
+        )
+    }
+
     /// A stable name, for metric labels and JSON.
     pub fn code(&self) -> &'static str {
         match self {

@@ -1,6 +1,6 @@
 //! Whether a node is dead, so that its pods and volumes may move; and when it is back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -68,9 +68,7 @@ pub type Identities = BTreeMap<InstanceId, Option<Timestamp>>;
 impl NodeEvidence {
     /// Whether the verdict depends on the cloud. While all is well it is never asked.
     pub fn needs_cloud(&self, now: Now) -> bool {
-        let suspect =
-            |site: &Site| site.node.deleting || site.pulse.is_some_and(|it| it.is_overdue(now));
-        !self.held.is_empty() && self.site.as_ref().is_none_or(suspect)
+        !self.held.is_empty() && self.site.as_ref().is_none_or(|it| it.is_suspect(now))
     }
 
     /// Every machine that this node is, or was, by any account.
@@ -285,7 +283,13 @@ fn still_holds(
 ) -> Option<Reason> {
     let known = |volume| evidence.held.iter().any(|it| it.volume() == Some(volume));
     let node = evidence.site.as_ref().map(|it| &it.node);
-    if node.is_some_and(|it| it.has_other_volumes)
+    // With no Node to list them, a pod's other claims are all that tells of them.
+    let has_other_claims = |pod: &Pod| {
+        let ours = evidence.held.iter().filter(|it| it.is_used_by(pod));
+        BTreeSet::from_iter(&pod.claims).len() > ours.count()
+    };
+    let in_pods = || remaining_pods(evidence).any(has_other_claims);
+    if node.map_or_else(in_pods, |it| it.has_other_volumes)
         || evidence.held.iter().any(|it| it.volume().is_none())
     {
         return Some(Reason::OtherVolumes(machine.clone()));

@@ -24,7 +24,12 @@ pub struct Mending {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Harm {
     Mended(Mending),
-    Broken { trouble: Trouble, since: Timestamp },
+    Broken {
+        trouble: Trouble,
+        since: Timestamp,
+        /// Nothing is mounted on the host, which says nothing of the mounts that containers keep.
+        is_bare: bool,
+    },
 }
 
 /// A running container that mounts the volume.
@@ -84,7 +89,7 @@ pub fn decide_restart(
     }
     let (since, patience, proven) = match harm {
         Harm::Broken { trouble, .. } if !trouble.needs_restart() => return Restart::NotYet,
-        Harm::Broken { since, .. } => (*since, Duration::ZERO, true),
+        Harm::Broken { since, is_bare, .. } => (*since, Duration::ZERO, !is_bare),
         Harm::Mended(mending) => {
             let stale = tenant.containers.iter().filter(|it| it.misses(*mending));
             // One container that nothing will restart settles it for the pod.

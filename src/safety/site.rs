@@ -88,6 +88,11 @@ impl Site {
         self.pulse.is_some_and(|it| it.beats(now))
     }
 
+    /// Whether the cloud is worth asking about it.
+    pub fn is_suspect(&self, now: Now) -> bool {
+        self.node.deleting || self.pulse.is_some_and(|it| it.is_overdue(now))
+    }
+
     /// The machine that is this node now. A Node keeps its first provider ID for good.
     pub fn instance(&self) -> Option<&InstanceId> {
         match &self.registered {

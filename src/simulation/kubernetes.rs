@@ -207,7 +207,7 @@ impl World {
             name,
             uid: Uid::new(&self.store.serial()),
             has_controller: !(self.settings.bare_pod && disk == 0),
-            tolerates_out_of_service: false,
+            means_to_stay: false,
             stage: PodStage::Waiting,
         };
         self.store.pods[disk] = Some((node, pod));

@@ -50,7 +50,7 @@ impl Metrics {
             self.cloud_requests.clone(),
         );
         self.actions.register(&mut registry);
-        let help = "Time from the first sign of a stuck volume to its confirmed detach";
+        let help = "Time from the first sign of a stuck volume until we have freed it";
         registry.register("recovery_seconds", help, self.recovery.clone());
         registry.register(
             "leader",

@@ -220,8 +220,8 @@ async fn the_cloud_is_told_from_the_name_of_a_driver_that_starts_late() {
     assert_eq!(rig.ec2.holders(volume), []);
 }
 
-#[tokio::test]
-async fn a_mount_is_refused_with_the_cause_while_the_driver_will_not_tell_its_name() {
+/// A NodeStage beside a driver that fails GetPluginInfo, and would answer the Stage with OK.
+async fn stage_beside_a_nameless_driver(flags: &[&str]) -> Reply {
     let dir = TempDir::new().unwrap();
     let mut driver = Driver::new(dir.path().join("csi.sock"));
     driver.start();
@@ -229,21 +229,36 @@ async fn a_mount_is_refused_with_the_cause_while_the_driver_will_not_tell_its_na
         format!("--kubelet-dir={}", dir.path().display()),
         format!("--state-dir={}/journal", dir.path().display()),
     ]);
-    let sidecar = Sidecar::node(program, driver.socket()).await;
+    let sidecar = Sidecar::node(program.args(flags), driver.socket()).await;
     let caller = Caller::connect(&sidecar.socket()).await;
 
-    let failure = Reply::trailers_only(Code::FailedPrecondition, "no version");
-    let fail_every_question = async {
+    let serve = async {
         loop {
-            assert_eq!(driver.answer(&failure).await.uri.path(), PLUGIN_INFO);
+            let mut call = driver.accept().await;
+            let reply = match call.request().await.uri.path() {
+                PLUGIN_INFO => Reply::trailers_only(Code::FailedPrecondition, "no version"),
+                _ => Reply::ok(frame(b"")),
+            };
+            call.reply(&reply);
         }
     };
     let stage = request("/csi.v1.Node/NodeStageVolume", frame(b""));
-    let reply = tokio::select! {
+    tokio::select! {
         reply = caller.call(&stage) => reply,
-        never = fail_every_question => never,
-    };
+        never = serve => never,
+    }
+}
+
+#[tokio::test]
+async fn a_mount_is_refused_with_the_cause_while_the_driver_will_not_tell_its_name() {
+    let reply = stage_beside_a_nameless_driver(&[]).await;
     assert_eq!(reply.code(), Code::Unavailable);
     let cause = "its name: the driver answered FailedPrecondition";
     assert!(reply.message().ends_with(cause), "{}", reply.message());
+}
+
+#[tokio::test]
+async fn a_dry_run_does_not_refuse_even_that() {
+    let reply = stage_beside_a_nameless_driver(&["--dry-run"]).await;
+    assert_eq!(reply.code(), Code::Ok);
 }

@@ -1,7 +1,6 @@
 //! Builds the EC2 client from the environment, as the SDK and the EBS driver each read it.
 
 use std::env;
-use std::time::Duration;
 
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
@@ -12,10 +11,8 @@ use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use aws_smithy_http_client::{Builder, Connector};
 
+use crate::cloud::{CONNECT_TIMEOUT, REQUEST_TIMEOUT};
 use crate::safety::{CloudFault, FaultKind};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);
 
 pub async fn load(region: Option<String>, action: &'static str) -> Result<Client, CloudFault> {
     let mut loader = aws_config::defaults(BehaviorVersion::latest()).http_client(http_client());
@@ -24,11 +21,8 @@ pub async fn load(region: Option<String>, action: &'static str) -> Result<Client
     }
     let shared = loader.load().await;
     if shared.region().is_none() {
-        return Err(CloudFault {
-            action,
-            kind: FaultKind::Unconfigured,
-            detail: "no AWS region is configured; set AWS_REGION".to_owned(),
-        });
+        let detail = "no AWS region is configured; set AWS_REGION";
+        return Err(CloudFault::new(action, FaultKind::Unconfigured, detail));
     }
     let timeouts = TimeoutConfig::builder()
         .connect_timeout(CONNECT_TIMEOUT)

@@ -3,15 +3,13 @@
 //! Only error codes are kept. AWS's messages can quote the signed request, session token and all.
 
 use std::error::Error;
-use std::{fmt, io, iter};
+use std::{io, iter};
 
 use aws_credential_types::provider::error::CredentialsError;
-use aws_sdk_ec2::config::interceptors::BeforeTransmitInterceptorContextRef;
-use aws_sdk_ec2::config::{ConfigBag, Intercept, RuntimeComponents};
-use aws_sdk_ec2::error::{BoxError, ProvideErrorMetadata, SdkError};
+use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 
-use crate::host::Host;
-use crate::safety::{CloudFault, FaultKind, Now, printable};
+use super::checkpoint::PermitExpired;
+use crate::safety::{CloudFault, FaultKind, printable};
 
 const NO_CREDENTIALS: &str = "no AWS credentials could be loaded \
     (from the environment, a profile, a web identity token, the container or the instance)";
@@ -64,44 +62,4 @@ pub fn of<E: ProvideErrorMetadata + Error + 'static>(
         }
     };
     CloudFault::new(action, kind, detail)
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("the permit has expired")]
-struct PermitExpired;
-
-/// Checks a permit at the last moment, since fetching credentials can take seconds.
-pub struct Checkpoint {
-    host: Host,
-    expires: Now,
-}
-
-impl Checkpoint {
-    pub fn new(host: Host, expires: Now) -> Self {
-        Self { host, expires }
-    }
-}
-
-impl fmt::Debug for Checkpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-impl Intercept for Checkpoint {
-    fn name(&self) -> &'static str {
-        "Checkpoint"
-    }
-
-    fn read_before_transmit(
-        &self,
-        _: &BeforeTransmitInterceptorContextRef<'_>,
-        _: &RuntimeComponents,
-        _: &mut ConfigBag,
-    ) -> Result<(), BoxError> {
-        if self.host.now().reached(self.expires) {
-            return Err(PermitExpired.into());
-        }
-        Ok(())
-    }
 }

@@ -1,5 +1,6 @@
 //! Amazon EC2 and EBS.
 
+mod checkpoint;
 mod client;
 mod dry_run;
 mod fault;
@@ -19,7 +20,7 @@ use crate::safety::{
     Absence, CloudFault, Conduct, Detach, Detaching, Instance, InstanceId, Permit, Step, Stop,
     Volume, VolumeId, Witness,
 };
-use fault::Checkpoint;
+use checkpoint::Checkpoint;
 
 /// The largest page that both Describe calls accept.
 const PAGE: i32 = 500;

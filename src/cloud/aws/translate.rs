@@ -4,6 +4,7 @@ use aws_sdk_ec2::primitives::DateTime;
 use aws_sdk_ec2::types as ec2;
 use jiff::Timestamp;
 
+use crate::cloud::device_name;
 use crate::safety::{
     AttachState, Attachment, Instance, InstanceId, State, Volume, VolumeId, printable,
 };
@@ -31,7 +32,7 @@ fn attachment(attachment: &ec2::VolumeAttachment) -> Option<Attachment> {
         Some("busy") => AttachState::Busy,
         _ => AttachState::Unknown,
     };
-    let device = attachment.device().map(device);
+    let device = attachment.device().map(device_name);
     Some(Attachment {
         instance: attachment
             .instance_id()
@@ -70,7 +71,7 @@ fn instance(instance: &ec2::Instance) -> Option<Instance> {
         local_disks: None,
         incarnation: None,
         launched: instance.launch_time().and_then(timestamp),
-        root_device: instance.root_device_name().map(device),
+        root_device: instance.root_device_name().map(device_name),
         volumes: disks
             .filter(|it| it.status() != Some(&ec2::AttachmentStatus::Detached))
             .filter_map(|it| it.volume_id().map(VolumeId::new))
@@ -108,10 +109,6 @@ fn hibernation(instance: &ec2::Instance) -> Option<&'static str> {
         Some("Client.UserInitiatedShutdown" | "Client.InstanceInitiatedShutdown") => None,
         _ => (able == Some(true)).then_some("perhaps hibernated"),
     }
-}
-
-fn device(name: &str) -> String {
-    printable(name.strip_prefix("/dev/").unwrap_or(name))
 }
 
 fn timestamp(time: &DateTime) -> Option<Timestamp> {

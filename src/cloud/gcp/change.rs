@@ -4,7 +4,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use futures::future::OptionFuture;
+use http::StatusCode;
 use serde::Deserialize;
 
 use super::api::{self, Api, Query};
@@ -64,11 +64,7 @@ pub async fn detach(
     disks: &[Resource],
 ) -> Result<(), CloudFault> {
     let target = Target::new(DETACH, permit.machine(), permit.expires())?;
-    // Nothing has been sent, so a read that went unanswered must not pass for a detach that did.
-    let record = (api.get::<Machine>(&target.machine).await).map_err(|fault| match fault.kind {
-        FaultKind::Unanswered => CloudFault::new(DETACH, FaultKind::Expired, fault.to_string()),
-        _ => fault,
-    })?;
+    let record = (api.get::<Machine>(&target.machine).await).map_err(|it| it.before(DETACH))?;
     let record = (record.filter(|it| permit.machine().is_some_and(|seen| it.is_still(seen))))
         .ok_or_else(|| CloudFault::expired(DETACH))?;
     let mut entries = record.disks.iter().filter(|entry| {
@@ -81,11 +77,17 @@ pub async fn detach(
     let why = "not sent, since the machine's record does not list it as one data disk";
     let device = device.ok_or_else(|| CloudFault::new(DETACH, FaultKind::Rejected, why))?;
     let key = (target.serial, device.to_owned());
-    let earlier = lock(unfinished).entries.remove(&key);
-    let earlier =
-        OptionFuture::from(earlier.as_ref().map(|(name, _)| target.read(api, name))).await;
-    // A second detach behind one that hangs could only land on a later attach.
-    let operation = match earlier.flatten() {
+    let earlier = {
+        let (mut unfinished, now) = (lock(unfinished), host::instant());
+        unfinished.fade(now, |(_, seen)| now - *seen < REMEMBER);
+        unfinished.entries.get(&key).cloned()
+    };
+    // A second detach behind one that hangs, or may, could only land on a later attach.
+    let earlier = match earlier {
+        Some((name, _)) => (target.read(api, &name).await).map_err(|it| it.before(DETACH))?,
+        None => None,
+    };
+    let operation = match earlier {
         Some(it) if !it.is_done() || it.error.is_some() => it,
         _ => {
             target
@@ -93,13 +95,11 @@ pub async fn detach(
                 .await?
         }
     };
-    if !operation.is_done() {
-        let (mut unfinished, now) = (lock(unfinished), host::instant());
-        unfinished.fade(now, |(_, seen)| now - *seen < REMEMBER);
-        unfinished
-            .entries
-            .insert(key, (operation.name.clone(), now));
-    }
+    let entries = &mut lock(unfinished).entries;
+    match operation.is_done() {
+        true => entries.remove(&key),
+        false => entries.insert(key, (operation.name.clone(), host::instant())),
+    };
     operation.outcome(DETACH)
 }
 
@@ -145,29 +145,33 @@ impl Target {
         Ok(operation)
     }
 
+    /// The change was accepted, so losing sight of its operation is no failure.
     async fn follow(&self, api: &Api, operation: &mut Operation) -> Option<()> {
         let mut pause = FIRST_PAUSE;
         while !operation.is_done() {
             tokio::time::sleep(pause).await;
             pause *= 2;
-            *operation = self.read(api, &operation.name).await?;
+            *operation = (self.read(api, &operation.name).await)
+                .inspect_err(|fault| tracing::warn!(%fault, "cannot follow the operation"))
+                .ok()??;
         }
         Some(())
     }
 
-    /// The change was accepted, so losing sight of its operation is no failure.
-    async fn read(&self, api: &Api, name: &str) -> Option<Operation> {
+    /// `None` if Compute has forgotten it.
+    async fn read(&self, api: &Api, name: &str) -> Result<Option<Operation>, CloudFault> {
         let (project, zone) = (
             &self.machine.collection.project,
             &self.machine.collection.location,
         );
-        let path = ids::is_name(name)
-            .then(|| format!("projects/{project}/zones/{zone}/operations/{name}"))?;
-        (api.read(FOLLOW, &path, &[])
-            .await
-            .and_then(|it| api::parse(&it)))
-        .inspect_err(|fault| tracing::warn!(%fault, "cannot follow the operation"))
-        .ok()
+        if !ids::is_name(name) {
+            return Err(CloudFault::malformed(FOLLOW));
+        }
+        let path = format!("projects/{project}/zones/{zone}/operations/{name}");
+        match api.read(FOLLOW, &path, &[]).await? {
+            reply if reply.status == StatusCode::NOT_FOUND => Ok(None),
+            reply => api::parse(&reply).map(Some),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::keystone::Service;
 use super::search::Resource;
 use super::session::{Call, Session};
 use super::wire::{self, Link, Page, Uuid};
+use crate::cloud::device_name;
 use crate::safety::{AttachState, Attachment, CloudFault, InstanceId, Now, Volume, VolumeId};
 
 /// The first disk on each bus. Only an administrator is told a server's root device.
@@ -181,7 +182,7 @@ impl Record {
         state: AttachState,
         device: Option<&str>,
     ) -> Attachment {
-        let device = device.map(wire::device);
+        let device = device.map(device_name);
         Attachment {
             // Without a server, it is attached to a host: Glance's, or a backup service's.
             instance: server.as_deref().and_then(super::ids::server),
@@ -216,7 +217,8 @@ pub async fn detach(
     expires: Now,
 ) -> Result<(), CloudFault> {
     const ACTION: &str = "volume:attachment_delete";
-    let Some((record, summaries)) = read(session, volume).await? else {
+    let found = read(session, volume).await;
+    let Some((record, summaries)) = found.map_err(|it| it.before(ACTION))? else {
         return Ok(());
     };
     let doomed: Vec<_> = (record.attachments(&summaries))
@@ -224,8 +226,9 @@ pub async fn detach(
         .map(|(id, _)| id.as_str())
         .collect();
     for id in doomed {
-        let call = Call::get(Service::Cinder, ACTION, format!("attachments/{id}"));
-        let reply = session.send(&call.change(Method::DELETE, expires)).await?;
+        let path = format!("attachments/{id}");
+        let call = Call::change(Service::Cinder, ACTION, Method::DELETE, path, expires);
+        let reply = session.send(&call).await?;
         if wire::is_missing(&reply, id) {
             continue;
         }

@@ -75,21 +75,21 @@ impl Clouds {
             .ok_or_else(|| misconfigured("the cloud that holds it is no longer configured"))
     }
 
-    /// Found in any cloud is found. Not found takes the word of every cloud: a secret says where
-    /// the driver looks, which need not be where a pod's server is.
+    /// Found in any cloud is found. Not found takes the word of the cloud that it was found in, or
+    /// else of all: a secret says where the driver looks, which need not be where a pod's server is.
     pub async fn read<R: Resource>(&self, ids: &[R::Id]) -> Result<Answers<R::Id, R>, CloudFault> {
-        let first = self.ask::<R>(ids, Self::candidates).await?;
+        // As they were when we asked, since another read may find one while we wait.
+        let place = |id| lock(&self.places).of(R::key(id)).cloned();
+        let places: BTreeMap<_, _> = ids.iter().map(|id| (id, place(id))).collect();
+        let first = (self.ask::<R>(ids, |id| places.get(id)?.clone())).await?;
         let is_doubtful = |id: &&R::Id| {
-            matches!(first.of(id), Lookup::NotFound)
-                && matches!(lock(&self.places).of(R::key(id)), Some(Place::Told(_)))
+            matches!(first.of(id), Lookup::NotFound) && matches!(places[id], Some(Place::Told(_)))
         };
         let doubtful: Vec<_> = ids.iter().filter(is_doubtful).cloned().collect();
         if doubtful.is_empty() || !self.are_several() {
             return Ok(first);
         }
-        let second = self
-            .ask::<R>(&doubtful, |_, _, all| (0..all.len()).collect())
-            .await?;
+        let second = self.ask::<R>(&doubtful, |_| None).await?;
         let answer = |id: &R::Id| {
             if second.mentions(id) {
                 second.of(id)
@@ -103,13 +103,13 @@ impl Clouds {
     async fn ask<R: Resource>(
         &self,
         ids: &[R::Id],
-        candidates: fn(&Self, &str, &[Arc<Session>]) -> Vec<usize>,
+        place: impl Fn(&R::Id) -> Option<Place>,
     ) -> Result<Answers<R::Id, R>, CloudFault> {
         let sessions = self.sessions()?;
         let mut shares = vec![Vec::new(); sessions.len()];
         let mut tallies = BTreeMap::new();
         for id in ids {
-            let asked = candidates(self, R::key(id), &sessions);
+            let asked = candidates(place(id), &sessions);
             if tallies.insert(id, Tally::<R>::new(asked.len())).is_none() {
                 asked.iter().for_each(|&it| shares[it].push(id.clone()));
             }
@@ -156,16 +156,16 @@ impl Clouds {
         let answers = tallies.into_iter();
         Ok(answers.map(|(id, it)| (id.clone(), it.lookup)).collect())
     }
+}
 
-    /// The positions in `sessions` of the clouds that could hold `id`.
-    fn candidates(&self, id: &str, sessions: &[Arc<Session>]) -> Vec<usize> {
-        let named = |name| sessions.iter().position(|it| it.name == name);
-        let all = || (0..sessions.len()).collect();
-        match lock(&self.places).of(id).cloned() {
-            Some(Place::Told(name)) => named(name).into_iter().collect(),
-            Some(Place::Found(name)) => named(name).map_or_else(all, |it| vec![it]),
-            None => all(),
-        }
+/// The positions in `sessions` of the clouds to ask about what is in `place`.
+fn candidates(place: Option<Place>, sessions: &[Arc<Session>]) -> Vec<usize> {
+    let named = |name| sessions.iter().position(|it| it.name == name);
+    let all = || (0..sessions.len()).collect();
+    match place {
+        Some(Place::Told(name)) => named(name).into_iter().collect(),
+        Some(Place::Found(name)) => named(name).map_or_else(all, |it| vec![it]),
+        None => all(),
     }
 }
 

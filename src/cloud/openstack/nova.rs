@@ -8,6 +8,7 @@ use super::keystone::Service;
 use super::search::Resource;
 use super::session::{Call, Session};
 use super::wire::{self, Link, Page, Uuid};
+use crate::cloud::device_name;
 use crate::safety::{CloudFault, Instance, InstanceId, Now, State, VolumeId, printable};
 
 /// No state, shut down and crashed. A guest that is paused or suspended can resume.
@@ -116,7 +117,7 @@ impl Server {
             local_disks: Some(false),
             launched: wire::time(self.launched_at.as_deref()).max(restarted),
             incarnation: None,
-            root_device: self.root_device.as_deref().map(wire::device),
+            root_device: self.root_device.as_deref().map(device_name),
             volumes: (self.volumes.iter())
                 .map(|it| VolumeId::new(&it.id.to_ascii_lowercase()))
                 .collect(),
@@ -153,7 +154,7 @@ pub async fn detach(
 ) -> Result<(), CloudFault> {
     const ACTION: &str = "os_compute_api:os-volumes-attachments:delete";
     let path = format!("servers/{server}/os-volume_attachments/{volume}");
-    let call = Call::get(Service::Nova, ACTION, path).change(Method::DELETE, expires);
+    let call = Call::change(Service::Nova, ACTION, Method::DELETE, path, expires);
     let reply = session.send(&call).await?;
     wire::outcome(&reply, |message| match reply.status {
         StatusCode::CONFLICT => Some(conflict(message)),
@@ -175,7 +176,7 @@ pub async fn detach(
 pub async fn stop(session: &Session, server: &InstanceId, expires: Now) -> Result<(), CloudFault> {
     const ACTION: &str = "os_compute_api:servers:stop";
     let path = format!("servers/{server}/action");
-    let mut call = Call::get(Service::Nova, ACTION, path).change(Method::POST, expires);
+    let mut call = Call::change(Service::Nova, ACTION, Method::POST, path, expires);
     call.body = Some(json!({"os-stop": null}));
     let reply = session.send(&call).await?;
     wire::outcome(&reply, |message| {

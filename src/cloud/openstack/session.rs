@@ -44,11 +44,17 @@ impl Call {
         }
     }
 
-    pub fn change(self, method: Method, expires: Now) -> Self {
+    pub fn change(
+        service: Service,
+        action: &'static str,
+        method: Method,
+        path: String,
+        expires: Now,
+    ) -> Self {
         Self {
             method,
             expires: Some(expires),
-            ..self
+            ..Self::get(service, action, path)
         }
     }
 }
@@ -82,10 +88,10 @@ impl Session {
 
     /// A 401 comes before the service has seen the request, so even a change may be sent again.
     pub async fn send(&self, call: &Call) -> Result<Reply, CloudFault> {
-        let token = self.token().await?;
+        let token = self.token_for(call).await?;
         let mut reply = self.send_with(&token, call).await?;
         if reply.status == StatusCode::UNAUTHORIZED && self.discard(&token).await {
-            reply = self.send_with(&*self.token().await?, call).await?;
+            reply = self.send_with(&*self.token_for(call).await?, call).await?;
         }
         if reply.status == StatusCode::UNAUTHORIZED {
             let detail = "HTTP 401 for a new token; check the credential's access rules";
@@ -106,6 +112,13 @@ impl Session {
         self.rest
             .send_before(call.expires, call.action, request)
             .await
+    }
+
+    async fn token_for(&self, call: &Call) -> Result<Arc<Token>, CloudFault> {
+        self.token().await.map_err(|fault| match call.expires {
+            Some(_) => fault.before(call.action),
+            None => fault,
+        })
     }
 
     async fn token(&self) -> Result<Arc<Token>, CloudFault> {
@@ -133,9 +146,7 @@ impl Session {
                 return false;
             }
             (login.token, login.replaced_at) = (None, Some(now));
-            login
-                .failure
-                .take_if(|(it, _)| it.kind == FaultKind::Unanswered);
+            login.failure.take_if(|(it, _)| !is_refusal(it));
         }
         true
     }
@@ -150,7 +161,7 @@ impl Login {
                 (self.failure, self.refusals) = (None, 0);
             }
             Err(fault) => {
-                let pause = if fault.kind == FaultKind::Unanswered {
+                let pause = if !is_refusal(fault) {
                     // Calls wait for a login, and the token that we hold may serve them.
                     if self.token.is_some() {
                         AFTER_REFUSAL
@@ -166,5 +177,32 @@ impl Login {
             }
         }
         outcome
+    }
+}
+
+/// Whether Keystone may have counted it against the account.
+fn is_refusal(fault: &CloudFault) -> bool {
+    !matches!(fault.kind, FaultKind::Unanswered | FaultKind::Throttled)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_refused_login_is_followed_by_a_long_pause() {
+        for (kind, pause) in [
+            (FaultKind::Denied, AFTER_REFUSAL),
+            (FaultKind::Throttled, AFTER_OUTAGE),
+            (FaultKind::Unanswered, AFTER_OUTAGE),
+        ] {
+            let mut login = Login::default();
+            assert!(
+                login
+                    .record(Err(CloudFault::new("login", kind, "")))
+                    .is_err()
+            );
+            assert_eq!(login.failure.unwrap().1 - instant(), pause, "{kind}");
+        }
     }
 }

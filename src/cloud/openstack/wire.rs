@@ -11,7 +11,7 @@ use super::ids;
 use super::keystone::Service;
 use super::session::{Call, Session};
 use crate::cloud::rest::Reply;
-use crate::safety::{CloudFault, FaultKind, printable};
+use crate::safety::{CloudFault, FaultKind};
 
 /// Half of what a site allows by default, since a full page of details is slow.
 const PAGE: usize = 500;
@@ -144,8 +144,4 @@ pub async fn list<P: Page>(session: &Session, query: &str) -> Result<Vec<P::Item
     }
     let detail = format!("the list is longer than {MOST_PAGES} pages");
     Err(CloudFault::new(P::ACTION, FaultKind::Rejected, detail))
-}
-
-pub fn device(path: &str) -> String {
-    printable(path.strip_prefix("/dev/").unwrap_or(path))
 }

@@ -5,6 +5,7 @@ use serde::Deserialize;
 
 use super::client::{Action, Record};
 use super::ids;
+use crate::cloud::device_name;
 use crate::safety::{
     AttachState, Attachment, Instance, InstanceId, State, Volume, VolumeId, printable,
 };
@@ -91,9 +92,7 @@ pub fn volume(record: VolumeRecord) -> Option<Volume> {
     };
     let shared = holders.len() > 1;
     let attachments = holders.iter().map(|(id, device)| {
-        let device = device
-            .filter(|it| !it.is_empty())
-            .map(|it| printable(it.strip_prefix("/dev/").unwrap_or(it)));
+        let device = device.filter(|it| !it.is_empty()).map(device_name);
         Attachment {
             instance: ids::instance(id),
             state,

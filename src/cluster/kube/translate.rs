@@ -235,7 +235,7 @@ pub fn pod(pod: &core::Pod) -> Pod {
             .iter()
             .any(|it| it.controller == Some(true)),
         // Whatever its value or effect, such a toleration says that the pod means to stay.
-        tolerates_out_of_service: pinned
+        means_to_stay: pinned
             || tolerations.any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY))),
         stage: match (&meta.deletion_timestamp, meta.deletion_grace_period_seconds) {
             _ if finished => PodStage::Finished,

@@ -127,8 +127,7 @@ impl Patrol {
             {
                 // Boxed, since nearly every attachment settles before this.
                 let result = if attachment.deleting {
-                    Box::pin(self.finish_detach(&attachment, &volume, since, &mut narrator, |_| ()))
-                        .await
+                    Box::pin(self.finish_detach(&attachment, &volume, since, &mut narrator)).await
                 } else {
                     Box::pin(self.clear_the_way(&attachment, &volume, access)).await
                 };
@@ -156,7 +155,6 @@ impl Patrol {
         volume: &VolumeId,
         since: Instant,
         narrator: &mut Narrator,
-        on_status: impl Fn(&Status),
     ) -> Outcome<()> {
         let (recovery, link) = (&self.recovery, &self.link);
         let fresh = async || {
@@ -181,11 +179,7 @@ impl Patrol {
             ..Request::new(case)
         };
         let mut status = Status::reading();
-        let to_the_end = |it: &Status| {
-            on_status(it);
-            false
-        };
-        (recovery.follow_until(request, None, &mut status, to_the_end)).await;
+        recovery.follow(request, None, &mut status).await;
         // The same object, still deleting, cannot have been published to since the proof.
         let (Some(proof), Some(attachment)) = (&status.proof, fresh().await?) else {
             return Ok(());

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
-use tokio::sync::mpsc::UnboundedSender;
 
 use super::Patrol;
 use super::node::Vigil;
@@ -198,13 +197,7 @@ impl ByHand {
     }
 
     /// Returns once `attachment` is gone, detaching it and dropping its finalizer from `from` on.
-    /// Each detach that we send is told to `steps`.
-    pub async fn see_off(
-        &self,
-        attachment: &VolumeAttachment,
-        from: Instant,
-        steps: &UnboundedSender<Status>,
-    ) -> Outcome<()> {
+    pub async fn see_off(&self, attachment: &VolumeAttachment, from: Instant) -> Outcome<()> {
         let (since, mut narrator) = (host::instant(), Narrator::default());
         let gone = async {
             let is_it = |it: Arc<VolumeAttachment>| it.uid == attachment.uid;
@@ -219,15 +212,9 @@ impl ByHand {
             let Some((volume, _)) = self.patrol.volume_of(attachment) else {
                 return std::future::pending().await;
             };
-            let relay = |status: &Status| {
-                if status.phase == Phase::Acting {
-                    let _ = steps.send(status.clone());
-                }
-            };
             host::sleep_until(from).await;
             loop {
-                let finish =
-                    (self.patrol).finish_detach(attachment, &volume, since, &mut narrator, relay);
+                let finish = (self.patrol).finish_detach(attachment, &volume, since, &mut narrator);
                 unless_passing(finish.await)?;
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }

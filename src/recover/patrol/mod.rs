@@ -167,11 +167,10 @@ impl Patrol {
         let mut nodes: Vec<NodeName> = cache.deleted_nodes_with_attachments().cloned().collect();
         for site in cache.sites() {
             let Some(pulse) = site.pulse else { continue };
-            let suspect = site.node.deleting || pulse.is_overdue(now);
             let holds_volumes = || cache.attachments_on(&site.node.name).next().is_some();
             if site.node.tainted_by_us
                 || site.node.release.is_some()
-                || (suspect && holds_volumes())
+                || (site.is_suspect(now) && holds_volumes())
             {
                 nodes.push(site.node.name.clone());
             } else if !pulse.is_overdue(now) {

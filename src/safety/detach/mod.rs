@@ -38,6 +38,23 @@ pub fn decide_detach(evidence: &DetachEvidence, policy: &Policy, now: Now) -> Ve
     }
 }
 
+/// Where a plain detach is as good as a force, a Dying machine gets `--force-after` before it.
+/// For an Unpublish, the driver sends that detach anyway.
+pub(super) fn reprieve<A>(
+    evidence: &DetachEvidence,
+    policy: &Policy,
+    now: Now,
+) -> Option<Verdict<A>> {
+    let (machine, grace) = (evidence.holder(now)?, policy.grace());
+    let until = evidence.machine.as_ref()?.unchanged_since(now) + grace;
+    let is_due = evidence.conduct.detaching == Detaching::Abrupt
+        && machine.state == State::Dying
+        && evidence.case.cause != Cause::Unpublish
+        && now.instant < until;
+    let grace = Span(grace);
+    is_due.then(|| Verdict::wait(until, Reason::StillDying { machine, grace }))
+}
+
 /// Before we act, doubt hands the call back to the driver. Afterwards we owe a confirmation, so
 /// doubt that may pass is waited out.
 fn lacking_evidence(evidence: &DetachEvidence, reason: Reason, now: Now) -> Verdict<Detach> {
@@ -154,13 +171,8 @@ impl Decision<'_> {
                 Reason::PublishInFlight,
             ));
         }
-        if self.must_spare(&machine, facts) {
-            let grace = self.policy.grace();
-            let reason = Reason::StillDying {
-                machine,
-                grace: Span(grace),
-            };
-            return Ok(Verdict::wait(facts.unchanged_since(now) + grace, reason));
+        if let Some(wait) = reprieve(evidence, self.policy, now) {
+            return Ok(wait);
         }
         let Some(plain_since) = evidence.progress.plain_since else {
             return Ok(self.permit(Step::Plain, machine));
@@ -209,15 +221,6 @@ impl Decision<'_> {
             again,
             refusal.map_or(Reason::NoForce(machine), Reason::DetachRefused),
         )
-    }
-
-    /// Where a plain detach is as good as a force, a Dying machine gets `--force-after` before it.
-    /// For an Unpublish, the driver sends that detach anyway.
-    fn must_spare(&self, machine: &Machine, facts: &MachineEvidence) -> bool {
-        self.evidence.conduct.detaching == Detaching::Abrupt
-            && machine.state == State::Dying
-            && self.evidence.case.cause != Cause::Unpublish
-            && !self.has_had_grace(facts)
     }
 
     fn has_had_grace(&self, facts: &MachineEvidence) -> bool {

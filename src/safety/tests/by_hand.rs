@@ -139,6 +139,18 @@ fn a_pod_is_deleted_with_its_attachment_only_if_every_machine_of_the_node_is_dea
 }
 
 #[test]
+fn where_a_detach_is_abrupt_a_dying_machine_keeps_its_attachment_for_its_grace() {
+    table! {
+        let it = attached_to(Dying); check { it.detach.conduct.detaching = Detaching::Abrupt; it.changes() };
+        it.detach.machine = Some(watched(1, Dying, 2 * MIN - MS)) => ["still_dying"];
+        it.detach.machine = Some(watched(1, Dying, MIN)), it.detach.volume = disk(&[]) => ["still_dying"];
+        it.detach.machine = Some(watched(1, Dying, MIN)), it.force() => ["still_dying"];
+        it.detach.machine = Some(watched(1, Dying, 2 * MIN)) => ["delete_attachment"];
+        it.detach.machine = Some(seen(1, Off)) => ["delete_attachment"];
+    }
+}
+
+#[test]
 fn a_live_machine_keeps_its_attachment_unless_the_person_overrides_it() {
     table! {
         let it = attached_to(Live); check it.changes();

@@ -217,7 +217,7 @@ pub fn pod(name: &str) -> Pod {
         uid: Uid::new(name),
         claims: vec!["data".to_owned()],
         has_controller: true,
-        tolerates_out_of_service: false,
+        means_to_stay: false,
         stage: PodStage::Running,
     }
 }

@@ -197,6 +197,9 @@ fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
         // Its disks are not pulled for a pod that could not then move.
         *it.disk() = disk(&[1]), it.facts.pods[0].has_controller = false => Refuse("pods_left");
         it.node().has_other_volumes = true => Refuse("other_volumes");
+        it.facts.pods[0].claims.push("other".into()) => TAINT;
+        it.facts.site = None => DELETE_PODS;
+        it.facts.site = None, it.facts.pods[0].claims.push("other".into()) => Refuse("other_volumes");
         it.facts.held[0].pv = None, it.va().record = None => Refuse("other_volumes");
         it.node().provider = named(0), it.facts.machines.push(seen(0, Off)), *it.disk() = disk(&[1]) => stuck;
     }
@@ -221,7 +224,7 @@ fn pods_are_deleted_after_the_taint_on_fresh_proof_of_death() {
         it.facts.restraints.paused = true => Refuse("paused");
         it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
         it.facts.pods[0].has_controller = false => Refuse("pods_left");
-        it.facts.pods[0].tolerates_out_of_service = true => Refuse("pods_left");
+        it.facts.pods[0].means_to_stay = true => Refuse("pods_left");
         it.facts.pods[0].stage = PodStage::ForceDeleted => LEAVING;
         it.facts.pods.clear() => LEAVING;
         it.facts.held.clear() => RELEASED;
@@ -233,7 +236,7 @@ fn only_replaceable_pods_with_our_volumes_are_deleted_and_the_rest_are_named() {
     let mut it = tainted();
     it.facts.pods = ["bare", "tolerant", "diskless", "pg-0"].map(pod).into();
     it.facts.pods[0].has_controller = false;
-    it.facts.pods[1].tolerates_out_of_service = true;
+    it.facts.pods[1].means_to_stay = true;
     it.facts.pods[2].claims.clear();
     assert_eq!(it.changes(), [Change::DeletePod(pod("pg-0"))]);
 

@@ -55,7 +55,12 @@ impl Harmed {
 
     fn broken(&mut self, trouble: Trouble, age: Duration) {
         let since = ago(age).wall;
-        self.harm = Harm::Broken { trouble, since };
+        let is_bare = trouble == Trouble::NoEntry(Fault::Missing);
+        self.harm = Harm::Broken {
+            trouble,
+            since,
+            is_bare,
+        };
     }
 
     fn container(&mut self) -> &mut Container {
@@ -130,6 +135,7 @@ fn an_eviction_needs_leave_proof_and_a_controller() {
         it.tenant.opted_out = true => Needed;
         it.tenant.pod.has_controller = false => Needed;
         it.covered(MIN, None) => Needed;
+        it.broken(Trouble::NoEntry(Fault::Missing), MIN) => Needed;
     }
 }
 

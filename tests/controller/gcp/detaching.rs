@@ -100,3 +100,16 @@ async fn no_second_detach_is_sent_while_the_first_operation_runs() {
     .await;
     scene.assert_sidecar_sent(&[scene.plain()]);
 }
+
+#[tokio::test]
+async fn nor_while_that_operation_cannot_be_read() {
+    let scene = stopped().await.detach(Detach::NeverFinishes);
+    scene.front.fail_operation_reads();
+    let _call = scene.spawn_unpublish_old();
+    let held_back = scene.decision("wait", "detach_failed").await;
+    assert_mentions(
+        &held_back.detail,
+        "was held back: compute.zoneOperations.get",
+    );
+    assert_eq!(changes(&scene.front).len(), 1);
+}

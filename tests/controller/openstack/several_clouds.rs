@@ -4,14 +4,20 @@ use testbed::{
     Status,
     clouds::{Front, openstack::OpenStack},
     csi::ControllerUnpublishVolumeRequest,
-    ec2::{Ec2, InstanceState},
+    ec2::{Action, Ec2, Fault, InstanceState},
+    eventually,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{Scene, with_config};
 use crate::scene::{assert_mentions, explanation};
 
 async fn two_clouds() -> (Scene, OpenStack) {
-    let east = OpenStack::start(&Ec2::start().await).await;
+    beside(&Ec2::start().await).await
+}
+
+async fn beside(east: &Ec2) -> (Scene, OpenStack) {
+    let east = OpenStack::start(east).await;
     let scene = Scene::on(|program, _, west| {
         let (east, west) = (east.settings(), west.settings());
         let conf = format!("[Global \"east\"]\n{east}\n[Global \"west\"]\n{west}");
@@ -80,6 +86,28 @@ async fn a_secret_that_names_the_wrong_cloud_makes_nothing_gone() {
     let scene = two_clouds().await.0.holder_is(InstanceState::Running);
     let answer = unpublish_in("east", &scene).await;
     scene.assert_refused(answer, "holder_may_write").await;
+}
+
+#[tokio::test]
+async fn nor_does_it_when_another_read_finds_the_server_meanwhile() {
+    let (east, gate) = (Ec2::start().await, CancellationToken::new());
+    east.inject(Fault::hold(&gate).on(Action::DescribeInstances).times(1));
+    let scene = beside(&east).await.0.holder_is(InstanceState::Running);
+    let second = scene.front.handle(scene.ec2.volume_on(scene.old));
+
+    let (answer, ()) = tokio::join!(unpublish_in("east", &scene), async {
+        eventually("east is asked for the server", || {
+            (east.calls().iter()).any(|it| it.params.action() == Some(Action::DescribeInstances))
+        })
+        .await;
+        let other = scene.client.unpublish(second, scene.pair().1).await;
+        assert_mentions(&explanation(other), "is Live");
+        gate.cancel();
+    });
+
+    assert_mentions(&explanation(answer), "is Live");
+    assert!(!scene.sidecar.output().contains("taken as gone"));
+    scene.assert_sidecar_changed_nothing();
 }
 
 #[tokio::test]

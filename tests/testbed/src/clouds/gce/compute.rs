@@ -78,6 +78,9 @@ impl Gce {
                 let view = self.read(Action::DescribeInstances).await?;
                 Ok(view.machine(view.find_machine(place, key)?))
             }
+            ("GET", ["operations", _]) if self.lock().fails_operation_reads => {
+                Err(ApiError::internal().into())
+            }
             ("GET", ["operations", name]) => {
                 query.allow(&[])?;
                 let operations = self.lock().operations.clone();

@@ -49,6 +49,7 @@ struct State {
     operations: Vec<records::Operation>,
     exchanges: Vec<Exchange>,
     denies_machine_lists: bool,
+    fails_operation_reads: bool,
 }
 
 #[derive(Clone)]
@@ -107,6 +108,10 @@ impl Gce {
     /// As the driver's custom role does not allow them.
     pub fn deny_machine_lists(&self) {
         self.lock().denies_machine_lists = true;
+    }
+
+    pub fn fail_operation_reads(&self) {
+        self.lock().fails_operation_reads = true;
     }
 
     /// Changes arrive but are not looked at until the result is dropped.

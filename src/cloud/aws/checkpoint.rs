@@ -1,0 +1,49 @@
+//! Checks a permit at the last moment, since fetching credentials can take seconds.
+
+use std::fmt;
+
+use aws_sdk_ec2::config::interceptors::BeforeTransmitInterceptorContextRef;
+use aws_sdk_ec2::config::{ConfigBag, Intercept, RuntimeComponents};
+use aws_sdk_ec2::error::BoxError;
+
+use crate::host::Host;
+use crate::safety::Now;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the permit has expired")]
+pub struct PermitExpired;
+
+pub struct Checkpoint {
+    host: Host,
+    expires: Now,
+}
+
+impl Checkpoint {
+    pub fn new(host: Host, expires: Now) -> Self {
+        Self { host, expires }
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl Intercept for Checkpoint {
+    fn name(&self) -> &'static str {
+        "Checkpoint"
+    }
+
+    fn read_before_transmit(
+        &self,
+        _: &BeforeTransmitInterceptorContextRef<'_>,
+        _: &RuntimeComponents,
+        _: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        if self.host.now().reached(self.expires) {
+            return Err(PermitExpired.into());
+        }
+        Ok(())
+    }
+}
