@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::Failure;
 use super::inquest::{InquestFlags, VolumeReport, warnings};
 use super::person::Tone;
 use super::subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of};
 use super::table::aligned;
-use super::{Failure, program};
 use crate::cluster::PodScope;
-use crate::diagnose::{Diagnosis, Dossier, Inquiry, Key, Link, Row, chain};
+use crate::diagnose::{Diagnosis, Dossier, Inquiry, Key, Row, RowKind, chain};
 use crate::safety::{ClaimName, printable};
 
 const EXAMPLES: &str = "\
@@ -66,7 +66,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     inquiry.read_disks(&mut dossiers, |_| true).await;
     inquiry.read_machines(&mut dossiers).await;
     let diagnoses = inquiry
-        .diagnose(&dossiers, flags.stuck_after, program())
+        .diagnose(&dossiers, flags.stuck_after, &flags.invocation())
         .await;
 
     let explain = |(dossier, diagnoses): (&Dossier, &Vec<Diagnosis>)| Explained {
@@ -190,9 +190,9 @@ async fn find(
 fn screen(chain: &[Row], diagnoses: &[Diagnosis]) -> String {
     let cells = |row: &Row| {
         let (kind, name) = match row.kind {
-            Link::PersistentVolumeClaim => ("PVC".to_owned(), row.name.clone()),
-            Link::PersistentVolume => ("PV".to_owned(), row.name.clone()),
-            Link::VolumeAttachment if row.name.len() > 2 * SHORT_NAME => (
+            RowKind::PersistentVolumeClaim => ("PVC".to_owned(), row.name.clone()),
+            RowKind::PersistentVolume => ("PV".to_owned(), row.name.clone()),
+            RowKind::VolumeAttachment if row.name.len() > 2 * SHORT_NAME => (
                 "VolumeAttachment".to_owned(),
                 format!("{:.SHORT_NAME$}...", row.name),
             ),

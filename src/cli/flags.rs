@@ -11,6 +11,10 @@ use crate::cloud::{Cloud, Provider, Settings};
 use crate::host::Host;
 use crate::safety::Policy;
 
+/// The defaults on which the controller and the commands must agree.
+pub const FORCE_AFTER: &str = "2m";
+pub const LEASE_NAMESPACE: &str = "kube-system";
+
 #[derive(clap::Args)]
 pub struct PolicyFlags {
     /// Decide and report, but change nothing
@@ -18,7 +22,7 @@ pub struct PolicyFlags {
     pub dry_run: bool,
 
     /// How long a machine that may still write gets before a force, or before a detach that is as abrupt
-    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = "2m", value_parser = duration)]
+    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = FORCE_AFTER, value_parser = duration)]
     pub force_after: Duration,
 }
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Failure;
-use super::flags::{CloudFlags, duration};
+use super::flags::{CloudFlags, FORCE_AFTER, LEASE_NAMESPACE, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
+use super::{Failure, program};
 use crate::cluster::{Access, Listing};
-use crate::diagnose::{Diagnosis, Dossier, Inquiry};
+use crate::diagnose::{Diagnosis, Dossier, Inquiry, Invocation, shell_word};
 use crate::host::Host;
 use crate::safety::{Machine, NodeName, Policy, PvName, VolumeId};
 
@@ -23,7 +23,7 @@ pub struct InquestFlags {
     pub stuck_after: Duration,
 
     /// The controller's --force-after, which its verdicts depend on
-    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = "2m", value_parser = duration)]
+    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = FORCE_AFTER, value_parser = duration)]
     force_after: Duration,
 
     #[command(flatten)]
@@ -46,6 +46,27 @@ impl InquestFlags {
         inquiry.complaints = inquiry.listing.complaints().await?;
         Ok((access, inquiry))
     }
+
+    pub fn invocation(&self) -> Invocation {
+        let kube = &self.kube;
+        let given = [
+            (
+                "--kubeconfig",
+                kube.kubeconfig.as_ref().map(|it| it.display().to_string()),
+            ),
+            ("--context", kube.context.clone()),
+            (
+                "--lease-namespace",
+                Some(kube.lease_namespace.clone()).filter(|it| it != LEASE_NAMESPACE),
+            ),
+        ];
+        let flag =
+            |(name, value): (_, Option<String>)| Some(format!("{name}={}", shell_word(&value?)));
+        Invocation {
+            program: program(),
+            flags: given.into_iter().filter_map(flag).collect(),
+        }
+    }
 }
 
 /// Says on standard error, and gives for JSON, why a cloud had no say.
@@ -53,7 +74,14 @@ pub fn warnings(inquiry: &Inquiry) -> Vec<String> {
     let faults = inquiry.cloud_faults().into_iter();
     let warnings = faults
         .map(|it| format!("no word from the cloud, so this is what the cluster alone tells: {it}"));
-    warnings.inspect(|it| warn(it)).collect()
+    let unread = inquiry.unread_disks();
+    let partly = (unread.first()).map(|it| {
+        format!(
+            "no word from the cloud on {} of the disks: {it}",
+            unread.len()
+        )
+    });
+    warnings.chain(partly).inspect(|it| warn(it)).collect()
 }
 
 /// Fields may be added, but never renamed or removed.

@@ -8,7 +8,7 @@ use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
 use super::Failure;
-use super::flags::object_name;
+use super::flags::{LEASE_NAMESPACE, object_name};
 use crate::cluster::Access;
 use crate::safety::ClusterFault;
 
@@ -24,7 +24,7 @@ pub struct KubeFlags {
     pub context: Option<String>,
 
     /// Where the controller keeps its Lease
-    #[arg(long, env = "CSI_UNSTICK_LEASE_NAMESPACE", value_name = "NAMESPACE", default_value = "kube-system", value_parser = object_name)]
+    #[arg(long, env = "CSI_UNSTICK_LEASE_NAMESPACE", value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name)]
     pub lease_namespace: String,
 }
 

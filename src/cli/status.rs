@@ -73,7 +73,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     }
     inquiry.read_machines(&mut suspects).await;
     let diagnoses = inquiry
-        .diagnose(&suspects, flags.stuck_after, program())
+        .diagnose(&suspects, flags.stuck_after, &flags.invocation())
         .await;
 
     let reports = suspects

@@ -2,8 +2,9 @@
 
 use super::dossier::Dossier;
 use super::problem::{Finding, Problem};
+use crate::cloud::Provider;
 use crate::recover::Phase;
-use crate::safety::{Next, Reason, Verdict};
+use crate::safety::{Next, Reason, Verdict, printable};
 
 /// What the controller's own rules make of a finding.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,13 +32,31 @@ pub struct Diagnosis {
     pub next: String,
 }
 
-/// `attended`: whether a controller for the driver is running. `program`: how the person ran us.
+/// How the person ran us, so that a command which they paste goes to the same cluster.
+pub struct Invocation {
+    pub program: &'static str,
+    /// Each quoted for a shell.
+    pub flags: Vec<String>,
+}
+
+impl Invocation {
+    fn run(&self, command: &str) -> String {
+        let flags = self.flags.iter().flat_map(|it| [" ", it]);
+        format!(
+            "run: {} {command}{}",
+            self.program,
+            String::from_iter(flags)
+        )
+    }
+}
+
+/// `attended`: whether a controller for the driver is running.
 pub fn advice(
     dossier: &Dossier,
     finding: &Finding,
     judgement: Option<&Judgement>,
     attended: bool,
-    program: &str,
+    invocation: &Invocation,
 ) -> String {
     let node = finding
         .node
@@ -49,9 +68,9 @@ pub fn advice(
         _ => dossier.id.as_ref().map(ToString::to_string),
     };
     let by_hand = match (&finding.problem, volume) {
-        (Problem::NodeDown(_), _) => format!("run: {program} release node/{node}"),
+        (Problem::NodeDown(_), _) => invocation.run(&format!("release node/{node}")),
         (Problem::DetachStuck(_) | Problem::HeldElsewhere(_), Some(volume)) => {
-            format!("run: {program} detach {volume}")
+            invocation.run(&format!("detach {volume}"))
         }
         (Problem::DetachStuck(_) | Problem::HeldElsewhere(_), None) => {
             "its PV is gone: see the attacher's log".to_owned()
@@ -62,19 +81,39 @@ pub fn advice(
         (problem, _) => return uncured(problem, dossier, &node),
     };
     let Some(Judgement { phase, reason }) = judgement else {
-        return match dossier.id {
-            Some(_) => format!("with cloud credentials, {by_hand}"),
-            None => "we know no cloud for this driver: make sure that the machine is off before you detach the disk".to_owned(),
+        return match has_known_cloud(dossier) {
+            true => format!("with cloud credentials, {by_hand}"),
+            false => "we know no cloud for this driver: make sure that the machine is off before you detach the disk".to_owned(),
         };
     };
     match (phase, reason) {
         (_, Reason::NodeSilent(_)) => {
-            format!("if the machine hangs, run: {program} release node/{node} --stop")
+            let run = invocation.run(&format!("release node/{node} --stop"));
+            format!("if the machine hangs, {run}")
         }
-        (_, Reason::Paused) => format!("the controller is paused; run: {program} resume"),
+        (_, Reason::Paused) => {
+            let driver = shell_word(dossier.driver.as_deref().unwrap_or_default());
+            let run = invocation.run(&format!("resume --driver-name {driver}"));
+            format!("the controller is paused; {run}")
+        }
         (Phase::Refused, reason) => format!("needs a person: {reason}"),
         (_, reason) if attended => format!("the controller is on it: {reason}"),
         _ => by_hand,
+    }
+}
+
+/// Even if the person has told us to ask none.
+fn has_known_cloud(dossier: &Dossier) -> bool {
+    dossier.id.is_some()
+        || (dossier.driver.as_deref()).is_some_and(|it| Provider::of_driver(it).is_some())
+}
+
+/// `text` as one word of a command that a person may paste.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_./:@".contains(it);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.to_owned(),
+        false => format!("'{}'", printable(text).replace('\'', r"'\''")),
     }
 }
 
@@ -89,8 +128,28 @@ fn uncured(problem: &Problem, dossier: &Dossier, node: &str) -> String {
         Problem::NotListed => "restart kube-controller-manager, or delete the pod and its VolumeAttachment".to_owned(),
         Problem::StillHeld(_) => format!("see the logs of the kubelet and the driver on {node}"),
         Problem::DeadMount(_) => "delete the pod".to_owned(),
-        Problem::InTree(_) if dossier.id.is_some() => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
+        Problem::InTree(_) if has_known_cloud(dossier) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
         Problem::InTree(_) => "csi-unstick does not cure it".to_owned(),
         _ => "see the logs of csi-attacher and the driver".to_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shell_word;
+
+    #[test]
+    fn a_name_stays_one_word_of_a_command() {
+        for (text, word) in [
+            (
+                "arn:aws:eks:eu-west-1:1:cluster/a",
+                "arn:aws:eks:eu-west-1:1:cluster/a",
+            ),
+            ("my $(id) cluster", "'my $(id) cluster'"),
+            ("it's", r"'it'\''s'"),
+            ("", "''"),
+        ] {
+            assert_eq!(shell_word(text), word);
+        }
     }
 }

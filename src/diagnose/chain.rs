@@ -11,7 +11,7 @@ use crate::cluster::{AttachmentStage, PodSheet};
 use crate::safety::{Lookup, NodeName, Now, PodStage, Span, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Link {
+pub enum RowKind {
     Pod,
     PersistentVolumeClaim,
     PersistentVolume,
@@ -23,15 +23,15 @@ pub enum Link {
 
 #[derive(Debug, Serialize)]
 pub struct Row {
-    pub kind: Link,
+    pub kind: RowKind,
     pub name: String,
     pub state: String,
     pub disagrees: bool,
 }
 
 /// The accounts that a problem sets against each other.
-fn parties(problem: &Problem) -> &'static [Link] {
-    use Link::{Disk, Instance, Node, PersistentVolume, Pod, VolumeAttachment};
+fn parties(problem: &Problem) -> &'static [RowKind] {
+    use RowKind::{Disk, Instance, Node, PersistentVolume, Pod, VolumeAttachment};
     match problem {
         Problem::VolumeMissing => &[PersistentVolume, Disk],
         Problem::TwoPods { .. } | Problem::DeadMount(_) => &[Pod],
@@ -59,11 +59,11 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
     };
     let mut rows = Vec::new();
     for pod in &dossier.pods {
-        rows.push(row(Link::Pod, None, &pod.pod, pod_state(pod, now)));
+        rows.push(row(RowKind::Pod, None, &pod.pod, pod_state(pod, now)));
     }
     if let Some(claim) = dossier.volume.as_ref().and_then(|it| it.claim.as_ref()) {
         rows.push(row(
-            Link::PersistentVolumeClaim,
+            RowKind::PersistentVolumeClaim,
             None,
             &printable(&claim.to_string()),
             "bound".to_owned(),
@@ -71,7 +71,7 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
     }
     if let Some(name) = &dossier.name {
         rows.push(row(
-            Link::PersistentVolume,
+            RowKind::PersistentVolume,
             None,
             name,
             volume_state(dossier),
@@ -79,7 +79,7 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
     }
     for bond in &dossier.bonds {
         rows.push(row(
-            Link::VolumeAttachment,
+            RowKind::VolumeAttachment,
             Some(&bond.sheet.node),
             &bond.sheet.name,
             bond_state(bond, now),
@@ -87,7 +87,7 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
     }
     for node in dossier.places.keys() {
         rows.push(row(
-            Link::Node,
+            RowKind::Node,
             Some(node),
             node,
             node_state(dossier, node, now),
@@ -104,7 +104,7 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
             .map(|it| format!("{:?} ({})", it.state, it.basis));
         let state = state.unwrap_or_else(|| NOT_ASKED.to_owned());
         let state = node.map_or_else(|| state.clone(), |node| format!("{state}, node {node}"));
-        let mut row = row(Link::Instance, node, id, state);
+        let mut row = row(RowKind::Instance, node, id, state);
         row.disagrees &= node.is_some();
         rows.push(row);
     }
@@ -114,7 +114,7 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
             Some(Lookup::NotFound) => "not found".to_owned(),
             Some(Lookup::Failed(_)) | None => NOT_ASKED.to_owned(),
         };
-        rows.push(row(Link::Disk, None, id, state));
+        rows.push(row(RowKind::Disk, None, id, state));
     }
     rows
 }

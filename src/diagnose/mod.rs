@@ -9,7 +9,7 @@ mod problem;
 #[cfg(test)]
 mod tests;
 
-pub use advice::Diagnosis;
-pub use chain::{Link, Row, chain};
+pub use advice::{Diagnosis, Invocation, shell_word};
+pub use chain::{Row, RowKind, chain};
 pub use dossier::Dossier;
 pub use inquiry::{Inquiry, Key};

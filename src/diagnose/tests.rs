@@ -140,7 +140,7 @@ impl Dossier {
             uid: Uid::new(name),
             claims: Vec::new(),
             has_controller: true,
-            tolerates_out_of_service: false,
+            means_to_stay: false,
             stage,
         };
         let (node, pending) = (node.map(NodeName::new), stage == PodStage::Waiting);

@@ -10,13 +10,12 @@ use super::settings::{Config, Family, Settings};
 use super::sidecar::socket_mount;
 
 /// Variables that name a key, a CA bundle or more configuration.
-const FILE_VARIABLES: [&str; 7] = [
+const FILE_VARIABLES: [&str; 6] = [
     "GOOGLE_APPLICATION_CREDENTIALS",
     "OS_CACERT",
     "OS_CERT",
     "OS_KEY",
     "OS_CLIENT_CONFIG_FILE",
-    "AWS_CA_BUNDLE",
     "SSL_CERT_FILE",
 ];
 

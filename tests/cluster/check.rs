@@ -237,6 +237,8 @@ fn a_sound_installation_passes_from_outside_and_from_its_pod() {
             ],
         );
         assert_eq!(cluster.ec2.sidecar_mutations(), []);
+        let no_cloud = outside.clone().env("CSI_UNSTICK_CLOUD", "none");
+        assert_finds(&check(&no_cloud).await, &[], &[]);
 
         assert_says(&for_driver(cluster).run(["pause"]).await, 0, &[]);
         let (outside, inside) = (outside.without_keys(), inside.without_keys());

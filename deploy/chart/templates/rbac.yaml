@@ -53,6 +53,8 @@ rules:
     resources: [leases]
     resourceNames: ["csi-unstick-{{ include "csi-unstick.driverName" . }}"]
     verbs: [get, patch]
+{{- /* In one namespace, the two Roles would have one name. */}}
+{{- if ne .Values.leaseNamespace "kube-node-lease" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -67,6 +69,7 @@ metadata:
   namespace: kube-node-lease
   {{- include "csi-unstick.metadata" . | nindent 2 }}
 rules:
+{{- end }}
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch]

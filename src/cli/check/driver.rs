@@ -38,6 +38,10 @@ impl Driver<'_> {
     /// The caller's flags, and the controller's where the caller gave none.
     fn cloud_flags(&self) -> CloudFlags {
         let mut flags = self.args.cloud.clone();
+        // That we are to ask no cloud says nothing of what the controller does.
+        if flags.cloud == CloudChoice::None {
+            flags.cloud = CloudChoice::Auto;
+        }
         let Some(controller) = self.controller else {
             return flags;
         };
@@ -66,6 +70,9 @@ impl Driver<'_> {
             Finding::ok(KNOWN, format!("its cloud is {}{caveat}", provider.name())),
             self.lease(|name| self.vacant(name)).await,
         ];
+        if self.args.cloud.cloud == CloudChoice::None {
+            return found;
+        }
         let command = (!self.in_pod).then(|| self.command_in_the_pod());
         // What the caller's machine has at the controller's paths is not the controller's.
         if let Some((command, file)) = command.as_ref().zip(flags.cloud_config.first())

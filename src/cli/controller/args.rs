@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
 
-use crate::cli::flags::{CloudFlags, PolicyFlags, driver_name, duration, object_name};
+use crate::cli::flags::{
+    CloudFlags, LEASE_NAMESPACE, PolicyFlags, driver_name, duration, object_name,
+};
 use crate::cli::serving::ServingFlags;
 use crate::proxy::Address;
 use crate::safety::{Fencing, NodeName, OwnNode, Policy};
@@ -63,7 +65,7 @@ pub struct ClusterFlags {
     pub kubeconfig: Option<PathBuf>,
 
     /// Where our Lease is; every controller of one driver must use the same
-    #[arg(long, env = "CSI_UNSTICK_LEASE_NAMESPACE", value_name = "NAMESPACE", default_value = "kube-system", value_parser = object_name)]
+    #[arg(long, env = "CSI_UNSTICK_LEASE_NAMESPACE", value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name)]
     pub lease_namespace: String,
 
     /// Touch only volumes that are claimed in these namespaces

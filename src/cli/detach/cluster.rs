@@ -1,12 +1,12 @@
 //! `detach pvc/NAME`: the same detach, with Kubernetes told first, so that nothing undoes it.
 
+use std::iter;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use tokio::sync::mpsc;
 
-use super::output::Outcome;
+use super::output::Ending;
 use super::{Args, Command, Target};
 use crate::cli::person::warn;
 use crate::cli::subject::{Subject, no_such_volume, volume_of};
@@ -16,13 +16,15 @@ use crate::host::{self, Host};
 use crate::recover::{ByHand, Request, Withdrawal};
 use crate::safety::limits::OVERDUE;
 use crate::safety::{
-    Change, ClaimName, ClusterFault, Next, Pod, PodStage, Reason, VolumeAttachment, printable,
+    Change, ClaimName, ClusterFault, Next, Pod, PodStage, Reason, Verdict, VolumeAttachment,
+    printable,
 };
 
 /// How often the changes are judged afresh if someone else gets in first.
 const TRIES: usize = 5;
 
 const POLL: Duration = Duration::from_millis(500);
+const DYING_POLL: Duration = Duration::from_secs(2);
 
 /// Finds the PV's volume, and the cluster as its controller sees it.
 pub(super) async fn locate(args: &Args, subject: &Subject, host: &Host) -> Result<Target, Failure> {
@@ -65,7 +67,7 @@ pub(super) async fn locate(args: &Args, subject: &Subject, host: &Host) -> Resul
     })
 }
 
-impl From<ClusterFault> for Outcome {
+impl From<ClusterFault> for Ending {
     fn from(fault: ClusterFault) -> Self {
         Self::stopped_by(Reason::ClusterUnreadable(fault))
     }
@@ -77,7 +79,7 @@ impl Command {
         &mut self,
         hand: &ByHand,
         mut request: Request,
-    ) -> Result<Option<Outcome>, Failure> {
+    ) -> Result<Option<Ending>, Failure> {
         let Withdrawal {
             detach,
             node,
@@ -85,7 +87,7 @@ impl Command {
         } = match self.in_time(self.examine(hand, &request)).await {
             Some(Ok(withdrawal)) => withdrawal,
             Some(Err(fault)) => return Ok(Some(fault.into())),
-            None => return Ok(Some(Outcome::NoEvidenceInTime)),
+            None => return Ok(Some(Ending::NoEvidenceInTime)),
         };
         let context = match &detach.context {
             Ok(context) => context,
@@ -99,7 +101,7 @@ impl Command {
         };
         self.output.evidence(detach.volume.found(), Some(&machine));
         let doomed: Vec<Pod> = match &verdict.next {
-            Next::Refuse => return Ok(Some(Outcome::stopped_by(verdict.reason))),
+            Next::Refuse => return Ok(Some(Ending::stopped_by(verdict.reason))),
             Next::Act(permit) => permit
                 .action()
                 .iter()
@@ -109,6 +111,9 @@ impl Command {
             _ => Vec::new(),
         };
         let mut steps = Vec::from_iter(doomed.iter().map(|it| format!("delete the pod {it}")));
+        if let Reason::StillDying { grace, .. } = &verdict.reason {
+            steps.push(format!("wait until it is off, for at most {grace}"));
+        }
         steps.push("delete the VolumeAttachment".to_owned());
         steps.extend(
             matches!(detach.attachment(), Ok(Some(_))).then(|| self.plan(&detach, &machine)),
@@ -129,19 +134,19 @@ impl Command {
                 ));
             }
         };
-        if let Some(outcome) = self.propose(
+        if let Some(ending) = self.propose(
             &mut request,
             &machine,
             &steps.join("; "),
             verdict.reason,
             warnings,
         )? {
-            return Ok(Some(outcome));
+            return Ok(Some(ending));
         }
-        let outcome = self
+        let ending = self
             .see_through(hand, request, &doomed, &context.attachments)
             .await;
-        Ok(Some(outcome.unwrap_or_else(|stopped| stopped)))
+        Ok(Some(ending.unwrap_or_else(|stopped| stopped)))
     }
 
     /// A machine that has only just stopped keeps its pods until its Lease is overdue.
@@ -169,18 +174,14 @@ impl Command {
         request: Request,
         doomed: &[Pod],
         attachments: &[Arc<VolumeAttachment>],
-    ) -> Result<Outcome, Outcome> {
+    ) -> Result<Ending, Ending> {
         let agreed = |change: &Change| {
             change
                 .pod()
                 .is_none_or(|pod| doomed.iter().any(|it| it.uid == pod.uid))
         };
         for tries_left in (0..TRIES).rev() {
-            let examined = self.in_time(hand.examine_withdrawal(&request)).await;
-            let verdict = examined.ok_or(Outcome::TimedOut(Reason::Reading))??.verdict;
-            if matches!(verdict.next, Next::Refuse) {
-                return Err(Outcome::stopped_by(verdict.reason));
-            }
+            let verdict = self.final_verdict(hand, &request).await?;
             match hand
                 .carry_out(verdict, agreed, |it| self.output.changed(it))
                 .await
@@ -188,26 +189,55 @@ impl Command {
                 Ok(()) => break,
                 Err(ClusterFault::Conflict) if tries_left > 0 => tokio::time::sleep(POLL).await,
                 Err(fault) => {
-                    return Err(Outcome::stopped_by(Reason::ChangeFailed(fault.to_string())));
+                    return Err(Ending::stopped_by(Reason::ChangeFailed(fault.to_string())));
                 }
             }
         }
         try_join_all(attachments.iter().map(|it| hand.refresh(&it.name))).await?;
-        let outcome = self
-            .follow(hand.recovery(), request, Outcome::Detached)
+        let ending = self
+            .follow(hand.recovery(), request, Ending::Detached)
             .await;
-        if matches!(outcome, Outcome::Detached(_)) {
-            // The disk is off already, so there is no step to tell of.
-            let (steps, _) = mpsc::unbounded_channel();
+        if matches!(ending, Ending::Detached(_)) {
+            let mut decisions = hand.recovery().listen();
             let gone = try_join_all(
                 attachments
                     .iter()
-                    .map(|it| hand.see_off(it, host::instant(), &steps)),
+                    .map(|it| hand.see_off(it, host::instant())),
             );
-            self.in_time(gone)
-                .await
-                .ok_or(Outcome::TimedOut(Reason::DropFinalizer))??;
+            let gone = self.in_time(gone).await;
+            // The disk is off already, so nothing else is news.
+            if iter::from_fn(|| decisions.try_recv().ok())
+                .any(|it| it.reason == Reason::DropFinalizer)
+            {
+                self.output.progress(&Reason::DropFinalizer);
+            }
+            gone.ok_or(Ending::TimedOut(Reason::DropFinalizer))??;
         }
-        Ok(outcome)
+        Ok(ending)
+    }
+
+    /// Waits out a Dying machine's grace.
+    async fn final_verdict(
+        &mut self,
+        hand: &ByHand,
+        request: &Request,
+    ) -> Result<Verdict<Vec<Change>>, Ending> {
+        let mut last = Reason::Reading;
+        loop {
+            let examined = self.in_time(hand.examine_withdrawal(request)).await;
+            let verdict = examined
+                .ok_or_else(|| Ending::TimedOut(last.clone()))??
+                .verdict;
+            match verdict.next {
+                Next::Refuse => return Err(Ending::stopped_by(verdict.reason)),
+                Next::Wait(_) if verdict.reason == last => {}
+                Next::Wait(_) => {
+                    self.output.progress(&verdict.reason);
+                    last = verdict.reason;
+                }
+                _ => return Ok(verdict),
+            }
+            self.in_time(tokio::time::sleep(DYING_POLL)).await;
+        }
     }
 }

@@ -21,7 +21,7 @@ use crate::safety::{
     Case, Cause, DetachEvidence, Detaching, InstanceId, Lookup, Machine, Next, Policy, Reason,
     Span, State, VolumeId, printable,
 };
-use output::{Outcome, Output};
+use output::{Ending, Output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -141,8 +141,8 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         host,
         args,
     };
-    let outcome = command.detach(volume, named).await?;
-    let result = command.output.conclude(outcome);
+    let ending = command.detach(volume, named).await?;
+    let result = command.output.conclude(ending);
     command.recovery.wind_down().await;
     result
 }
@@ -162,9 +162,9 @@ impl Command {
         &mut self,
         volume: VolumeId,
         named: Option<InstanceId>,
-    ) -> Result<Outcome, Failure> {
+    ) -> Result<Ending, Failure> {
         let Some(lookup) = self.in_time(self.recovery.cloud().volume(&volume)).await else {
-            return Ok(Outcome::NoEvidenceInTime);
+            return Ok(Ending::NoEvidenceInTime);
         };
         let hand = ByHand::new(&self.recovery);
         let supposed = hand.as_ref().and_then(|it| it.supposed_holder(&volume));
@@ -172,16 +172,16 @@ impl Command {
             Lookup::Found(found) => found.attachments.as_slice(),
             Lookup::NotFound if supposed.is_some() => &[],
             // A person more likely mistyped the ID, or the region, than deleted the volume.
-            Lookup::NotFound => return Ok(Outcome::NotFound),
+            Lookup::NotFound => return Ok(Ending::NotFound),
             Lookup::Failed(fault) => {
-                return Ok(Outcome::stopped_by(Reason::CloudUnreadable(fault.clone())));
+                return Ok(Ending::stopped_by(Reason::CloudUnreadable(fault.clone())));
             }
         };
         let holder = match (named, attachments) {
             (Some(named), _) => Some(named),
             (None, []) => supposed,
             (None, [only]) if only.instance.is_none() => {
-                return Ok(Outcome::stopped_by(Reason::ManagedHolder(only.clone())));
+                return Ok(Ending::stopped_by(Reason::ManagedHolder(only.clone())));
             }
             (None, [only]) => only.instance.clone(),
             (None, _) => {
@@ -200,32 +200,32 @@ impl Command {
             cause,
         });
         if let Some(hand) = &hand
-            && let Some(outcome) = self.detach_in_cluster(hand, request.clone()).await?
+            && let Some(ending) = self.detach_in_cluster(hand, request.clone()).await?
         {
-            return Ok(outcome);
+            return Ok(ending);
         }
         let Some((evidence, verdict)) = self.in_time(self.recovery.examine(&request)).await else {
-            return Ok(Outcome::NoEvidenceInTime);
+            return Ok(Ending::NoEvidenceInTime);
         };
         let machine = evidence.holder(self.host.now());
         self.output
             .evidence(evidence.volume.found(), machine.as_ref());
         match (verdict.next, machine) {
-            (Next::Refuse, _) => Ok(Outcome::stopped_by(verdict.reason)),
+            (Next::Refuse, _) => Ok(Ending::stopped_by(verdict.reason)),
             (_, Some(machine)) if matches!(evidence.attachment(), Ok(Some(_))) => {
                 let plan = self.plan(&evidence, &machine);
-                if let Some(outcome) =
+                if let Some(ending) =
                     self.propose(&mut request, &machine, &plan, verdict.reason, || ())?
                 {
-                    return Ok(outcome);
+                    return Ok(ending);
                 }
                 Ok(self
-                    .follow(&Arc::clone(&self.recovery), request, Outcome::Detached)
+                    .follow(&Arc::clone(&self.recovery), request, Ending::Detached)
                     .await)
             }
             // Nobody has agreed to a detach, so the second read must not be able to start one.
             _ => Ok(self
-                .follow(&Arc::clone(&self.observer), request, Outcome::NothingToDo)
+                .follow(&Arc::clone(&self.observer), request, Ending::NothingToDo)
                 .await),
         }
     }
@@ -262,19 +262,19 @@ impl Command {
         plan: &str,
         reason: Reason,
         warnings: impl FnOnce(),
-    ) -> Result<Option<Outcome>, Failure> {
+    ) -> Result<Option<Ending>, Failure> {
         // --force counts only after its warning, so not for a machine that starts later.
         let overrides_live = self.args.force && machine.state == State::Live;
         request.case.cause = Cause::Operator { overrides_live };
         self.output.plan(plan, overrides_live);
         warnings();
         if self.args.policy.dry_run {
-            return Ok(Some(Outcome::DryRun(reason)));
+            return Ok(Some(Ending::DryRun(reason)));
         }
         let asked_at = host::instant();
         let agreed = consents(self.args.yes)?;
         self.deadline += host::instant() - asked_at;
-        Ok((!agreed).then_some(Outcome::Declined))
+        Ok((!agreed).then_some(Ending::Declined))
     }
 
     /// Every step is decided afresh, so a machine that started while we asked is left alone.
@@ -282,15 +282,15 @@ impl Command {
         &mut self,
         recovery: &Arc<Recovery>,
         request: Request,
-        done: fn(Reason) -> Outcome,
-    ) -> Outcome {
+        done: fn(Reason) -> Ending,
+    ) -> Ending {
         let mut statuses = recovery.pursue(Request::new(request.case), None).await;
         let mut last = Reason::Reading;
         while let Some(Status { phase, reason, .. }) = self.in_time(statuses.recv()).await.flatten()
         {
             match phase {
                 Phase::Done => return done(reason),
-                Phase::Refused => return Outcome::stopped_by(reason),
+                Phase::Refused => return Ending::stopped_by(reason),
                 Phase::Waiting if reason == Reason::Reading || reason == last => {}
                 Phase::Acting | Phase::Waiting => {
                     self.output.progress(&reason);
@@ -298,6 +298,6 @@ impl Command {
                 }
             }
         }
-        Outcome::TimedOut(last)
+        Ending::TimedOut(last)
     }
 }

@@ -9,7 +9,7 @@ use crate::cli::Failure;
 use crate::cli::person::{OutputFlag, warn};
 use crate::safety::{AttachState, Change, InstanceId, Machine, Reason, Volume, VolumeId};
 
-pub enum Outcome {
+pub enum Ending {
     Detached(Reason),
     NothingToDo(Reason),
     DryRun(Reason),
@@ -21,15 +21,11 @@ pub enum Outcome {
     Declined,
 }
 
-impl Outcome {
-    /// A cloud or cluster that does not answer or obey is a failure; anything else that stops us is a refusal.
+impl Ending {
     pub fn stopped_by(reason: Reason) -> Self {
-        match reason {
-            Reason::CloudUnreadable(_)
-            | Reason::DetachFailed(_)
-            | Reason::ClusterUnreadable(_)
-            | Reason::ChangeFailed(_) => Self::Failed(reason),
-            _ => Self::Refused(reason),
+        match reason.is_fault() {
+            true => Self::Failed(reason),
+            false => Self::Refused(reason),
         }
     }
 }
@@ -112,8 +108,8 @@ impl Output {
     }
 
     pub fn progress(&mut self, reason: &Reason) {
-        if let Reason::Permitted { step, .. } = reason {
-            self.report.actions.push(step.code());
+        if matches!(reason, Reason::Permitted { .. } | Reason::DropFinalizer) {
+            self.report.actions.push(reason.code());
         }
         self.timed(reason);
     }
@@ -123,43 +119,43 @@ impl Output {
         self.line(&format!("{:5.1}s", elapsed.as_secs_f64()), text);
     }
 
-    pub fn conclude(mut self, outcome: Outcome) -> Result<(), Failure> {
+    pub fn conclude(mut self, ending: Ending) -> Result<(), Failure> {
         let volume = &self.report.volume;
-        let (result, reason, message) = match &outcome {
-            Outcome::Detached(reason) => ("detached", reason.code(), format!("detached: {reason}")),
-            Outcome::NothingToDo(reason) => (
+        let (result, reason, message) = match &ending {
+            Ending::Detached(reason) => ("detached", reason.code(), format!("detached: {reason}")),
+            Ending::NothingToDo(reason) => (
                 "nothing_to_do",
                 reason.code(),
                 format!("nothing to do: {reason}"),
             ),
-            Outcome::DryRun(reason) => (
+            Ending::DryRun(reason) => (
                 "dry_run",
                 reason.code(),
                 "dry run: nothing was changed".to_owned(),
             ),
-            Outcome::Refused(reason @ Reason::HolderMayWrite(_)) => (
+            Ending::Refused(reason @ Reason::HolderMayWrite(_)) => (
                 "refused",
                 reason.code(),
                 format!("{reason}; stop it first, or see --force"),
             ),
-            Outcome::Refused(reason) => ("refused", reason.code(), reason.to_string()),
-            Outcome::Failed(reason) => ("failed", reason.code(), reason.to_string()),
-            Outcome::TimedOut(reason) => (
+            Ending::Refused(reason) => ("refused", reason.code(), reason.to_string()),
+            Ending::Failed(reason) => ("failed", reason.code(), reason.to_string()),
+            Ending::TimedOut(reason) => (
                 "timed_out",
                 reason.code(),
                 format!("timed out, though the detach may still finish: {reason}"),
             ),
-            Outcome::NoEvidenceInTime => (
+            Ending::NoEvidenceInTime => (
                 "timed_out",
                 Reason::Reading.code(),
                 "timed out reading the cloud, so nothing was changed".to_owned(),
             ),
-            Outcome::NotFound => (
+            Ending::NotFound => (
                 "failed",
                 "volume_not_found",
                 format!("{volume} was not found: check the ID, the account and the region"),
             ),
-            Outcome::Declined => (
+            Ending::Declined => (
                 "failed",
                 "declined",
                 "not confirmed, so nothing was changed".to_owned(),
@@ -168,12 +164,12 @@ impl Output {
         (self.report.result, self.report.reason) = (result, reason);
         self.report.message.clone_from(&message);
         self.format.json(&self.report)?;
-        match outcome {
-            Outcome::Detached(_) | Outcome::NothingToDo(_) | Outcome::DryRun(_) => {
+        match ending {
+            Ending::Detached(_) | Ending::NothingToDo(_) | Ending::DryRun(_) => {
                 self.line("Result", message);
                 Ok(())
             }
-            Outcome::Refused(_) => Err(Failure::Refused(message)),
+            Ending::Refused(_) => Err(Failure::Refused(message)),
             _ => Err(Failure::Failed(message)),
         }
     }

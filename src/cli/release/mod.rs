@@ -1,5 +1,6 @@
 //! `csi-unstick release`: the loop's release of a node, asked for by a person, who may also stop it.
 
+mod drivers;
 mod output;
 
 use std::collections::BTreeSet;
@@ -9,18 +10,18 @@ use std::time::{Duration, Instant};
 
 use clap::builder::BoolishValueParser;
 use futures::future::try_join_all;
-use tokio::sync::mpsc;
+use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::flags::{CloudFlags, PolicyFlags, duration};
-use super::person::{KubeFlags, OutputFlag, consents, warn};
+use super::person::{KubeFlags, OutputFlag, consents};
 use super::{Failure, subject};
-use crate::cluster::{AttachmentStage, Listing, Mandate, PodScope, Role, unless_passing};
+use crate::cluster::{AttachmentStage, Listing, PodScope, unless_passing};
 use crate::host::{self, Host, before};
-use crate::recover::{ByHand, Phase, Recovery};
+use crate::recover::{ByHand, Phase, Status};
 use crate::safety::limits::{OVERDUE, PLAIN_GRACE};
 use crate::safety::{
-    ClusterFault, InstanceId, Next, NodeEvidence, NodeName, Reason, State, StopOrder, Verdict,
-    VolumeAttachment, printable,
+    ClusterFault, InstanceId, Machine, Next, NodeEvidence, NodeName, Now, Reason, State, StopOrder,
+    Verdict, VolumeAttachment,
 };
 use output::{Ending, Report};
 
@@ -73,68 +74,30 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<(), Failure> {
     let (access, host) = (args.kube.connect().await?, Host::system());
     let listing = Listing::take(&access, &host, &args.kube.lease_namespace).await?;
-    let (census, name) = (listing.census(), &args.node);
-    let attached = census.attachments.iter().filter(|it| it.node == *name);
-    let holding: BTreeSet<_> = attached.map(|it| &it.driver).collect();
-    let registered = census.nodes.get(name).map(|it| it.drivers.keys());
-    if registered.is_none() && holding.is_empty() {
-        return Err(Failure::Failed(format!(
-            "there is no node {name}, and no volume is attached to one"
-        )));
-    }
-    let (mut hands, mut holds_ours) = (Vec::new(), false);
-    // A node with no volumes left may still have our taint.
-    for driver in BTreeSet::from_iter(
-        holding
-            .iter()
-            .copied()
-            .chain(registered.into_iter().flatten()),
-    ) {
-        let Some(cloud) = args.cloud.open(driver, &host) else {
-            if holding.contains(driver) {
-                warn(format!(
-                    "we know no cloud for {}, so its pods are left where they are",
-                    printable(driver)
-                ));
-            }
-            continue;
-        };
-        holds_ours |= holding.contains(driver);
-        let link = listing.link(driver, Arc::clone(&cloud), Role::person(Mandate::Node));
-        hands.extend(ByHand::new(&Recovery::new(
-            host.clone(),
-            cloud,
-            Some(link),
-            args.policy.policy(),
-            Arc::default(),
-        )));
-    }
-    if !holds_ours && !holding.is_empty() {
-        return Err(Failure::Usage(
-            "release needs a cloud, to prove that the machine is off; see --cloud".to_owned(),
-        ));
-    }
+    let mut hands = drivers::hands(&args, &listing, &host)?;
     let mut command = Command {
         report: Report {
-            node: name.to_string(),
+            node: args.node.to_string(),
             ..Report::default()
         },
         began: host::instant(),
         deadline: host::instant() + args.timeout,
         last: Reason::Reading,
+        shown: BTreeSet::new(),
         args,
         host,
         listing,
     };
     let mut ending = Ending::NothingToDo;
     for hand in &mut hands {
-        match command.release(hand).await {
+        let result = command.release(hand).await;
+        hand.recovery().wind_down().await;
+        match result {
             Ok(()) => ending = Ending::Released,
             Err(Ending::NothingToDo) => {}
             Err(good @ (Ending::DryRun | Ending::Untainted)) => ending = good,
             Err(other) => return command.conclude(other),
         }
-        hand.recovery().wind_down().await;
     }
     command.conclude(ending)
 }
@@ -148,6 +111,8 @@ struct Command {
     deadline: Instant,
     /// The reason last shown.
     last: Reason,
+    /// The codes of the decisions about single volumes that have been shown.
+    shown: BTreeSet<&'static str>,
 }
 
 impl Command {
@@ -177,6 +142,7 @@ impl Command {
                 return Err(Ending::Stopped(status.reason));
             }
             self.progress(&status);
+            self.await_stop(hand).await?;
         }
         self.evacuate(hand, &evidence, stop.is_some()).await?;
         self.follow(&evidence).await
@@ -225,11 +191,7 @@ impl Command {
             );
             let heartbeat = pulse.and_then(|it| it.renewed);
             let has_spoken = *first_heartbeat.get_or_insert(heartbeat) != heartbeat;
-            let live = evidence
-                .machines
-                .iter()
-                .map(|it| it.judge(evidence.in_scope, now))
-                .find(|it| it.state == State::Live);
+            let live = live_machine(&evidence, now);
             match (next, reason, live) {
                 (_, reason @ Reason::Untaint, live) if !(self.args.stop && live.is_some()) => {
                     return Ok((evidence, reason, None));
@@ -262,6 +224,16 @@ impl Command {
         }
     }
 
+    /// The cloud takes a moment to show a stop, and a machine that it shows Live would lose our taint.
+    async fn await_stop(&self, hand: &ByHand) -> Result<(), Ending> {
+        while unless_passing(hand.examine_node(&self.args.node).await)?
+            .is_none_or(|(evidence, _)| live_machine(&evidence, self.host.now()).is_some())
+        {
+            self.pause().await?;
+        }
+        Ok(())
+    }
+
     /// Until no volume is left on the node. Each step is decided afresh.
     async fn evacuate(
         &mut self,
@@ -269,9 +241,13 @@ impl Command {
         planned: &NodeEvidence,
         stopped: bool,
     ) -> Result<(), Ending> {
+        let mut decisions = hand.recovery().listen();
         loop {
             let status = hand.release(&self.args.node).await;
-            // The cloud takes a moment to show a stop.
+            while let Ok(decision) = decisions.try_recv() {
+                self.volume_progress(&decision);
+            }
+            // A read can still be from before the stop.
             let is_stopping = stopped
                 && matches!(
                     status.reason,
@@ -295,7 +271,7 @@ impl Command {
                 && let held = Vec::from_iter(held.into_iter().flatten())
                 && held.iter().all(|it| it.deleting)
             {
-                return self.see_off(hand, &held).await;
+                return self.see_off(hand, &held, decisions).await;
             }
             self.pause().await?;
         }
@@ -305,15 +281,16 @@ impl Command {
         &mut self,
         hand: &ByHand,
         leaving: &[Arc<VolumeAttachment>],
+        mut decisions: UnboundedReceiver<Status>,
     ) -> Result<(), Ending> {
         // The attacher goes first, and a controller may be at it too.
-        let (from, (steps, mut taken)) = (host::instant() + PLAIN_GRACE, mpsc::unbounded_channel());
-        let gone = try_join_all(leaving.iter().map(|it| hand.see_off(it, from, &steps)));
+        let from = host::instant() + PLAIN_GRACE;
+        let gone = try_join_all(leaving.iter().map(|it| hand.see_off(it, from)));
         let mut gone = pin!(before(Some(self.deadline), gone));
         loop {
             tokio::select! {
                 biased;
-                Some(status) = taken.recv() => self.progress(&status),
+                Some(decision) = decisions.recv() => self.volume_progress(&decision),
                 gone = &mut gone => return Ok(gone.ok_or(Ending::TimedOut)?.map(drop)?),
             }
         }
@@ -374,6 +351,13 @@ impl Command {
             .await
             .ok_or(Ending::TimedOut)
     }
+}
+
+fn live_machine(evidence: &NodeEvidence, now: Now) -> Option<Machine> {
+    let machines = evidence.machines.iter();
+    machines
+        .map(|it| it.judge(evidence.in_scope, now))
+        .find(|it| it.state == State::Live)
 }
 
 /// Once we have begun, doubt that may pass is waited out.

@@ -104,6 +104,13 @@ impl Command {
         self.last = reason.clone();
     }
 
+    /// Each kind once, since every look at every volume brings the same again.
+    pub(super) fn volume_progress(&mut self, status: &Status) {
+        if status.phase != Phase::Done && self.shown.insert(status.reason.code()) {
+            self.progress(status);
+        }
+    }
+
     pub(super) fn timed(&self, text: impl std::fmt::Display) {
         self.line(
             &format!("{:5.1}s", self.began.elapsed().as_secs_f64()),
@@ -140,12 +147,13 @@ impl Command {
                 "dry run: nothing was changed".to_owned(),
                 None,
             ),
-            Ending::Declined => (
-                "failed",
-                "declined",
-                "not confirmed, so nothing was changed".to_owned(),
-                failed,
-            ),
+            Ending::Declined => {
+                let text = match self.report.actions.is_empty() {
+                    true => "not confirmed, so nothing was changed",
+                    false => "not confirmed, so nothing more was changed",
+                };
+                ("failed", "declined", text.to_owned(), failed)
+            }
             Ending::TimedOut => {
                 let text = format!(
                     "timed out after {} ({}); see `{program} status`",
@@ -154,11 +162,9 @@ impl Command {
                 );
                 ("timed_out", self.last.code(), text, failed)
             }
-            Ending::Stopped(
-                reason @ (Reason::CloudUnreadable(_)
-                | Reason::ClusterUnreadable(_)
-                | Reason::ChangeFailed(_)),
-            ) => ("failed", reason.code(), reason.to_string(), failed),
+            Ending::Stopped(reason) if reason.is_fault() => {
+                ("failed", reason.code(), reason.to_string(), failed)
+            }
             Ending::Stopped(reason) => {
                 let text = match &reason {
                     Reason::NodeSilent(machine) => format!(

@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::Inquiry;
 use crate::cluster::Role;
-use crate::diagnose::advice::{Diagnosis, Judgement, advice};
+use crate::diagnose::advice::{Diagnosis, Invocation, Judgement, advice};
 use crate::diagnose::dossier::Dossier;
 use crate::diagnose::findings::findings;
 use crate::diagnose::problem::{Finding, Problem};
@@ -24,12 +24,12 @@ const ATTENDED_WITHIN: Duration = Duration::from_secs(30);
 const JUDGEMENTS_AT_ONCE: usize = 4;
 
 impl Inquiry {
-    /// For each dossier, in order. `program`: how the person ran us.
+    /// For each dossier, in order.
     pub async fn diagnose(
         &self,
         dossiers: &[Dossier],
         patience: Duration,
-        program: &str,
+        invocation: &Invocation,
     ) -> Vec<Vec<Diagnosis>> {
         let on_nodes = Mutex::default();
         let each = async |dossier: &Dossier| {
@@ -43,7 +43,7 @@ impl Inquiry {
                     continue;
                 }
                 let attended = judgement.is_some() && self.is_attended(dossier).await;
-                let next = advice(dossier, &finding, judgement.as_ref(), attended, program);
+                let next = advice(dossier, &finding, judgement.as_ref(), attended, invocation);
                 diagnoses.push(Diagnosis {
                     finding,
                     judgement,

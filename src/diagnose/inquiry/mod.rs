@@ -18,8 +18,8 @@ use crate::cluster::{
 use crate::host::Host;
 use crate::recover::ByHand;
 use crate::safety::{
-    AttachmentName, ClaimName, InstanceId, Lookup, Machine, MachineEvidence, NodeName, Now,
-    PodStage, Policy, PvName, Uid, Volume, VolumeId,
+    AttachmentName, ClaimName, CloudFault, InstanceId, Lookup, Machine, MachineEvidence, NodeName,
+    Now, PodStage, Policy, PvName, Uid, Volume, VolumeId,
 };
 
 /// With more lists than this to make, one of every pod is quicker.
@@ -121,6 +121,15 @@ impl Inquiry {
             .values()
             .filter_map(|it| it.fault.as_ref())
             .collect()
+    }
+
+    /// Why, for each disk that a cloud which answered for others did not.
+    pub fn unread_disks(&self) -> Vec<&CloudFault> {
+        let faults = self.disks.values().filter_map(|it| match it {
+            Lookup::Failed(fault) => Some(fault),
+            Lookup::Found(_) | Lookup::NotFound => None,
+        });
+        faults.collect()
     }
 
     pub async fn read_pods(

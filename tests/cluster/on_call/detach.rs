@@ -40,7 +40,7 @@ fn the_volume_stays_off_the_dead_machine_and_its_pod_moves() {
             actions[..2],
             [json!("delete_pod"), json!("delete_attachment")]
         );
-        assert_eq!(actions.last().unwrap(), "force_detach");
+        assert!(actions.contains(&json!("force_detach")));
         until("the attachment and the note are gone", || {
             let volume = scene.volumes.get(&db.persistent_volume).unwrap();
             scene.attachment(db, &scene.old).is_none()
@@ -90,7 +90,10 @@ fn an_attachment_whose_disk_is_gone_already_is_removed_with_no_attacher() {
 
         assert_eq!(
             (code, &report["actions"]),
-            (0, &json!(["delete_pod", "delete_attachment"])),
+            (
+                0,
+                &json!(["delete_pod", "delete_attachment", "drop_finalizer"])
+            ),
             "{report:#}"
         );
         until("the attachment is gone", || {

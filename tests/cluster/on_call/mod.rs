@@ -19,7 +19,7 @@ use crate::scene::{OUT_OF_SERVICE, empty_cluster, turn_to_set_up};
 
 /// The StatefulSet `db` runs on the node `old`, and `new` is idle.
 pub struct Night {
-    old: Machine,
+    pub old: Machine,
     pub new: Machine,
     pub db: Workload,
     cluster: Cluster,

@@ -1,10 +1,13 @@
 //! `release` moves a dead node's pods, and stops a hung machine only when it is told to.
 
+use std::time::Duration;
+
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
     core::v1::{Node, PersistentVolumeClaim},
+    storage::v1::VolumeAttachment,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use testbed::{
     cluster::{JsonApi, Right, Shape, poll, until},
     ec2::{Action, ApiError, Detach, Fault, InstanceState, Mutation},
@@ -26,6 +29,14 @@ impl Night {
     }
 }
 
+/// Whether the attacher drops its finalizer before we do is a race.
+fn actions(report: &Value) -> Vec<&str> {
+    let all = report["actions"].as_array().unwrap().iter();
+    (all.map(|it| it.as_str().unwrap()))
+        .filter(|it| *it != "drop_finalizer")
+        .collect()
+}
+
 #[test]
 fn a_stopped_node_is_released_through_a_stuck_detach_and_untainted_when_it_is_back() {
     once(async {
@@ -45,8 +56,8 @@ fn a_stopped_node_is_released_through_a_stuck_detach_and_untainted_when_it_is_ba
             .await;
 
         assert_eq!(
-            (code, &report["actions"]),
-            (0, &json!(["taint", "delete_pods", "force_detach"])),
+            (code, actions(&report)),
+            (0, vec!["taint", "delete_pods", "force_detach"]),
             "{report:#}"
         );
         assert_eq!(
@@ -122,8 +133,8 @@ fn a_hung_machine_is_stopped_only_on_the_persons_word_and_a_live_one_never() {
             .await;
 
         assert_eq!(
-            (code, &report["actions"]),
-            (0, &json!(["fence", "taint", "delete_pods"])),
+            (code, actions(&report)),
+            (0, vec!["fence", "taint", "delete_pods"]),
             "{report:#}"
         );
         assert_eq!(
@@ -212,13 +223,92 @@ fn a_deleted_node_is_released_and_a_wait_that_runs_out_says_so() {
             (1, &"timed_out".into()),
             "{report:#}"
         );
-        assert_eq!(
-            report["actions"],
-            json!(["delete_pods", "delete_attachments"])
-        );
+        assert_eq!(actions(&report), ["delete_pods", "delete_attachments"]);
         until("the disk is free", || {
             night.ec2.holders(night.db.volume).is_empty()
         })
         .await;
+    });
+}
+
+#[test]
+fn the_detaches_from_a_dying_machine_are_among_the_actions() {
+    once(async {
+        let night = Night::new().await;
+        night.ec2.set_detach(night.db.volume, Detach::NeedsForce);
+        night
+            .ec2
+            .set_state(night.old.instance, InstanceState::Stopping);
+
+        let release = format!("release {} --yes --force-after 10s", night.old_node());
+        let (code, report) = night.ask(&release).await;
+
+        assert_eq!(
+            (code, actions(&report)),
+            (0, vec!["detach", "force_detach", "taint", "delete_pods"]),
+            "{report:#}"
+        );
+    });
+}
+
+#[test]
+fn a_denied_detach_is_named_and_another_drivers_volume_is_no_obstacle() {
+    once(async {
+        let night = Night::new().await;
+        // Its name comes first.
+        let other = json!({"metadata": {"name": night.global_name("other")}, "spec": {
+            "attacher": "a.example.com",
+            "nodeName": night.old.name,
+            "source": {"persistentVolumeName": "other"},
+        }});
+        let (attachments, name) = (night.api::<VolumeAttachment>(), night.global_name("other"));
+        attachments.add(other).await.unwrap();
+        let node_id = Some("not an instance");
+        (attachments
+            .annotate(&name, "csi.alpha.kubernetes.io/node-id", node_id)
+            .await)
+            .unwrap();
+        night.stop_attacher();
+        night
+            .ec2
+            .inject(Fault::error(ApiError::unauthorized()).on(Action::DetachVolume));
+        night.stop_old();
+
+        let release = format!("release {} --yes --timeout 60s", night.old_node());
+        let output = night.run(&release).await;
+
+        assert_eq!(output.code, Some(1), "{output:?}");
+        assert_mentions(&output.stderr, "we know no cloud for a.example.com");
+        assert_mentions(&output.stdout, "DetachVolume was denied");
+        assert_mentions(&output.stderr, "DetachVolume was denied");
+    });
+}
+
+#[test]
+fn the_taint_stays_while_the_cloud_is_slow_to_show_our_stop() {
+    once(async {
+        let night = Night::with(Shape {
+            bare: true,
+            ..Shape::default()
+        })
+        .await;
+        night.old.partition();
+        night.stop_old();
+        assert_eq!(night.release("--yes").await, (3, "pods_left".into()));
+        night
+            .ec2
+            .set_state(night.old.instance, InstanceState::Running);
+        night
+            .ec2
+            .inject(Fault::stale(night.ec2.snapshot()).on(Action::DescribeInstances));
+
+        let release = format!("release {} --stop --yes", night.old_node());
+        let ((_, report), ()) = tokio::join!(night.ask(&release), async {
+            until("the stop", || !night.ec2.sidecar_mutations().is_empty()).await;
+            tokio::time::sleep(Duration::from_secs(3)).await;
+            night.ec2.clear_faults();
+        });
+
+        assert_eq!(actions(&report), ["fence"], "{report:#}");
     });
 }

@@ -87,6 +87,10 @@ fn a_dead_node_is_shown_with_what_to_run_with_or_without_the_cloud() {
         assert_eq!(night.run("status -n elsewhere").await.code, Some(0));
         let (_, everywhere) = night.ask("status -A -n elsewhere --cloud none").await;
         assert!(everywhere["checked"].as_u64() >= Some(1));
+        let config = night.plane.admin_kubeconfig().display().to_string();
+        let flags = format!("--kubeconfig={config} --lease-namespace=ours");
+        let pasted = format!("release {} {flags}\n", night.old_node());
+        assert_mentions(&night.run(&format!("status {flags}")).await.stdout, pasted);
         night.assert_untouched();
 
         night.api::<Node>().remove(&night.old.name).await.unwrap();
@@ -147,6 +151,7 @@ fn a_paused_controller_is_named_as_the_reason() {
 
         let finding = scene.stuck_with("drift", "").await;
         assert_eq!(finding["reason"], "paused");
-        assert_mentions(finding["next"].as_str().unwrap(), "csi-unstick resume");
+        let resume = format!("csi-unstick resume --driver-name {}", scene.driver_name);
+        assert_mentions(finding["next"].as_str().unwrap(), resume);
     });
 }

@@ -91,6 +91,23 @@ pub async fn the_copies_of_our_rights_equal_their_source() {
         rights_in(source.clone())
     );
 
+    // There the two Roles would have one name, so they are one.
+    let joined = rights_in(render(json!({"leaseNamespace": "kube-node-lease"})).await);
+    let kinds = Vec::from_iter(joined.iter().map(|it| text(&it["kind"])));
+    assert_eq!(
+        kinds,
+        [
+            "ClusterRole",
+            "ClusterRoleBinding",
+            "Role",
+            "RoleBinding",
+            "ServiceAccount"
+        ]
+    );
+    let roles = source.iter().filter(|it| it["kind"] == "Role");
+    let rules = Vec::from_iter(roles.flat_map(|it| items(&it["rules"])));
+    assert_eq!(joined[2]["rules"], json!(rules));
+
     let drivers = deploy::text("rbac.yaml").replace(
         "ServiceAccount\n    name: csi-unstick",
         "ServiceAccount\n    name: ebs-csi-controller-sa",
