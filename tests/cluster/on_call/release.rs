@@ -274,7 +274,8 @@ fn a_denied_detach_is_named_and_another_drivers_volume_is_no_obstacle() {
             .inject(Fault::error(ApiError::unauthorized()).on(Action::DetachVolume));
         night.stop_old();
 
-        let release = format!("release {} --yes --timeout 60s", night.old_node());
+        // It waits this out, since the driver has rights of its own and may yet detach.
+        let release = format!("release {} --yes --timeout 45s", night.old_node());
         let output = night.run(&release).await;
 
         assert_eq!(output.code, Some(1), "{output:?}");
