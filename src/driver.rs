@@ -7,8 +7,8 @@ use prost::Message;
 use tonic::Code;
 
 use crate::csi::{self, controller_capability::rpc::Type as Capability};
-use crate::host;
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall, Upstream};
+use crate::runtime;
 
 /// For the questions that we ask on our own account.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -83,8 +83,8 @@ pub async fn ask<M: Message + Default>(
     timeout: Duration,
 ) -> Result<M, Silence> {
     let call = UnaryCall::to(path, &request.encode_to_vec());
-    let deadline = Some(host::instant() + timeout);
-    let reply = host::before(deadline, call.send(driver, deadline)).await;
+    let deadline = Some(runtime::instant() + timeout);
+    let reply = runtime::before(deadline, call.send(driver, deadline)).await;
     let reply = reply.ok_or(Silence::TimedOut)??;
     match reply.code() {
         Some(code) if code != Code::Ok => Err(Silence::Status(code)),

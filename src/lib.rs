@@ -22,14 +22,14 @@ mod cluster;
 mod csi;
 mod diagnose;
 mod driver;
-mod fading;
-mod host;
+mod expiring_map;
 mod inject;
 mod node;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod proxy;
 mod recover;
+mod runtime;
 mod safety;
 #[cfg(test)]
 mod simulation;

@@ -120,7 +120,7 @@ impl Cleanup<'_> {
 
     async fn require_no_controller(&self, leases: &[OurLease]) -> Result<(), Failure> {
         let watches = leases.iter().map(|lease| async move {
-            let Some(holder) = lease.control.holder.as_deref().map(printable) else {
+            let Some(holder) = lease.state.holder.as_deref().map(printable) else {
                 return Ok(());
             };
             let name = &lease.name;

@@ -5,12 +5,12 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 
 use super::Failure;
-use super::inquest::{InquestFlags, VolumeReport, warnings};
+use super::diagnosis::{DiagnosisFlags, VolumeReport, warnings};
 use super::person::Tone;
 use super::subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of};
 use super::table::aligned;
 use crate::cluster::PodScope;
-use crate::diagnose::{Diagnosis, Dossier, Inquiry, Key, Row, RowKind, chain};
+use crate::diagnose::{Diagnosis, Inquiry, Key, Row, RowKind, VolumeInfo, chain};
 use crate::safety::{ClaimName, printable};
 
 const EXAMPLES: &str = "\
@@ -30,7 +30,7 @@ pub struct Args {
     subject: Subject,
 
     #[command(flatten)]
-    flags: InquestFlags,
+    flags: DiagnosisFlags,
 
     #[command(flatten)]
     namespace: NamespaceFlag,
@@ -58,26 +58,27 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let namespace = args.namespace.resolve(&access);
     let keys = find(&mut inquiry, &args.subject, namespace, &mut notes).await?;
 
-    let claims = (inquiry.dossiers(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
+    let claims =
+        (inquiry.volume_infos(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
     inquiry
         .read_pods(claims.map(|it| PodScope::In(it.namespace)).collect())
         .await?;
-    let mut dossiers = inquiry.dossiers(&keys);
-    inquiry.read_disks(&mut dossiers, |_| true).await;
-    inquiry.read_machines(&mut dossiers).await;
+    let mut volume_infos = inquiry.volume_infos(&keys);
+    inquiry.read_disks(&mut volume_infos, |_| true).await;
+    inquiry.read_machines(&mut volume_infos).await;
     let diagnoses = inquiry
-        .diagnose(&dossiers, flags.stuck_after, &flags.invocation())
+        .diagnose(&volume_infos, flags.stuck_after, &flags.invocation())
         .await;
 
-    let explain = |(dossier, diagnoses): (&Dossier, &Vec<Diagnosis>)| Explained {
-        volume: VolumeReport::new(dossier, diagnoses),
+    let explain = |(info, diagnoses): (&VolumeInfo, &Vec<Diagnosis>)| Explained {
+        volume: VolumeReport::new(info, diagnoses),
         chain: chain(
-            dossier,
+            info,
             &Vec::from_iter(diagnoses.iter().map(|it| &it.finding)),
             inquiry.now(),
         ),
     };
-    let volumes = dossiers.iter().zip(&diagnoses).map(explain).collect();
+    let volumes = volume_infos.iter().zip(&diagnoses).map(explain).collect();
     let report = Report {
         volumes,
         notes,
@@ -163,8 +164,8 @@ async fn find(
             inquiry
                 .read_pods([PodScope::On(name.clone())].into())
                 .await?;
-            keys.retain(|it| inquiry.dossier(it).places.contains_key(name));
-            if keys.is_empty() && !inquiry.census.nodes.contains_key(name) {
+            keys.retain(|it| inquiry.info(it).places.contains_key(name));
+            if keys.is_empty() && !inquiry.snapshot.nodes.contains_key(name) {
                 return Err(Failure::Failed(format!(
                     "there is no node {name}, and no volume is attached to one"
                 )));
@@ -175,7 +176,7 @@ async fn find(
             );
         }
         Subject::Handle(handle) => {
-            keys.retain(|it| inquiry.is_named(&inquiry.dossier(it), handle));
+            keys.retain(|it| inquiry.is_named(&inquiry.info(it), handle));
             keys.first().ok_or_else(|| {
                 Failure::Failed(format!(
                     "no PersistentVolume has the ID '{}'; for an object, write pod/NAME, pvc/NAME, pv/NAME or node/NAME",

@@ -9,7 +9,7 @@ use clap::{ArgAction, Command};
 use jiff::SignedDuration;
 
 use crate::cloud::{Cloud, Provider, Settings};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::Policy;
 
 /// The defaults on which the controller and the commands must agree.
@@ -71,8 +71,8 @@ impl CloudFlags {
     }
 
     /// `None` if we cannot ask the driver's cloud directly.
-    pub fn open(&self, driver: &str, host: &Host) -> Option<Arc<dyn Cloud>> {
-        Some(self.provider_of(driver)?.open(host, &self.settings()))
+    pub fn open(&self, driver: &str, runtime: &Runtime) -> Option<Arc<dyn Cloud>> {
+        Some(self.provider_of(driver)?.open(runtime, &self.settings()))
     }
 }
 

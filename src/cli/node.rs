@@ -9,10 +9,10 @@ use clap::builder::BoolishValueParser;
 use super::flags::{duration, object_name};
 use super::serving::{ServingFlags, require_two_sockets};
 use super::{Failure, panics};
-use crate::cluster::{Access, Tenants};
-use crate::host::Host;
+use crate::cluster::{Access, PodClient};
 use crate::node::{KubeletDir, Mounts, Parts, Sidecar, StateDir};
 use crate::proxy::{self, Address};
+use crate::runtime::Runtime;
 use crate::safety::{NodeName, Policy};
 use crate::telemetry::MountMetrics;
 
@@ -100,9 +100,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let access = Access::find(args.kubeconfig.as_deref()).await;
     let access = access.map_err(|error| Failure::Usage(error.to_string()))?;
 
-    let (stop, host, metrics) = (
+    let (stop, runtime, metrics) = (
         args.serving.start()?,
-        Host::system(),
+        Runtime::system(),
         MountMetrics::default(),
     );
     let opened = args
@@ -126,8 +126,8 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         tracing::info!("no kubeconfig and no service account, so Events and evictions are off");
     }
     let sidecar = Sidecar::start(Parts {
-        tenants: access.map(|it| Tenants::new(&it, &host)),
-        host: host.clone(),
+        pod_client: access.map(|it| PodClient::new(&it, &runtime)),
+        runtime: runtime.clone(),
         driver,
         kubelet,
         state: Arc::new(state),
@@ -147,7 +147,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     // The driver is stopping too, and its mounts with it. Those are for our successor to repair.
     let stop = async {
         stop.await;
-        host.stop();
+        runtime.stop();
     };
     panics::end_only_their_task();
     proxy::serve(listener, service, stop).await;

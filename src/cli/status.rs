@@ -3,8 +3,8 @@
 use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
+use super::diagnosis::{DiagnosisFlags, VolumeReport, warnings};
 use super::flags::object_name;
-use super::inquest::{InquestFlags, VolumeReport, warnings};
 use super::person::Tone;
 use super::table::aligned;
 use super::{Failure, program};
@@ -23,7 +23,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    flags: InquestFlags,
+    flags: DiagnosisFlags,
 
     /// Only the volumes that are claimed in this namespace
     #[arg(long, short, env = "CSI_UNSTICK_NAMESPACE", value_name = "NAMESPACE", value_parser = object_name, help_heading = "Cluster")]
@@ -50,13 +50,13 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let (_, mut inquiry) = flags.open().await?;
     let mut keys = Vec::from_iter(inquiry.keys());
     if let Some(namespace) = namespace {
-        let claim = |key: &Key| inquiry.dossier(key).volume?.claim.clone();
+        let claim = |key: &Key| inquiry.info(key).volume?.claim.clone();
         keys.retain(|it| claim(it).is_some_and(|it| it.namespace == *namespace));
     }
     let checked = keys.len();
     let first_pods = namespace.map_or(PodScope::Pending, |it| PodScope::In(it.clone()));
     inquiry.read_pods([first_pods].into()).await?;
-    let mut all = inquiry.dossiers(&keys);
+    let mut all = inquiry.volume_infos(&keys);
     (inquiry.read_disks(&mut all, |it| !it.bonds.is_empty())).await;
 
     // Most pods and machines are well, and are never read.
@@ -65,11 +65,11 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         .unzip();
     if namespace.is_none() {
         let bonds = suspects.iter().flat_map(|it| &it.bonds);
-        let complaints = suspects.iter().flat_map(|it| &it.complaints);
-        let scopes = (bonds.map(|it| PodScope::On(it.sheet.node.clone())))
-            .chain(complaints.map(|it| PodScope::In(it.namespace.clone())));
+        let restart_events = suspects.iter().flat_map(|it| &it.restart_events);
+        let scopes = (bonds.map(|it| PodScope::On(it.details.node.clone())))
+            .chain(restart_events.map(|it| PodScope::In(it.namespace.clone())));
         inquiry.read_pods(scopes.collect()).await?;
-        suspects = inquiry.dossiers(&keys);
+        suspects = inquiry.volume_infos(&keys);
     }
     inquiry.read_machines(&mut suspects).await;
     let diagnoses = inquiry
@@ -79,7 +79,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let reports = suspects
         .iter()
         .zip(&diagnoses)
-        .map(|(dossier, it)| VolumeReport::new(dossier, it));
+        .map(|(info, it)| VolumeReport::new(info, it));
     let mut stuck: Vec<_> = reports.filter(VolumeReport::is_stuck).collect();
     stuck.sort_by(|a, b| a.claim.cmp(&b.claim));
     let report = Report {

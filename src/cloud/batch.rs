@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::Answers;
 use super::budget::Budget;
-use crate::host::{Host, lock};
+use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
 /// How long a read waits for company.
@@ -26,7 +26,7 @@ pub type Fetched<K, V> = BoxFuture<'static, Result<Answers<K, V>, CloudFault>>;
 type Waiting<K, V> = BTreeMap<K, Vec<oneshot::Sender<Lookup<V>>>>;
 
 pub struct Batcher<K, V> {
-    host: Host,
+    runtime: Runtime,
     budget: Arc<Budget>,
     size: usize,
     fetch: Arc<dyn Fn(Vec<K>) -> Fetched<K, V> + Send + Sync>,
@@ -42,13 +42,13 @@ where
     V: Clone + Send + Sync + 'static,
 {
     pub fn new(
-        host: Host,
+        runtime: Runtime,
         budget: Arc<Budget>,
         size: usize,
         fetch: impl Fn(Vec<K>) -> Fetched<K, V> + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
-            host,
+            runtime,
             budget,
             size,
             fetch: Arc::new(fetch),
@@ -60,7 +60,7 @@ where
     /// Another on the same budget, for IDs that fail together, so that halving would be a waste.
     pub fn for_one_zone(&self) -> Arc<Self> {
         Arc::new(Self {
-            host: self.host.clone(),
+            runtime: self.runtime.clone(),
             budget: Arc::clone(&self.budget),
             size: self.size,
             fetch: Arc::clone(&self.fetch),
@@ -74,7 +74,7 @@ where
         let (sender, answer) = oneshot::channel();
         lock(&self.waiting)
             .get_or_insert_with(|| {
-                self.host.spawn(Arc::clone(self).dispatch());
+                self.runtime.spawn(Arc::clone(self).dispatch());
                 Waiting::new()
             })
             .entry(key.clone())
@@ -97,7 +97,7 @@ where
             let mut batch = waiting.take().unwrap_or_default();
             batch.retain(|_, readers| readers.iter().any(|it| !it.is_closed()));
             *waiting = split(&mut batch, self.size);
-            self.host.spawn(Arc::clone(&self).answer(batch, 1));
+            self.runtime.spawn(Arc::clone(&self).answer(batch, 1));
             if waiting.is_none() {
                 return;
             }
@@ -144,7 +144,7 @@ where
 
     fn retry(self: &Arc<Self>, mut batch: Waiting<K, V>, attempt: u32, pause: Duration) {
         let this = Arc::clone(self);
-        self.host.spawn(async move {
+        self.runtime.spawn(async move {
             tokio::time::sleep(pause).await;
             let abandoned =
                 futures::future::join_all(batch.values_mut().flatten().map(|it| it.closed()));
@@ -203,7 +203,7 @@ mod tests {
         let sizes = Arc::new(Mutex::new(Vec::new()));
         let seen = Arc::clone(&sizes);
         let batcher = Batcher::new(
-            Host::system(),
+            Runtime::system(),
             Arc::new(Budget::new(rate)),
             10,
             move |ids| {

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::host::{self, lock};
+use crate::runtime::{self, lock};
 use crate::safety::{CloudFault, FaultKind};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
@@ -44,7 +44,7 @@ struct State {
 
 impl Budget {
     pub fn new(rate: Rate) -> Self {
-        let now = host::instant();
+        let now = runtime::instant();
         Self {
             rate,
             line: tokio::sync::Mutex::new(()),
@@ -65,7 +65,7 @@ impl Budget {
     /// Waits as for one request. Those who come next wait for the rest.
     pub async fn spend_on(&self, requests: u32) {
         let _turn = self.line.lock().await;
-        while let Err(wait) = self.try_spend(host::instant()) {
+        while let Err(wait) = self.try_spend(runtime::instant()) {
             tokio::time::sleep(wait).await;
         }
         lock(&self.state).full_at += self.rate.every * requests.saturating_sub(1);
@@ -92,7 +92,7 @@ impl Budget {
             Err(fault) if fault.kind == FaultKind::Throttled => {
                 // Jitter keeps replicas from retrying in step.
                 let pause = state.backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
-                state.paused_until = host::instant() + pause;
+                state.paused_until = runtime::instant() + pause;
                 state.backoff = (state.backoff * 2).min(LONGEST_BACKOFF);
                 state.throttling = Some(fault.clone());
             }
@@ -116,11 +116,11 @@ mod tests {
     };
 
     async fn time_to_spend(budget: &Budget, count: u32) -> Duration {
-        let start = host::instant();
+        let start = runtime::instant();
         for _ in 0..count {
             budget.spend().await;
         }
-        host::instant() - start
+        runtime::instant() - start
     }
 
     #[tokio::test(start_paused = true)]
@@ -132,9 +132,9 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn more_than_the_burst_goes_at_once_and_delays_the_next() {
-        let (budget, start) = (Budget::new(RATE), host::instant());
+        let (budget, start) = (Budget::new(RATE), runtime::instant());
         budget.spend_on(12).await;
-        assert_eq!(host::instant(), start);
+        assert_eq!(runtime::instant(), start);
         assert_eq!(time_to_spend(&budget, 1).await, Duration::from_secs(5));
     }
 

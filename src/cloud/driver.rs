@@ -13,11 +13,11 @@ use tonic::Code;
 use super::{Answers, Cloud, Limits, Rate};
 use crate::csi::{self, controller_capability::rpc::Type as Capability};
 use crate::driver::{self, Silence};
-use crate::host::Host;
 use crate::proxy::{Failure, Upstream};
+use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, AttachState, Attachment, CloudFault, Conduct, Detach, Detaching, FaultKind, Instance,
-    InstanceId, Lookup, MachineRef, Permit, Stop, Volume, VolumeId, Witness,
+    Absence, AttachState, Attachment, Capabilities, CloudFault, Detach, Detaching, FaultKind,
+    Instance, InstanceId, Lookup, MachineRef, Permit, StateSource, Stop, Volume, VolumeId,
 };
 
 const READ_TIMEOUT: Duration = Duration::from_secs(7);
@@ -36,7 +36,7 @@ const LONGEST_ID: usize = 1024;
 
 pub struct DriverCloud {
     driver: Arc<Upstream>,
-    host: Host,
+    runtime: Runtime,
     can_list: bool,
     /// Held during a listing, so that slow ones cannot pile up.
     listing: Mutex<()>,
@@ -53,7 +53,7 @@ impl DriverCloud {
     /// Asks the driver what it can tell.
     pub async fn open(
         driver: &Arc<Upstream>,
-        host: &Host,
+        runtime: &Runtime,
         trusts_shutdown_taint: bool,
     ) -> Result<Self, Unusable> {
         let offered = match driver::capabilities(driver).await {
@@ -70,7 +70,7 @@ impl DriverCloud {
         }
         Ok(Self {
             driver: Arc::clone(driver),
-            host: host.clone(),
+            runtime: runtime.clone(),
             can_list,
             listing: Mutex::default(),
             trusts_shutdown_taint,
@@ -169,17 +169,17 @@ impl Cloud for DriverCloud {
             reads: rate,
             changes: rate,
             sweep_period: Duration::from_secs(60),
-            thrift: 2,
+            poll_multiplier: 2,
             detach_rate: None,
         }
     }
 
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             detaching: Detaching::Abrupt,
             absence: Absence::Unproven,
             sees_in_part: false,
-            witness: Witness::Driver {
+            state_source: StateSource::Driver {
                 trusts_shutdown_taint: self.trusts_shutdown_taint,
             },
         }
@@ -224,7 +224,7 @@ impl Cloud for DriverCloud {
     /// An Unpublish of our own. It carries no secrets, so a driver that needs them rejects it.
     async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
         let path = csi::CONTROLLER_UNPUBLISH;
-        if self.host.now().reached(permit.expires()) {
+        if self.runtime.now().reached(permit.expires()) {
             return Err(CloudFault::expired(csi::method_name(path)));
         }
         let request = csi::ControllerUnpublishVolumeRequest {

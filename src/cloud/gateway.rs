@@ -7,10 +7,10 @@ use futures::FutureExt;
 
 use super::batch::Batcher;
 use super::budget::Budget;
-use super::{Answers, Cloud, Limits, Quirks, Zone};
-use crate::host::{Host, lock};
+use super::{Answers, Cloud, DriverBehaviour, Limits, Zone};
+use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    CloudFault, Conduct, Detach, Instance, InstanceId, Lookup, Permit, Stop, Volume, VolumeId,
+    Capabilities, CloudFault, Detach, Instance, InstanceId, Lookup, Permit, Stop, Volume, VolumeId,
 };
 use crate::telemetry::Metrics;
 
@@ -25,31 +25,47 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    pub fn new(cloud: Arc<dyn Cloud>, host: &Host, metrics: Arc<Metrics>) -> Self {
+    pub fn new(cloud: Arc<dyn Cloud>, runtime: &Runtime, metrics: Arc<Metrics>) -> Self {
         let limits = cloud.limits();
-        Self::within(limits, cloud, host, metrics)
+        Self::within(limits, cloud, runtime, metrics)
     }
 
     /// For a command that reads once and exits, and so can take twice the burst.
-    pub fn for_one_look(cloud: Arc<dyn Cloud>, host: &Host) -> Self {
+    pub fn for_one_look(cloud: Arc<dyn Cloud>, runtime: &Runtime) -> Self {
         let mut limits = cloud.limits();
         limits.reads.burst *= 2;
-        Self::within(limits, cloud, host, Arc::default())
+        Self::within(limits, cloud, runtime, Arc::default())
     }
 
-    fn within(limits: Limits, cloud: Arc<dyn Cloud>, host: &Host, metrics: Arc<Metrics>) -> Self {
+    fn within(
+        limits: Limits,
+        cloud: Arc<dyn Cloud>,
+        runtime: &Runtime,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         let reads = Arc::new(Budget::new(limits.reads));
         let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
-        let volumes = Batcher::new(host.clone(), Arc::clone(&reads), limits.batch, move |ids| {
-            let (cloud, metrics) = shared.clone();
-            async move { metrics.cloud_request("read_volumes", cloud.volumes(&ids).await) }.boxed()
-        });
+        let volumes = Batcher::new(
+            runtime.clone(),
+            Arc::clone(&reads),
+            limits.batch,
+            move |ids| {
+                let (cloud, metrics) = shared.clone();
+                async move { metrics.cloud_request("read_volumes", cloud.volumes(&ids).await) }
+                    .boxed()
+            },
+        );
         let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
-        let instances = Batcher::new(host.clone(), Arc::clone(&reads), limits.batch, move |ids| {
-            let (cloud, metrics) = shared.clone();
-            async move { metrics.cloud_request("read_instances", cloud.instances(&ids).await) }
-                .boxed()
-        });
+        let instances = Batcher::new(
+            runtime.clone(),
+            Arc::clone(&reads),
+            limits.batch,
+            move |ids| {
+                let (cloud, metrics) = shared.clone();
+                async move { metrics.cloud_request("read_instances", cloud.instances(&ids).await) }
+                    .boxed()
+            },
+        );
         Self {
             cloud,
             volumes,
@@ -105,12 +121,12 @@ impl Gateway {
         self.cloud.limits()
     }
 
-    pub fn conduct(&self) -> Conduct {
-        self.cloud.conduct()
+    pub fn capabilities(&self) -> Capabilities {
+        self.cloud.capabilities()
     }
 
-    pub fn quirks(&self) -> Quirks {
-        self.cloud.quirks()
+    pub fn behaviour(&self) -> DriverBehaviour {
+        self.cloud.behaviour()
     }
 
     pub fn locate(&self, volume: &VolumeId, instance: Option<&InstanceId>, cloud: &str) {

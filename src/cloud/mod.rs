@@ -36,8 +36,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use crate::safety::{
-    CloudFault, Conduct, Detach, FaultKind, Instance, InstanceId, Lookup, MachineRef, Permit, Stop,
-    Volume, VolumeId, printable,
+    Capabilities, CloudFault, Detach, FaultKind, Instance, InstanceId, Lookup, MachineRef, Permit,
+    Stop, Volume, VolumeId, printable,
 };
 
 pub use budget::{Budget, Rate};
@@ -57,10 +57,10 @@ fn device_name(path: &str) -> String {
 pub trait Cloud: Send + Sync {
     fn limits(&self) -> Limits;
 
-    fn conduct(&self) -> Conduct;
+    fn capabilities(&self) -> Capabilities;
 
-    fn quirks(&self) -> Quirks {
-        Quirks::default()
+    fn behaviour(&self) -> DriverBehaviour {
+        DriverBehaviour::default()
     }
 
     /// `None` for a handle that is not this cloud's, whose calls pass through untouched.
@@ -115,8 +115,8 @@ pub trait Cloud: Send + Sync {
     }
 
     /// Asks whether a change would be allowed. It needs no permit, so it must never make one.
-    async fn rehearse(&self, _change: Rehearsal<'_>) -> Result<Rehearsed, CloudFault> {
-        Ok(Rehearsed::NoDryRun)
+    async fn dry_run(&self, _change: DryRun<'_>) -> Result<DryRunResult, CloudFault> {
+        Ok(DryRunResult::NoDryRun)
     }
 }
 
@@ -166,7 +166,7 @@ impl<K: Ord, V> FromIterator<(K, Lookup<V>)> for Answers<K, V> {
 
 /// The ways of a cloud's own CSI driver that we work around.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Quirks {
+pub struct DriverBehaviour {
     /// It remembers attachments, so after our detach it is sent the Unpublish once more.
     pub remembers_attachments: bool,
     /// It gives up on a volume after so many failed detaches.
@@ -179,13 +179,13 @@ pub struct Quirks {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Rehearsal<'a> {
+pub enum DryRun<'a> {
     Detach(&'a VolumeId, &'a InstanceId),
     Stop(&'a InstanceId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rehearsed {
+pub enum DryRunResult {
     Allowed,
     NoDryRun,
 }
@@ -204,5 +204,5 @@ pub struct Limits {
     /// How often every volume is read, to find drift.
     pub sweep_period: Duration,
     /// The pauses between polls are this many times as long as usual.
-    pub thrift: u32,
+    pub poll_multiplier: u32,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Cloud;
-use crate::host::Host;
+use crate::runtime::Runtime;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Provider {
@@ -71,16 +71,16 @@ impl Provider {
     /// Does no I/O. Configuration and credentials are read on first use, so that a fault in them
     /// cannot keep a sidecar from forwarding.
     #[cfg_attr(not(any(feature = "aws", feature = "rest")), expect(unused_variables))]
-    pub fn open(self, host: &Host, settings: &Settings) -> Arc<dyn Cloud> {
+    pub fn open(self, runtime: &Runtime, settings: &Settings) -> Arc<dyn Cloud> {
         match self {
             #[cfg(feature = "aws")]
-            Self::Aws => Arc::new(super::aws::Aws::new(host, settings)),
+            Self::Aws => Arc::new(super::aws::Aws::new(runtime, settings)),
             #[cfg(feature = "gcp")]
-            Self::Gcp => Arc::new(super::gcp::Gcp::new(host, settings)),
+            Self::Gcp => Arc::new(super::gcp::Gcp::new(runtime, settings)),
             #[cfg(feature = "openstack")]
-            Self::OpenStack => Arc::new(super::openstack::OpenStack::new(host, settings)),
+            Self::OpenStack => Arc::new(super::openstack::OpenStack::new(runtime, settings)),
             #[cfg(feature = "qingcloud")]
-            Self::QingCloud => Arc::new(super::qingcloud::QingCloud::new(host, settings)),
+            Self::QingCloud => Arc::new(super::qingcloud::QingCloud::new(runtime, settings)),
         }
     }
 }

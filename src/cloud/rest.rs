@@ -12,7 +12,7 @@ use reqwest::{Certificate, Client, Identity, IntoUrl, RequestBuilder, Url};
 use serde::de::DeserializeOwned;
 
 use super::{CONNECT_TIMEOUT, REQUEST_TIMEOUT};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{CloudFault, FaultKind, Now, printable};
 
 const LARGEST_ANSWER: usize = 16 << 20;
@@ -29,11 +29,11 @@ pub struct Tls {
 
 pub struct Rest {
     client: Client,
-    host: Host,
+    runtime: Runtime,
 }
 
 impl Rest {
-    pub fn new(host: &Host, tls: &Tls) -> Result<Self, CloudFault> {
+    pub fn new(runtime: &Runtime, tls: &Tls) -> Result<Self, CloudFault> {
         // An error means that it is installed already.
         #[allow(
             deprecated,
@@ -63,7 +63,7 @@ impl Rest {
             .map_err(|error| misconfigured(format!("cannot set up TLS: {}", root_cause(&error))))?;
         Ok(Self {
             client,
-            host: host.clone(),
+            runtime: runtime.clone(),
         })
     }
 
@@ -102,7 +102,7 @@ impl Rest {
         action: &'static str,
         request: RequestBuilder,
     ) -> Result<Reply, CloudFault> {
-        if expires.is_some_and(|it| self.host.now().reached(it)) {
+        if expires.is_some_and(|it| self.runtime.now().reached(it)) {
             return Err(CloudFault::expired(action));
         }
         self.send(action, request).await

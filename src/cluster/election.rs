@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::{Entry, Feature, Link, Outcome};
-use crate::host::{self, before, lock, sleep_until};
+use super::{ClusterClient, Entry, Feature, Outcome};
+use crate::runtime::{self, before, lock, sleep_until};
 use crate::safety::{Stamp, Version};
 
 /// Shorter than a node's silence needs to be, so that a successor is in place by the time a
@@ -19,7 +19,7 @@ const TERM: Duration = Duration::from_secs(7);
 const TICK: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Control {
+pub struct LeaderLease {
     pub version: Version,
     pub holder: Option<String>,
     pub renewed: Option<Timestamp>,
@@ -36,12 +36,12 @@ pub struct Role {
     /// Runs the loop without the Lease, since it changes nothing.
     pub dry_run: bool,
     /// Set for a command that a person runs. It needs no Lease, and no pause stops it.
-    pub mandate: Option<Mandate>,
+    pub named_target: Option<NamedTarget>,
 }
 
 /// What a person has named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mandate {
+pub enum NamedTarget {
     /// Its volumes may be other people's, so opt-outs hold.
     Node,
     /// A volume is opted out so that a person can handle it.
@@ -55,56 +55,56 @@ impl Role {
             identity: String::new(),
             standalone: false,
             dry_run: true,
-            mandate: None,
+            named_target: None,
         }
     }
 
-    pub fn person(mandate: Mandate) -> Self {
+    pub fn person(named_target: NamedTarget) -> Self {
         Self {
             dry_run: false,
-            mandate: Some(mandate),
+            named_target: Some(named_target),
             ..Self::onlooker()
         }
     }
 
     /// Whether it must hold the Lease to act.
     pub(super) fn contends(&self) -> bool {
-        !self.dry_run && self.mandate.is_none()
+        !self.dry_run && self.named_target.is_none()
     }
 }
 
 #[derive(Default)]
-pub(super) struct Standing {
-    pub control: Option<Control>,
+pub(super) struct LeaderState {
+    pub lease: Option<LeaderLease>,
     /// When the Lease runs out, by our own clock, unless we see it renewed.
     held_until: Option<Instant>,
     leading_until: Option<Instant>,
 }
 
-impl Standing {
-    fn saw(&mut self, control: Option<Control>) {
-        let term = |it: &Option<Control>| it.as_ref().map(|it| (it.holder.clone(), it.renewed));
-        if term(&control) != term(&self.control) {
-            let holder = control.as_ref().and_then(|it| it.holder.as_ref());
-            self.held_until = holder.map(|_| host::instant() + LEASE_LIFE);
+impl LeaderState {
+    fn saw(&mut self, lease: Option<LeaderLease>) {
+        let term = |it: &Option<LeaderLease>| it.as_ref().map(|it| (it.holder.clone(), it.renewed));
+        if term(&lease) != term(&self.lease) {
+            let holder = lease.as_ref().and_then(|it| it.holder.as_ref());
+            self.held_until = holder.map(|_| runtime::instant() + LEASE_LIFE);
         }
-        self.control = control;
+        self.lease = lease;
     }
 
-    pub fn rival(&self, identity: &str) -> Option<&Control> {
-        let held = self.held_until.is_some_and(|it| host::instant() < it);
-        self.control
+    pub fn rival(&self, identity: &str) -> Option<&LeaderLease> {
+        let held = self.held_until.is_some_and(|it| runtime::instant() < it);
+        self.lease
             .as_ref()
             .filter(|it| held && it.holder.as_deref() != Some(identity))
     }
 }
 
-impl Link {
+impl ClusterClient {
     pub fn leads(&self) -> bool {
         !self.role.contends()
-            || lock(&self.standing)
+            || lock(&self.leader_state)
                 .leading_until
-                .is_some_and(|it| host::instant() < it)
+                .is_some_and(|it| runtime::instant() < it)
     }
 
     /// Runs `work` whenever we lead, and drops it the moment that we do not. `on_tick` is told
@@ -117,7 +117,7 @@ impl Link {
         let lead = async {
             loop {
                 if !self.leads() {
-                    self.standing_changed.notified().await;
+                    self.leader_state_changed.notified().await;
                     continue;
                 }
                 tracing::info!(dry_run = self.role.dry_run, "leading");
@@ -137,37 +137,37 @@ impl Link {
 
     async fn deposed(&self) {
         while self.leads() {
-            let until = lock(&self.standing).leading_until;
-            before(until, self.standing_changed.notified()).await;
+            let until = lock(&self.leader_state).leading_until;
+            before(until, self.leader_state_changed.notified()).await;
         }
     }
 
     async fn campaign(&self, on_tick: impl Fn(bool, bool)) {
         let mut failing = false;
         loop {
-            let began = host::instant();
+            let began = runtime::instant();
             let result = self.contend(began).await;
             match &result {
                 Err(fault) if !failing => tracing::warn!(%fault, "cannot read or write our Lease"),
                 _ => {}
             }
             failing = result.is_err();
-            on_tick(
-                self.leads(),
-                self.last_control().is_some_and(|it| it.paused),
-            );
-            self.standing_changed.notify_one();
-            let vacant_at = lock(&self.standing)
+            on_tick(self.leads(), self.last_lease().is_some_and(|it| it.paused));
+            self.leader_state_changed.notify_one();
+            let vacant_at = lock(&self.leader_state)
                 .held_until
-                .filter(|it| *it > host::instant());
+                .filter(|it| *it > runtime::instant());
             sleep_until(vacant_at.map_or(began + TICK, |it| it.min(began + TICK))).await;
         }
     }
 
     async fn contend(&self, began: Instant) -> Outcome<()> {
-        let control = self.control().await?;
-        if lock(&self.standing).rival(&self.role.identity).is_some() {
-            lock(&self.standing).leading_until = None;
+        let lease = self.lease().await?;
+        if lock(&self.leader_state)
+            .rival(&self.role.identity)
+            .is_some()
+        {
+            lock(&self.leader_state).leading_until = None;
             return Ok(());
         }
         // A replica that can do nothing must not keep the Lease from one that can.
@@ -176,34 +176,34 @@ impl Link {
             cache.ready().is_ok() && cache.lacks(&[Feature::Lead]).is_none()
         };
         if able && !self.role.dry_run {
-            self.hold(control, Some(self.role.identity.clone())).await?;
-            lock(&self.standing).leading_until = Some(began + TERM);
+            self.hold(lease, Some(self.role.identity.clone())).await?;
+            lock(&self.leader_state).leading_until = Some(began + TERM);
         }
         Ok(())
     }
 
     /// Lets a successor start at once. Call it only after the loop has stopped.
     pub async fn resign(&self) -> Outcome<()> {
-        if lock(&self.standing).leading_until.take().is_none() {
+        if lock(&self.leader_state).leading_until.take().is_none() {
             return Ok(());
         }
-        match self.control().await? {
-            Some(control) if control.holder.as_ref() == Some(&self.role.identity) => {
-                self.hold(Some(control), None).await
+        match self.lease().await? {
+            Some(lease) if lease.holder.as_ref() == Some(&self.role.identity) => {
+                self.hold(Some(lease), None).await
             }
             _ => Ok(()),
         }
     }
 
     /// Reads the Lease past the cache.
-    pub async fn control(&self) -> Outcome<Option<Control>> {
-        let control = self.api.control().await?;
-        lock(&self.standing).saw(control.clone());
-        Ok(control)
+    pub async fn lease(&self) -> Outcome<Option<LeaderLease>> {
+        let lease = self.api.lease().await?;
+        lock(&self.leader_state).saw(lease.clone());
+        Ok(lease)
     }
 
-    async fn hold(&self, control: Option<Control>, holder: Option<String>) -> Outcome<()> {
-        let version = control.map(|it| it.version);
+    async fn hold(&self, lease: Option<LeaderLease>, holder: Option<String>) -> Outcome<()> {
+        let version = lease.map(|it| it.version);
         self.api
             .keep(Entry::Lead {
                 version,

@@ -1,11 +1,11 @@
 //! Kubernetes: a cache fed by watches, reads past it, the few writes that we make, and the Lease.
 
-mod census;
+mod client;
 mod election;
 mod index;
 mod kube;
-mod link;
 mod rights;
+mod snapshot;
 mod view;
 
 use std::sync::Arc;
@@ -14,19 +14,19 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use crate::safety::{
-    AttachRecord, AttachmentName, Change, ClaimName, ClusterFault, LateDetach, MachineRef, Node,
-    NodeName, Note, Permit, PersistentVolume, Pod, PvName, Stamp, TaintRecord, Uid, Version,
-    VolumeAttachment, Waits,
+    AttachRecord, AttachmentName, Change, ClaimName, ClusterFault, DetachIntent, LateDetach,
+    MachineRef, Node, NodeName, Permit, PersistentVolume, Pod, PvName, Stamp, TaintRecord, Uid,
+    Version, VolumeAttachment, Waits,
 };
 
-pub use census::*;
-pub use election::{Control, Mandate, Role};
+pub use client::{Affected, ClusterClient, Read};
+pub use election::{LeaderLease, NamedTarget, Role};
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
-pub use kube::{Access, Kube, LeaseName, Listing, Residents, Tenants};
+pub use kube::{Access, Kube, LeaseName, Listing, NodePods, PodClient};
 pub use kube::{AccessError, upkeep};
-pub use link::{Affected, Link, Read};
 pub use rights::{Feature, NODE_RIGHTS, Place, RIGHTS, Right};
+pub use snapshot::*;
 pub use view::{Cache, Kind, Update, View};
 
 pub type Outcome<T> = Result<T, ClusterFault>;
@@ -62,7 +62,7 @@ pub trait Cluster: Send + Sync {
     async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>>;
 
     /// Our Lease.
-    async fn control(&self) -> Outcome<Option<Control>>;
+    async fn lease(&self) -> Outcome<Option<LeaderLease>>;
 
     async fn keep(&self, entry: Entry) -> Outcome<()>;
 
@@ -77,7 +77,7 @@ pub trait Cluster: Send + Sync {
 /// carries a version is written only if the object still has it.
 #[derive(Clone, Debug)]
 pub enum Entry {
-    Note(PvName, Version, Option<Note>),
+    DetachIntent(PvName, Version, Option<DetachIntent>),
     LateDetaches(PvName, Version, Vec<LateDetach>),
     Forced(PvName, Stamp),
     Attached(Arc<VolumeAttachment>, AttachRecord),
@@ -98,7 +98,7 @@ impl Entry {
     /// The annotation, without its prefix, and the object that carries it.
     pub fn describe(&self) -> (&'static str, String) {
         match self {
-            Self::Note(pv, ..) => ("detaching", format!("pv/{pv}")),
+            Self::DetachIntent(pv, ..) => ("detaching", format!("pv/{pv}")),
             Self::LateDetaches(pv, ..) => ("late-detaches", format!("pv/{pv}")),
             Self::Forced(pv, _) => ("forced", format!("pv/{pv}")),
             Self::Attached(it, _) => ("attached", format!("volumeattachment/{}", it.name)),

@@ -9,12 +9,12 @@ use tokio::sync::Notify;
 
 use super::index::Index;
 use super::{Feature, Outcome};
-use crate::fading::Fading;
-use crate::host::{self, lock};
-use crate::safety::limits::NOTES_EXPIRED;
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::{self, lock};
+use crate::safety::limits::INTENTS_EXPIRED;
 use crate::safety::{
-    AttachmentName, ClusterFault, InstanceId, MachineRef, Node, NodeName, PersistentVolume, Pulse,
-    PvName, Site, TaintSighting, TaintSightings, VolumeAttachment, VolumeId,
+    AttachmentName, ClusterFault, Heartbeat, InstanceId, MachineRef, Node, NodeInfo, NodeName,
+    PersistentVolume, PvName, TaintSighting, TaintSightings, VolumeAttachment, VolumeId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +43,7 @@ pub enum Update {
     Registration(NodeName, MachineRef),
     Heartbeat(NodeName, Option<Timestamp>),
     /// In place of the heartbeats that a watch would have seen.
-    Pulse(NodeName, Pulse),
+    DatedHeartbeat(NodeName, Heartbeat),
     Volume(PvName, Option<PersistentVolume>),
     Attachment(AttachmentName, Option<VolumeAttachment>),
 }
@@ -62,7 +62,7 @@ impl View {
     pub fn apply(&self, update: Update) {
         let mut cache = self.read();
         let news = cache.is_news(&update);
-        cache.apply(update, host::instant());
+        cache.apply(update, runtime::instant());
         if news {
             self.changed.notify_one();
         }
@@ -70,7 +70,7 @@ impl View {
 
     /// A full listing has been applied; whatever it did not name is gone.
     pub fn listed(&self, kind: Kind, names: &BTreeSet<String>) {
-        self.read().listed(kind, names, host::instant());
+        self.read().listed(kind, names, runtime::instant());
         self.changed.notify_one();
     }
 
@@ -90,12 +90,12 @@ impl View {
 pub struct Cache {
     nodes: BTreeMap<NodeName, Arc<Node>>,
     registrations: BTreeMap<NodeName, MachineRef>,
-    pulses: BTreeMap<NodeName, Pulse>,
+    heartbeats: BTreeMap<NodeName, Heartbeat>,
     tainted: BTreeMap<NodeName, TaintSightings>,
     volumes: BTreeMap<PvName, Arc<PersistentVolume>>,
     attachments: BTreeMap<AttachmentName, Arc<VolumeAttachment>>,
     /// When each volume's attachment to a machine was last seen to go.
-    departures: Fading<(PvName, InstanceId), Instant>,
+    departures: ExpiringMap<(PvName, InstanceId), Instant>,
     by_provider: Index<InstanceId, NodeName>,
     by_registration: Index<InstanceId, NodeName>,
     by_volume: Index<VolumeId, PvName>,
@@ -129,28 +129,29 @@ impl Cache {
             .find_map(|it| self.missing.as_ref()?.get(it).copied())
     }
 
-    pub fn site(&self, name: &NodeName) -> Option<Site> {
-        Some(Site {
+    pub fn node_info(&self, name: &NodeName) -> Option<NodeInfo> {
+        Some(NodeInfo {
             node: Arc::clone(self.nodes.get(name)?),
             registered: self.registrations.get(name).cloned().unwrap_or_default(),
-            pulse: self.pulse(name),
+            heartbeat: self.heartbeat(name),
             tainted: self.tainted(name),
         })
     }
 
-    pub fn sites(&self) -> impl Iterator<Item = Site> {
-        let (mut registration, mut pulse) = (in_order(&self.registrations), in_order(&self.pulses));
-        let has_pulses = self.synced.contains(&Kind::Heartbeat);
-        self.nodes.iter().map(move |(name, node)| Site {
+    pub fn node_infos(&self) -> impl Iterator<Item = NodeInfo> {
+        let (mut registration, mut heartbeat) =
+            (in_order(&self.registrations), in_order(&self.heartbeats));
+        let has_heartbeats = self.synced.contains(&Kind::Heartbeat);
+        self.nodes.iter().map(move |(name, node)| NodeInfo {
             node: Arc::clone(node),
             registered: registration(name).cloned().unwrap_or_default(),
-            pulse: pulse(name).copied().filter(|_| has_pulses),
+            heartbeat: heartbeat(name).copied().filter(|_| has_heartbeats),
             tainted: self.tainted(name),
         })
     }
 
-    pub fn pulse(&self, name: &NodeName) -> Option<Pulse> {
-        self.pulses
+    pub fn heartbeat(&self, name: &NodeName) -> Option<Heartbeat> {
+        self.heartbeats
             .get(name)
             .copied()
             .filter(|_| self.synced.contains(&Kind::Heartbeat))
@@ -223,7 +224,7 @@ impl Cache {
         };
         let has_left = |pv: &PvName| {
             let left = self.departures.entries.get(&(pv.clone(), instance.clone()));
-            left.is_some_and(|it| now - *it < NOTES_EXPIRED)
+            left.is_some_and(|it| now - *it < INTENTS_EXPIRED)
         };
         self.attachments_of(volume).iter().any(is_there) || self.by_volume.get(volume).any(has_left)
     }
@@ -264,11 +265,11 @@ impl Cache {
                     self.tainted.insert(name.clone(), sightings);
                 }
                 if new.is_some() {
-                    self.pulses
+                    self.heartbeats
                         .entry(name)
-                        .or_insert(Pulse::first_seen(None, now));
+                        .or_insert(Heartbeat::first_seen(None, now));
                 } else {
-                    self.pulses.remove(&name);
+                    self.heartbeats.remove(&name);
                 }
             }
             Update::Registration(name, machine) => {
@@ -278,16 +279,18 @@ impl Cache {
                     .shift(&name, &old, &new, MachineRef::id);
             }
             Update::Heartbeat(name, renewed) => {
-                let pulse = match self.pulses.get(&name) {
+                let heartbeat = match self.heartbeats.get(&name) {
                     Some(known) if known.renewed.is_some() || renewed.is_none() => {
                         Some(known.updated(renewed, now))
                     }
-                    _ => renewed.map(|_| Pulse::first_seen(renewed, now)),
+                    _ => renewed.map(|_| Heartbeat::first_seen(renewed, now)),
                 };
                 let is_needed = renewed.is_some() || self.nodes.contains_key(&name);
-                replace(&mut self.pulses, &name, pulse.filter(|_| is_needed));
+                replace(&mut self.heartbeats, &name, heartbeat.filter(|_| is_needed));
             }
-            Update::Pulse(name, pulse) => drop(self.pulses.insert(name, pulse)),
+            Update::DatedHeartbeat(name, heartbeat) => {
+                drop(self.heartbeats.insert(name, heartbeat))
+            }
             Update::Volume(name, pv) => {
                 let (old, new) = replace(&mut self.volumes, &name, pv.map(Arc::new));
                 self.by_volume
@@ -301,7 +304,8 @@ impl Cache {
                     && (uid(&old) != uid(&new)
                         || new.as_deref().and_then(pair).as_ref() != Some(&left))
                 {
-                    self.departures.fade(now, |it| now - *it < NOTES_EXPIRED);
+                    self.departures
+                        .expire(now, |it| now - *it < INTENTS_EXPIRED);
                     self.departures.entries.insert(left, now);
                 }
                 self.by_node.shift(&name, &old, &new, |it| Some(&it.node));
@@ -322,7 +326,7 @@ impl Cache {
             Kind::Registration => (self.registrations.keys().filter(|it| gone(it.as_str())))
                 .map(|it| Update::Registration(it.clone(), MachineRef::Absent))
                 .collect(),
-            Kind::Heartbeat => (self.pulses.keys().filter(|it| gone(it.as_str())))
+            Kind::Heartbeat => (self.heartbeats.keys().filter(|it| gone(it.as_str())))
                 .map(|it| Update::Heartbeat(it.clone(), None))
                 .collect(),
             Kind::Volume => (self.volumes.keys().filter(|it| gone(it.as_str())))

@@ -1,7 +1,7 @@
 //! What happens next, or what a person should run.
 
-use super::dossier::Dossier;
 use super::problem::{Finding, Problem};
+use super::volume_info::VolumeInfo;
 use crate::cloud::Provider;
 use crate::recover::Phase;
 use crate::safety::{Next, Reason, Verdict, printable};
@@ -52,7 +52,7 @@ impl Invocation {
 
 /// `attended`: whether a controller for the driver is running.
 pub fn advice(
-    dossier: &Dossier,
+    info: &VolumeInfo,
     finding: &Finding,
     judgement: Option<&Judgement>,
     attended: bool,
@@ -63,9 +63,9 @@ pub fn advice(
         .as_ref()
         .map(ToString::to_string)
         .unwrap_or_default();
-    let volume = match (&dossier.volume, &dossier.name) {
+    let volume = match (&info.volume, &info.name) {
         (Some(_), Some(name)) => Some(format!("pv/{name}")),
-        _ => dossier.id.as_ref().map(ToString::to_string),
+        _ => info.id.as_ref().map(ToString::to_string),
     };
     let by_hand = match (&finding.problem, volume) {
         (Problem::NodeDown(_), _) => invocation.run(&format!("release node/{node}")),
@@ -78,10 +78,10 @@ pub fn advice(
         (Problem::Drift(_), _) => {
             "delete the pod and its VolumeAttachment, to have the disk attached again".to_owned()
         }
-        (problem, _) => return uncured(problem, dossier, &node),
+        (problem, _) => return uncured(problem, info, &node),
     };
     let Some(Judgement { phase, reason }) = judgement else {
-        return match has_known_cloud(dossier) {
+        return match has_known_cloud(info) {
             true => format!("with cloud credentials, {by_hand}"),
             false => "we know no cloud for this driver: make sure that the machine is off before you detach the disk".to_owned(),
         };
@@ -92,7 +92,7 @@ pub fn advice(
             format!("if the machine hangs, {run}")
         }
         (_, Reason::Paused) => {
-            let driver = shell_word(dossier.driver.as_deref().unwrap_or_default());
+            let driver = shell_word(info.driver.as_deref().unwrap_or_default());
             let run = invocation.run(&format!("resume --driver-name {driver}"));
             format!("the controller is paused; {run}")
         }
@@ -103,9 +103,9 @@ pub fn advice(
 }
 
 /// Even if the person has told us to ask none.
-fn has_known_cloud(dossier: &Dossier) -> bool {
-    dossier.id.is_some()
-        || (dossier.driver.as_deref()).is_some_and(|it| Provider::of_driver(it).is_some())
+fn has_known_cloud(info: &VolumeInfo) -> bool {
+    info.id.is_some()
+        || (info.driver.as_deref()).is_some_and(|it| Provider::of_driver(it).is_some())
 }
 
 /// `text` as one word of a command that a person may paste.
@@ -117,7 +117,7 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
-fn uncured(problem: &Problem, dossier: &Dossier, node: &str) -> String {
+fn uncured(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
     match problem {
         Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
         Problem::TwoPods { .. } => "Kubernetes is right to wait: delete one pod, or give a Deployment the Recreate strategy".to_owned(),
@@ -128,7 +128,7 @@ fn uncured(problem: &Problem, dossier: &Dossier, node: &str) -> String {
         Problem::NotListed => "restart kube-controller-manager, or delete the pod and its VolumeAttachment".to_owned(),
         Problem::StillHeld(_) => format!("see the logs of the kubelet and the driver on {node}"),
         Problem::DeadMount(_) => "delete the pod".to_owned(),
-        Problem::InTree(_) if has_known_cloud(dossier) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
+        Problem::InTree(_) if has_known_cloud(info) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
         Problem::InTree(_) => "csi-unstick does not cure it".to_owned(),
         _ => "see the logs of csi-attacher and the driver".to_owned(),
     }

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::dossier::{Bond, Dossier};
 use super::findings::is_waiting;
 use super::problem::{Finding, Problem};
-use crate::cluster::{AttachmentStage, PodSheet};
+use super::volume_info::{NodeAttachment, VolumeInfo};
+use crate::cluster::{AttachmentStage, PodDetails};
 use crate::safety::{Lookup, NodeName, Now, PodStage, Span, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -48,7 +48,7 @@ fn parties(problem: &Problem) -> &'static [RowKind] {
     }
 }
 
-pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
+pub fn chain(info: &VolumeInfo, findings: &[&Finding], now: Now) -> Vec<Row> {
     let row = |kind, node: Option<&NodeName>, name: &dyn ToString, state| Row {
         kind,
         name: name.to_string(),
@@ -58,10 +58,10 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
         }),
     };
     let mut rows = Vec::new();
-    for pod in &dossier.pods {
+    for pod in &info.pods {
         rows.push(row(RowKind::Pod, None, &pod.pod, pod_state(pod, now)));
     }
-    if let Some(claim) = dossier.volume.as_ref().and_then(|it| it.claim.as_ref()) {
+    if let Some(claim) = info.volume.as_ref().and_then(|it| it.claim.as_ref()) {
         rows.push(row(
             RowKind::PersistentVolumeClaim,
             None,
@@ -69,36 +69,36 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
             "bound".to_owned(),
         ));
     }
-    if let Some(name) = &dossier.name {
+    if let Some(name) = &info.name {
         rows.push(row(
             RowKind::PersistentVolume,
             None,
             name,
-            volume_state(dossier),
+            volume_state(info),
         ));
     }
-    for bond in &dossier.bonds {
+    for bond in &info.bonds {
         rows.push(row(
             RowKind::VolumeAttachment,
-            Some(&bond.sheet.node),
-            &bond.sheet.name,
-            bond_state(bond, now),
+            Some(&bond.details.node),
+            &bond.details.name,
+            attachment_state(bond, now),
         ));
     }
-    for node in dossier.places.keys() {
+    for node in info.places.keys() {
         rows.push(row(
             RowKind::Node,
             Some(node),
             node,
-            node_state(dossier, node, now),
+            node_state(info, node, now),
         ));
     }
-    for id in dossier.instances().collect::<BTreeSet<_>>() {
-        let node = dossier
+    for id in info.instances().collect::<BTreeSet<_>>() {
+        let node = info
             .places
             .keys()
-            .find(|it| dossier.instance_of(it) == Some(id));
-        let state = dossier
+            .find(|it| info.instance_of(it) == Some(id));
+        let state = info
             .machines
             .get(id)
             .map(|it| format!("{:?} ({})", it.state, it.basis));
@@ -108,8 +108,8 @@ pub fn chain(dossier: &Dossier, findings: &[&Finding], now: Now) -> Vec<Row> {
         row.disagrees &= node.is_some();
         rows.push(row);
     }
-    if let Some(id) = &dossier.id {
-        let state = match &dossier.disk {
+    if let Some(id) = &info.id {
+        let state = match &info.disk {
             Some(Lookup::Found(disk)) => disk.to_string().replacen(&format!("{id} is "), "", 1),
             Some(Lookup::NotFound) => "not found".to_owned(),
             Some(Lookup::Failed(_)) | None => NOT_ASKED.to_owned(),
@@ -127,7 +127,7 @@ fn lasting(since: Option<jiff::Timestamp>, now: Now) -> String {
     })
 }
 
-fn pod_state(pod: &PodSheet, now: Now) -> String {
+fn pod_state(pod: &PodDetails, now: Now) -> String {
     let stage = match pod.pod.stage {
         PodStage::Waiting if is_waiting(pod) => format!("pending{}", lasting(pod.created, now)),
         PodStage::Waiting => "not running".to_owned(),
@@ -141,8 +141,8 @@ fn pod_state(pod: &PodSheet, now: Now) -> String {
     }
 }
 
-fn volume_state(dossier: &Dossier) -> String {
-    let Some(volume) = &dossier.volume else {
+fn volume_state(info: &VolumeInfo) -> String {
+    let Some(volume) = &info.volume else {
         return "deleted".to_owned();
     };
     let access = if volume.single_node {
@@ -168,17 +168,17 @@ fn volume_state(dossier: &Dossier) -> String {
     )
 }
 
-fn bond_state(Bond { sheet, .. }: &Bond, now: Now) -> String {
-    let (node, lasting) = (&sheet.node, lasting(sheet.since, now));
-    match sheet.stage {
+fn attachment_state(NodeAttachment { details, .. }: &NodeAttachment, now: Now) -> String {
+    let (node, lasting) = (&details.node, lasting(details.since, now));
+    match details.stage {
         AttachmentStage::Attaching => format!("attaching to {node}{lasting}"),
         AttachmentStage::Attached => format!("attached to {node}"),
         AttachmentStage::Detaching => format!("detaching from {node}{lasting}"),
     }
 }
 
-fn node_state(dossier: &Dossier, name: &NodeName, now: Now) -> String {
-    let Some((place, node)) = dossier
+fn node_state(info: &VolumeInfo, name: &NodeName, now: Now) -> String {
+    let Some((place, node)) = info
         .places
         .get(name)
         .and_then(|it| Some((it, it.node.as_ref()?)))
@@ -191,10 +191,10 @@ fn node_state(dossier: &Dossier, name: &NodeName, now: Now) -> String {
         None => "unreachable",
     }
     .to_owned();
-    if let Some(silence) = place.silence(now).filter(|_| dossier.is_quiet(name, now)) {
+    if let Some(silence) = place.silence(now).filter(|_| info.is_quiet(name, now)) {
         state += &format!(", silent for {}", Span::rounded(silence));
     }
-    if let Some(entry) = dossier.volume.as_ref().and_then(|it| it.listed_as.as_ref()) {
+    if let Some(entry) = info.volume.as_ref().and_then(|it| it.listed_as.as_ref()) {
         state += match (node.attached.contains(entry), node.in_use.contains(entry)) {
             (true, true) => "; volume attached and in use",
             (true, false) => "; volume attached, not in use",

@@ -5,21 +5,21 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::dossier::{Bond, Dossier};
 use super::problem::{Finding, Problem};
-use crate::cluster::{AttachmentStage, PodSheet, Requirement};
+use super::volume_info::{NodeAttachment, VolumeInfo};
+use crate::cluster::{AttachmentStage, PodDetails, Requirement};
 use crate::safety::{Lookup, NodeName, Now, PodStage, printable};
 
 /// The likeliest cause first. `patience`: how long a step that reports no error may take.
-pub fn findings(dossier: &Dossier, patience: Duration, now: Now) -> Vec<Finding> {
+pub fn findings(info: &VolumeInfo, patience: Duration, now: Now) -> Vec<Finding> {
     let mut search = Search {
-        dossier,
+        info,
         patience,
         now,
         found: Vec::new(),
     };
-    dossier.bonds.iter().for_each(|it| search.attachment(it));
-    dossier.pods.iter().for_each(|it| search.pod(it));
+    info.bonds.iter().for_each(|it| search.attachment(it));
+    info.pods.iter().for_each(|it| search.pod(it));
     search.notes();
     let mut found = search.found;
     found.sort();
@@ -29,7 +29,7 @@ pub fn findings(dossier: &Dossier, patience: Duration, now: Now) -> Vec<Finding>
 }
 
 struct Search<'a> {
-    dossier: &'a Dossier,
+    info: &'a VolumeInfo,
     patience: Duration,
     now: Now,
     found: Vec<Finding>,
@@ -64,18 +64,18 @@ impl Search<'_> {
         since.is_none_or(|it| self.now.age_of(it) >= self.patience)
     }
 
-    fn attachment(&mut self, bond: &Bond) {
-        let (dossier, sheet) = (self.dossier, &bond.sheet);
-        let (node, is_down) = (&sheet.node, dossier.is_down(&sheet.node, self.now));
-        let is_late = sheet.error.is_some() || self.has_lasted(sheet.since);
-        let error = sheet
+    fn attachment(&mut self, bond: &NodeAttachment) {
+        let (info, details) = (self.info, &bond.details);
+        let (node, is_down) = (&details.node, info.is_down(&details.node, self.now));
+        let is_late = details.error.is_some() || self.has_lasted(details.since);
+        let error = details
             .error
             .as_ref()
             .map_or_else(String::new, |it| format!(": {}", printable(it)));
-        let state = dossier.places.get(node).and_then(|it| it.node.as_ref());
-        match sheet.stage {
+        let state = info.places.get(node).and_then(|it| it.node.as_ref());
+        match details.stage {
             AttachmentStage::Detaching if is_late => {
-                self.add(Problem::DetachStuck(error), Some(node), sheet.since)
+                self.add(Problem::DetachStuck(error), Some(node), details.since)
             }
             AttachmentStage::Detaching => {}
             _ if is_down => {
@@ -86,60 +86,60 @@ impl Search<'_> {
                     state.and_then(|it| it.heartbeat),
                 );
             }
-            _ if dossier.disk == Some(Lookup::NotFound) => {
+            _ if info.disk == Some(Lookup::NotFound) => {
                 self.add(Problem::VolumeMissing, Some(node), None)
             }
             AttachmentStage::Attached => self.established(bond),
             AttachmentStage::Attaching if is_late => {
-                self.obstacles(node, sheet.since);
-                let target = dossier.instance_of(node);
-                let other = dossier.holders().find(|it| Some(*it) != target);
-                let problem = match other.filter(|_| dossier.is_single_node() && target.is_some()) {
+                self.obstacles(node, details.since);
+                let target = info.instance_of(node);
+                let other = info.holders().find(|it| Some(*it) != target);
+                let problem = match other.filter(|_| info.is_single_node() && target.is_some()) {
                     Some(holder) => Problem::HeldElsewhere(holder.clone()),
                     None => Problem::AttachStuck(error),
                 };
-                self.add(problem, Some(node), sheet.since);
+                self.add(problem, Some(node), details.since);
             }
             AttachmentStage::Attaching => {}
         }
     }
 
-    fn established(&mut self, Bond { sheet, .. }: &Bond) {
-        let (dossier, node) = (self.dossier, &sheet.node);
-        let disk = dossier.disk.as_ref().and_then(Lookup::found);
-        if let Some((disk, instance)) = disk.zip(dossier.instance_of(node))
+    fn established(&mut self, NodeAttachment { details, .. }: &NodeAttachment) {
+        let (info, node) = (self.info, &details.node);
+        let disk = info.disk.as_ref().and_then(Lookup::found);
+        if let Some((disk, instance)) = disk.zip(info.instance_of(node))
             && !disk.in_use_by_nobody
             && disk.attachment_to(instance).is_none()
         {
             return self.add(Problem::Drift(disk.to_string()), Some(node), None);
         }
-        let name = dossier.volume.as_ref().and_then(|it| it.listed_as.as_ref());
-        let state = dossier.places.get(node).and_then(|it| it.node.as_ref());
+        let name = info.volume.as_ref().and_then(|it| it.listed_as.as_ref());
+        let state = info.places.get(node).and_then(|it| it.node.as_ref());
         let is_unlisted = name
             .zip(state)
             .is_some_and(|(name, it)| !it.attached.contains(name));
-        let waiting = dossier
+        let waiting = info
             .pods
             .iter()
             .find(|it| is_waiting(it) && it.node.as_ref() == Some(node));
         // The entry follows the attach by a moment, and goes a moment before the detach.
         if let Some(pod) = waiting.filter(|_| is_unlisted)
-            && let since = pod.created.max(sheet.since)
+            && let since = pod.created.max(details.since)
             && self.has_lasted(since)
         {
             self.add(Problem::NotListed, Some(node), since);
         }
     }
 
-    fn pod(&mut self, pod: &PodSheet) {
-        let dossier = self.dossier;
-        let complaint = dossier.complaints.iter().find(|it| {
+    fn pod(&mut self, pod: &PodDetails) {
+        let info = self.info;
+        let restart_event = info.restart_events.iter().find(|it| {
             let restarted = pod.running_since.is_some_and(|since| since > it.last);
             it.pod == pod.pod.uid && !restarted
         });
-        if let Some(complaint) = complaint {
-            let problem = Problem::DeadMount(printable(&complaint.message));
-            self.add(problem, pod.node.as_ref(), Some(complaint.first));
+        if let Some(restart_event) = restart_event {
+            let problem = Problem::DeadMount(printable(&restart_event.message));
+            self.add(problem, pod.node.as_ref(), Some(restart_event.first));
         }
         if !is_waiting(pod) {
             return;
@@ -147,22 +147,21 @@ impl Search<'_> {
         let Some(node) = &pod.node else {
             return self.unplaced(pod);
         };
-        if dossier.is_down(node, self.now) {
+        if info.is_down(node, self.now) {
             return;
         }
         self.obstacles(node, pod.created);
-        let elsewhere = dossier.bonds.iter().map(|it| &it.sheet).filter(|it| {
+        let elsewhere = info.bonds.iter().map(|it| &it.details).filter(|it| {
             it.node != *node
                 && it.stage == AttachmentStage::Attached
-                && !dossier.is_down(&it.node, self.now)
+                && !info.is_down(&it.node, self.now)
         });
         for holder in elsewhere
-            .filter(|_| dossier.is_single_node())
+            .filter(|_| info.is_single_node())
             .collect::<Vec<_>>()
         {
             let there = || {
-                dossier
-                    .pods
+                info.pods
                     .iter()
                     .filter(|it| it.node.as_ref() == Some(&holder.node))
             };
@@ -184,11 +183,11 @@ impl Search<'_> {
                 self.add(Problem::StillHeld(why), Some(&holder.node), pod.created);
             }
         }
-        let is_unasked = match dossier.is_single_node() {
-            true => dossier.bonds.is_empty(),
-            false => dossier.bond_on(node).is_none(),
+        let is_unasked = match info.is_single_node() {
+            true => info.bonds.is_empty(),
+            false => info.attachment_on(node).is_none(),
         };
-        if dossier.needs_attach && is_unasked && self.has_lasted(pod.created) {
+        if info.needs_attach && is_unasked && self.has_lasted(pod.created) {
             let problem =
                 Problem::AttachStuck(": Kubernetes has made no VolumeAttachment".to_owned());
             self.add(problem, Some(node), pod.created);
@@ -196,12 +195,9 @@ impl Search<'_> {
     }
 
     /// The scheduler gives its reasons only in words.
-    fn unplaced(&mut self, pod: &PodSheet) {
-        let (dossier, words) = (
-            self.dossier,
-            pod.unschedulable.as_deref().unwrap_or_default(),
-        );
-        let affinity = dossier.volume.as_ref().map_or(&[][..], |it| &it.affinity);
+    fn unplaced(&mut self, pod: &PodDetails) {
+        let (info, words) = (self.info, pod.unschedulable.as_deref().unwrap_or_default());
+        let affinity = info.volume.as_ref().map_or(&[][..], |it| &it.affinity);
         let zone_words = [
             "volume node affinity conflict",
             "PersistentVolume's node affinity",
@@ -213,17 +209,14 @@ impl Search<'_> {
             );
             self.add_if_lasting(Problem::WrongZone(needs), None, pod.created);
         }
-        if words.contains("max volume count") && dossier.needs_attach {
+        if words.contains("max volume count") && info.needs_attach {
             self.add_if_lasting(
                 Problem::NoSlot(" on any node that could take the pod".to_owned()),
                 None,
                 pod.created,
             );
         }
-        let rival = dossier
-            .pods
-            .iter()
-            .find(|it| it.node.is_some() && is_live(it));
+        let rival = info.pods.iter().find(|it| it.node.is_some() && is_live(it));
         if let Some(rival) = rival.filter(|_| words.contains("ReadWriteOncePod")) {
             let pods = format!("{} and {}", rival.pod, pod.pod);
             self.add(
@@ -236,13 +229,11 @@ impl Search<'_> {
 
     /// What keeps the volume from ever being attached to `node`.
     fn obstacles(&mut self, node: &NodeName, since: Option<Timestamp>) {
-        let dossier = self.dossier;
-        let place = dossier.places.get(node);
-        let (Some(volume), Some(place), Some(state)) = (
-            &dossier.volume,
-            place,
-            place.and_then(|it| it.node.as_ref()),
-        ) else {
+        let info = self.info;
+        let place = info.places.get(node);
+        let (Some(volume), Some(place), Some(state)) =
+            (&info.volume, place, place.and_then(|it| it.node.as_ref()))
+        else {
             return;
         };
         let meets = |it: &Requirement| {
@@ -266,10 +257,10 @@ impl Search<'_> {
                 since,
             );
         }
-        let is_attached = dossier
-            .bond_on(node)
-            .is_some_and(|it| it.sheet.stage != AttachmentStage::Attaching);
-        match (&dossier.driver, dossier.registration(node)) {
+        let is_attached = info
+            .attachment_on(node)
+            .is_some_and(|it| it.details.stage != AttachmentStage::Attaching);
+        match (&info.driver, info.registration(node)) {
             (Some(driver), None) => {
                 self.add_if_lasting(Problem::Unregistered(printable(driver)), Some(node), since)
             }
@@ -287,13 +278,13 @@ impl Search<'_> {
     }
 
     fn notes(&mut self) {
-        let dossier = self.dossier;
-        for (node, place) in &dossier.places {
+        let info = self.info;
+        for (node, place) in &info.places {
             if let (Some(registered), Some(provider)) =
                 (place.registered.clone(), place.provider.clone())
                 && registered != provider
             {
-                let waiting = dossier
+                let waiting = info
                     .pods
                     .iter()
                     .find(|it| is_waiting(it) && it.node.as_ref() == Some(node));
@@ -309,7 +300,7 @@ impl Search<'_> {
                 });
             }
         }
-        if let Some(field) = dossier.volume.as_ref().and_then(|it| it.in_tree) {
+        if let Some(field) = info.volume.as_ref().and_then(|it| it.in_tree) {
             self.found.push(Finding {
                 is_note: true,
                 problem: Problem::InTree(field),
@@ -320,11 +311,11 @@ impl Search<'_> {
     }
 }
 
-pub fn is_waiting(pod: &PodSheet) -> bool {
+pub fn is_waiting(pod: &PodDetails) -> bool {
     pod.pending && pod.pod.stage == PodStage::Waiting
 }
 
-fn is_live(pod: &PodSheet) -> bool {
+fn is_live(pod: &PodDetails) -> bool {
     matches!(pod.pod.stage, PodStage::Running | PodStage::Waiting)
 }
 

@@ -2,14 +2,14 @@
 
 mod advice;
 mod chain;
-mod dossier;
 mod findings;
 mod inquiry;
 mod problem;
 #[cfg(test)]
 mod tests;
+mod volume_info;
 
 pub use advice::{Diagnosis, Invocation, shell_word};
 pub use chain::{Row, RowKind, chain};
-pub use dossier::Dossier;
 pub use inquiry::{Inquiry, Key};
+pub use volume_info::VolumeInfo;

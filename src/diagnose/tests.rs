@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::dossier::{Bond, Dossier, Place};
 use super::findings::findings;
+use super::volume_info::{NodeAttachment, Place, VolumeInfo};
 use crate::cluster::*;
 use crate::safety::{
     AttachState, Attachment, AttachmentName, InstanceId, Lookup, Machine, NodeName, Now, Pod,
@@ -26,19 +26,19 @@ fn instance(node: &str) -> Option<InstanceId> {
 }
 
 /// The pod `old` runs on the node `a`, which has the volume. The node `b` is idle.
-fn sound() -> Dossier {
+fn sound() -> VolumeInfo {
     let place = |name: &str| {
         let registration = Registration {
             node_id: name.to_owned(),
             slots: Some(2),
         };
-        let node = NodeSheet {
+        let node = NodeDetails {
             ready: Some(true),
             heartbeat: ago(1),
             labels: [("zone".to_owned(), "1".to_owned())].into(),
             attached: [LISTED.to_owned()].into(),
             drivers: [("d".to_owned(), registration)].into(),
-            ..NodeSheet::default()
+            ..NodeDetails::default()
         };
         let place = Place {
             node: Some(Arc::new(node)),
@@ -48,7 +48,7 @@ fn sound() -> Dossier {
         };
         (NodeName::new(name), place)
     };
-    let sheet = AttachmentSheet {
+    let details = AttachmentDetails {
         name: AttachmentName::new("va"),
         driver: "d".to_owned(),
         node: NodeName::new("a"),
@@ -59,36 +59,36 @@ fn sound() -> Dossier {
         since: ago(3600),
         error: None,
     };
-    let mut it = Dossier {
-        volume: Some(Arc::new(VolumeSheet {
+    let mut it = VolumeInfo {
+        volume: Some(Arc::new(VolumeDetails {
             listed_as: Some(LISTED.to_owned()),
             single_node: true,
             affinity: vec![vec![Requirement {
                 key: "zone".to_owned(),
                 values: vec!["1".to_owned()],
             }]],
-            ..VolumeSheet::default()
+            ..VolumeDetails::default()
         })),
         driver: Some("d".to_owned()),
         needs_attach: true,
-        bonds: vec![Bond {
-            sheet: Arc::new(sheet),
+        bonds: vec![NodeAttachment {
+            details: Arc::new(details),
             instance: instance("a"),
         }],
         places: ["a", "b"].map(place).into(),
-        ..Dossier::default()
+        ..VolumeInfo::default()
     };
     it.held_by(&["a"]);
     it.add_pod("old", Some("a"), PodStage::Running);
     it
 }
 
-impl Dossier {
-    fn va(&mut self) -> &mut AttachmentSheet {
-        Arc::make_mut(&mut self.bonds[0].sheet)
+impl VolumeInfo {
+    fn va(&mut self) -> &mut AttachmentDetails {
+        Arc::make_mut(&mut self.bonds[0].details)
     }
 
-    fn pv(&mut self) -> &mut VolumeSheet {
+    fn pv(&mut self) -> &mut VolumeDetails {
         Arc::make_mut(self.volume.as_mut().unwrap())
     }
 
@@ -96,11 +96,11 @@ impl Dossier {
         self.places.get_mut(&NodeName::new(name)).unwrap()
     }
 
-    fn node(&mut self, name: &str) -> &mut NodeSheet {
+    fn node(&mut self, name: &str) -> &mut NodeDetails {
         Arc::make_mut(self.place(name).node.as_mut().unwrap())
     }
 
-    fn pod(&mut self, index: usize) -> &mut PodSheet {
+    fn pod(&mut self, index: usize) -> &mut PodDetails {
         Arc::make_mut(&mut self.pods[index])
     }
 
@@ -146,7 +146,7 @@ impl Dossier {
             stage,
         };
         let (node, pending) = (node.map(NodeName::new), stage == PodStage::Waiting);
-        self.pods.push(Arc::new(PodSheet {
+        self.pods.push(Arc::new(PodDetails {
             pod,
             node,
             pending,
@@ -169,9 +169,9 @@ impl Dossier {
         self.pod(1).unschedulable = Some(words.to_owned());
     }
 
-    fn complaint(&mut self, age: u64) {
+    fn restart_event(&mut self, age: u64) {
         let (namespace, message) = Default::default();
-        self.complaints.push(Complaint {
+        self.restart_events.push(RestartEvent {
             pod: Uid::new("old"),
             namespace,
             message,
@@ -253,8 +253,8 @@ fn what_we_do_not_cure_is_named() {
         it.node("a").attached.clear() => "";
         it.node("a").attached.clear(), it.add_pod("new", Some("a"), PodStage::Waiting) => "not_in_node_status";
         it.pv().in_tree = Some("cinder") => "in_tree?";
-        it.complaint(30) => "dead_mount";
-        it.complaint(90) => "";
-        it.complaint(90), it.complaints[0].last = ago(30).unwrap() => "dead_mount";
+        it.restart_event(30) => "dead_mount";
+        it.restart_event(90) => "";
+        it.restart_event(90), it.restart_events[0].last = ago(30).unwrap() => "dead_mount";
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use tokio::sync::Notify;
 
-use crate::host::lock;
+use crate::runtime::lock;
 use crate::safety::{Harm, VolumeId};
 
 #[derive(Clone)]

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 
 use super::entry::Entry;
 use super::kubelet::KubeletDir;
-use crate::host::lock;
+use crate::runtime::lock;
 use crate::safety::{BootId, VolumeId, printable};
 
 const VERSION: u32 = 1;

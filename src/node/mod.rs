@@ -25,10 +25,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::cluster::Tenants;
-use crate::fading::Fading;
-use crate::host::Host;
+use crate::cluster::PodClient;
+use crate::expiring_map::ExpiringMap;
 use crate::proxy::Upstream;
+use crate::runtime::Runtime;
 use crate::safety::{NodeName, Now, Policy, Spot, Trouble};
 use crate::telemetry::MountMetrics;
 use concerns::Concerns;
@@ -45,7 +45,7 @@ pub use table::Mounts;
 
 /// What the sidecar is given.
 pub struct Parts {
-    pub host: Host,
+    pub runtime: Runtime,
     pub driver: Arc<Upstream>,
     pub kubelet: KubeletDir,
     pub state: Arc<StateDir>,
@@ -55,7 +55,7 @@ pub struct Parts {
     pub probe_interval: Duration,
     pub hung_after: Duration,
     /// `None` with no cluster.
-    pub tenants: Option<Tenants>,
+    pub pod_client: Option<PodClient>,
     pub node: Option<NodeName>,
 }
 
@@ -69,9 +69,9 @@ struct Steward {
     concerns: Concerns,
     turns: Turns,
     /// When the driver unmounted each of these paths, and failed its teardown all the same.
-    unfinished: Mutex<Fading<PathBuf, Now>>,
+    unfinished: Mutex<ExpiringMap<PathBuf, Now>>,
     /// When we last answered OK to the teardown of each of these paths.
-    finished: Mutex<Fading<PathBuf, Now>>,
+    finished: Mutex<ExpiringMap<PathBuf, Now>>,
 }
 
 impl Steward {
@@ -83,15 +83,15 @@ impl Steward {
             prober: Prober::new(parts.hung_after),
             mounter: Mounter {
                 mounts: Arc::clone(&parts.mounts),
-                host: parts.host.clone(),
+                runtime: parts.runtime.clone(),
             },
             concerns: Concerns::default(),
             turns: Turns::default(),
             unfinished: Mutex::default(),
             finished: Mutex::default(),
         });
-        parts.host.spawn(Arc::clone(&this).watch());
-        parts.host.spawn(Arc::clone(&this).look_after_pods());
+        parts.runtime.spawn(Arc::clone(&this).watch());
+        parts.runtime.spawn(Arc::clone(&this).look_after_pods());
         this
     }
 
@@ -103,7 +103,7 @@ impl Steward {
     /// What is mounted at `path`, without a probe.
     fn glance(&self, path: &Path) -> Result<Spot, Trouble> {
         Ok(Spot {
-            read_at: self.parts.host.now(),
+            read_at: self.parts.runtime.now(),
             path: path.to_owned(),
             stack: self.table()?.stack(path).to_vec(),
             health: None,

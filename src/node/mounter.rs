@@ -11,7 +11,7 @@ use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::syscalls::{self, Bind};
 use super::table::Mounts;
-use crate::host::{Host, before};
+use crate::runtime::{Runtime, before};
 use crate::safety::{
     Cover, Medium, Mount, Now, Permit, Regroup, Restage, Restrictions, Trouble, Unmount,
 };
@@ -50,7 +50,7 @@ pub struct Layer {
 #[derive(Clone)]
 pub struct Mounter {
     pub mounts: Arc<Mounts>,
-    pub host: Host,
+    pub runtime: Runtime,
 }
 
 impl Mounter {
@@ -130,7 +130,7 @@ impl Mounter {
     }
 
     fn check(&self, path: &Path, top: Option<&Mount>, expires: Now) -> Result<(), MountError> {
-        if self.host.now().reached(expires) {
+        if self.runtime.now().reached(expires) {
             return Err(MountError::Late);
         }
         let unchanged = self.mounts.table()?.top(path) == top;
@@ -176,7 +176,7 @@ mod tests {
             path: path.into(),
             stack: Vec::new(),
             health: None,
-            read_at: Host::with_wall_clock(|| Timestamp::UNIX_EPOCH).now(),
+            read_at: Runtime::with_wall_clock(|| Timestamp::UNIX_EPOCH).now(),
         };
         let known = Known {
             medium: Medium::Remote,
@@ -188,7 +188,7 @@ mod tests {
         };
         let mounter = Mounter {
             mounts: Arc::new(Mounts::open().unwrap()),
-            host: Host::with_wall_clock(move || now),
+            runtime: Runtime::with_wall_clock(move || now),
         };
         mounter.may_restage(permit, &spot.path)
     }

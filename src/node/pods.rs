@@ -10,8 +10,8 @@ use jiff::Timestamp;
 use super::Steward;
 use super::concerns::Concern;
 use super::kubelet::volume_data;
-use crate::cluster::{Event, Outcome, Residents, Subject, Tenants};
-use crate::host::before;
+use crate::cluster::{Event, NodePods, Outcome, PodClient, Subject};
+use crate::runtime::before;
 use crate::safety::{EVICTION_PAUSE, Harm, Pod, Restart, Uid, VolumeId, decide_restart};
 
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -37,7 +37,7 @@ impl Ledger {
 
 impl Steward {
     pub(super) async fn look_after_pods(self: Arc<Self>) {
-        let Some(tenants) = &self.parts.tenants else {
+        let Some(pod_client) = &self.parts.pod_client else {
             return;
         };
         // An earlier process may have died between a repair and the eviction.
@@ -50,7 +50,7 @@ impl Steward {
         let (mut ledger, mut last_news) = (Ledger::default(), Instant::now());
         loop {
             let open = self.concerns.open();
-            if let Err(fault) = self.visit_all(tenants, &open, &mut ledger).await {
+            if let Err(fault) = self.visit_all(pod_client, &open, &mut ledger).await {
                 tracing::warn!(%fault, "cannot tell which pods need a restart");
             }
             tokio::time::sleep(SHORTEST_PAUSE).await;
@@ -67,7 +67,7 @@ impl Steward {
 
     async fn visit_all(
         &self,
-        tenants: &Tenants,
+        pod_client: &PodClient,
         open: &[(PathBuf, Concern)],
         ledger: &mut Ledger,
     ) -> Outcome<()> {
@@ -79,16 +79,16 @@ impl Steward {
         let Some(node) = node.filter(|_| !open.is_empty()) else {
             return Ok(());
         };
-        let residents = tenants.on(&node).await?;
-        ledger.named.retain(|it| residents.has(it));
-        let now = self.parts.host.now();
+        let node_pods = pod_client.on(&node).await?;
+        ledger.named.retain(|it| node_pods.has(it));
+        let now = self.parts.runtime.now();
         ledger
             .evictions
             .retain(|_, at| now.age_of(*at) < EVICTION_PAUSE);
         let mut result = Ok(());
         for (target, concern) in open {
             let visited = self
-                .visit((tenants, &residents), target, concern, ledger)
+                .visit((pod_client, &node_pods), target, concern, ledger)
                 .await;
             if visited == Ok(true) {
                 self.concerns.settle(target, &concern.harm);
@@ -101,7 +101,7 @@ impl Steward {
     /// Whether the pod needs nothing more.
     async fn visit(
         &self,
-        (tenants, residents): (&Tenants, &Residents),
+        (pod_client, node_pods): (&PodClient, &NodePods),
         target: &Path,
         Concern { volume, harm, .. }: &Concern,
         ledger: &mut Ledger,
@@ -109,14 +109,15 @@ impl Steward {
         let Some(owner) = self.parts.kubelet.pod_volume(target) else {
             return Ok(true);
         };
-        let Some(tenant) = tenants.of(residents, &owner.pod, &owner.name).await? else {
+        let Some(tenant) = pod_client.of(node_pods, &owner.pod, &owner.name).await? else {
             return Ok(true);
         };
         if !self.concerns.stands(target, harm) {
             return Ok(false);
         }
         let (pod, policy) = (&tenant.pod, &self.parts.policy);
-        let tell = |code, text: &str| tenants.event(event(pod, code, format!("{volume}: {text}")));
+        let tell =
+            |code, text: &str| pod_client.event(event(pod, code, format!("{volume}: {text}")));
         let why = match harm {
             Harm::Mended(_) => {
                 tell(
@@ -138,7 +139,7 @@ impl Steward {
             Restart::Evict(permit) => {
                 let key = (volume.clone(), pod.uid.clone());
                 ledger.evictions.insert(key, tenant.read_at.wall);
-                let result = tenants.evict(permit).await;
+                let result = pod_client.evict(permit).await;
                 self.parts
                     .metrics
                     .actions

@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 
 use super::syscalls::{self, Bind};
 use super::table::Table;
-use crate::host::{before, lock, sleep_until};
+use crate::runtime::{before, lock, sleep_until};
 use crate::safety::{Death, Device, Health, Medium, Mount};
 
 /// Only a repair waits longer than this for an answer.

@@ -51,7 +51,7 @@ impl<'a> Repair<'a> {
         if result.is_ok() {
             result = self.mend_sub_paths(path).await;
         }
-        let since = steward.parts.host.now().wall;
+        let since = steward.parts.runtime.now().wall;
         let harm = match result.clone() {
             Ok(()) => self
                 .record(path)
@@ -263,7 +263,7 @@ impl<'a> Repair<'a> {
     }
 
     fn note_mending(&self, target: &Path, over_floor: bool) {
-        let at = self.steward.parts.host.now().wall;
+        let at = self.steward.parts.runtime.now().wall;
         self.steward.journal.update(&self.turn.volume, |entry| {
             if let Some(record) = entry.targets.get_mut(target) {
                 let earlier = record.mending.and_then(|it| it.first_covered);

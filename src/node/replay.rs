@@ -11,8 +11,8 @@ use super::kubelet::spare_of;
 use super::mounter::{make_directory, remove_directory};
 use super::{Steward, Turn};
 use crate::csi;
-use crate::host::before;
 use crate::proxy::{Failure, UnaryCall};
+use crate::runtime::before;
 use crate::safety::{Health, Medium, Mount, Permit, Restage, Trouble};
 use crate::telemetry::code_name;
 

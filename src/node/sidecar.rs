@@ -65,7 +65,7 @@ impl Sidecar {
             steward: OnceCell::new(),
         });
         let shared = Arc::clone(&this);
-        this.parts.host.spawn(async move {
+        this.parts.runtime.spawn(async move {
             // Mounts are down for as long as this waits, so it asks often at first.
             let mut pause = DISCOVERY_PAUSE / 16;
             while shared.steward().await.is_err() {

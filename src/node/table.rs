@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::host::lock;
+use crate::runtime::lock;
 use crate::safety::{Device, Medium, Mount, MountId, Restrictions};
 
 const NETWORK_TYPES: [&str; 10] = [

@@ -13,9 +13,9 @@ use super::mounter::remove_directory;
 use super::sidecar::{Answer, Refusal};
 use super::{Steward, Turn};
 use crate::driver::code_of;
-use crate::fading::Fading;
-use crate::host::lock;
+use crate::expiring_map::ExpiringMap;
 use crate::proxy::{Failure, Reply, UnaryCall};
+use crate::runtime::lock;
 use crate::safety::{
     CLEAN_UP_TIME, LastUse, Medium, Now, Remains, Trouble, VolumeId, decide_uncovering,
     is_torn_down, printable,
@@ -160,9 +160,9 @@ impl Steward {
         Ok(reply)
     }
 
-    fn note_time(&self, times: &Mutex<Fading<PathBuf, Now>>, path: &Path) {
-        let (now, mut times) = (self.parts.host.now(), lock(times));
-        times.fade(now.instant, |since| !now.reached(*since + CLEAN_UP_TIME));
+    fn note_time(&self, times: &Mutex<ExpiringMap<PathBuf, Now>>, path: &Path) {
+        let (now, mut times) = (self.parts.runtime.now(), lock(times));
+        times.expire(now.instant, |since| !now.reached(*since + CLEAN_UP_TIME));
         times.entries.insert(path.to_owned(), now);
     }
 
@@ -186,7 +186,7 @@ impl Steward {
                 },
             },
             unfinished_since: lock(&self.unfinished).entries.get(path).copied(),
-            read_at: self.parts.host.now(),
+            read_at: self.parts.runtime.now(),
         };
         Ok(is_torn_down(&remains, &self.parts.policy))
     }

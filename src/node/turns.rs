@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tokio::sync::OwnedMutexGuard;
 
-use crate::host::lock;
+use crate::runtime::lock;
 use crate::safety::VolumeId;
 
 type Queue = tokio::sync::Mutex<()>;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tonic::Code;
 
-use crate::host;
+use crate::runtime;
 use crate::safety::Reason;
 
 /// The caller's own request to the driver, which can be sent again.
@@ -60,7 +60,7 @@ pub enum Answer<R> {
 /// The last moment at which an answer still reaches a caller with this deadline.
 pub fn answer_by(deadline: Option<Instant>) -> Option<Instant> {
     const MARGIN: Duration = Duration::from_millis(500);
-    let now = host::instant();
+    let now = runtime::instant();
     let left = deadline?.saturating_duration_since(now);
     Some(now + left - MARGIN.min(left / 10))
 }
@@ -69,5 +69,5 @@ pub fn answer_by(deadline: Option<Instant>) -> Option<Instant> {
 /// the less a retry is likely to help, so a slow cloud gets its time in the end.
 pub fn first_verdict_by(failing_for: Duration) -> Instant {
     const SHORTEST: Duration = Duration::from_secs(2);
-    host::instant() + failing_for.max(SHORTEST)
+    runtime::instant() + failing_for.max(SHORTEST)
 }

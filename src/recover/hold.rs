@@ -6,10 +6,10 @@ use super::Recovery;
 use super::call::answer_by;
 use super::traffic::{Flight, Pair};
 use crate::cluster::{Entry, Feature, Outcome};
-use crate::host::{self, before};
+use crate::runtime::{self, before};
 use crate::safety::limits::LATE_LANDING;
 use crate::safety::{
-    AttacherError, ClusterFault, InstanceId, LateDetach, PersistentVolume, Reason, UnreadNotes,
+    AttacherError, ClusterFault, InstanceId, LateDetach, PersistentVolume, Reason, UnreadIntents,
     VolumeId,
 };
 
@@ -29,36 +29,39 @@ impl Recovery {
         flight: &Flight<'_>,
     ) -> Option<Reason> {
         let may_hold = |unread_for| {
-            self.unread_notes(volume, target, flight, unread_for)
-                .is_some_and(UnreadNotes::may_hold)
+            self.unread_intents(volume, target, flight, unread_for)
+                .is_some_and(UnreadIntents::may_hold)
         };
         let is_in_doubt = may_hold(flight.record_blindness(true));
-        let limit = (!is_in_doubt).then(|| host::instant() + READ_PATIENCE);
+        let limit = (!is_in_doubt).then(|| runtime::instant() + READ_PATIENCE);
         let late = || ClusterFault::Failed("the API server did not answer in time".to_owned());
         let stored = before(limit, self.noticeboard(volume)).await;
         let stored = stored.unwrap_or_else(|| Err(late()));
         let unread_for = flight.record_blindness(stored.is_err());
         let pv = stored.clone().unwrap_or_else(|_| {
-            let link = self.cluster.as_ref()?;
-            link.view.read().volumes_of(volume).next().cloned()
+            let cluster = self.cluster.as_ref()?;
+            cluster.view.read().volumes_of(volume).next().cloned()
         });
-        let noted = self.noted_detach(volume, target, pv.as_deref());
+        let noted = self.announced_detach(volume, target, pv.as_deref());
         let fault = stored.err().filter(|_| may_hold(unread_for));
         noted.or(fault.map(Reason::ClusterUnreadable))
     }
 
     /// A detach from `target` that this process knows of, or that `pv` announces.
-    fn noted_detach(
+    fn announced_detach(
         &self,
         volume: &VolumeId,
         target: &InstanceId,
         pv: Option<&PersistentVolume>,
     ) -> Option<Reason> {
-        let now = self.host.now();
-        let (own, stored) = (self.own_note(volume), pv.and_then(|it| self.note_on(it)));
-        let mut notes = own.iter().chain(&stored);
-        if let Some(note) = notes.find(|it| it.holds(target, now)) {
-            return Some(note.reason());
+        let now = self.runtime.now();
+        let (own, stored) = (
+            self.own_intent(volume),
+            pv.and_then(|it| self.intent_on(it)),
+        );
+        let mut intents = own.iter().chain(&stored);
+        if let Some(intent) = intents.find(|it| it.holds(target, now)) {
+            return Some(intent.reason());
         }
         let seen = (self.traffic.detach_lands_by(volume, target))
             .filter(|_| !self.policy.dry_run)
@@ -70,21 +73,21 @@ impl Recovery {
     }
 
     /// `None` where no replica can have written a note.
-    fn unread_notes(
+    fn unread_intents(
         &self,
         volume: &VolumeId,
         target: &InstanceId,
         flight: &Flight<'_>,
         unread_for: Duration,
-    ) -> Option<UnreadNotes> {
+    ) -> Option<UnreadIntents> {
         // Replicas share their rights, and one that may not read PVs writes no notes either.
-        let link = self
+        let cluster = self
             .cluster
             .as_ref()
             .filter(|it| it.can(Feature::Observe))?;
-        let (left_cleanly, now) = (flight.left_cleanly(), host::instant());
-        let cache = link.view.read();
-        Some(UnreadNotes {
+        let (left_cleanly, now) = (flight.left_cleanly(), runtime::instant());
+        let cache = cluster.view.read();
+        Some(UnreadIntents {
             unlisted_for: cache.ready().err().map(|_| now - self.started),
             was_there: cache.was_lately_on(volume, target, now),
             left_cleanly,
@@ -96,14 +99,14 @@ impl Recovery {
     /// signs are a failed call on the VolumeAttachment, or a deletion from before the attacher
     /// began to call through us. Returns false while the cluster has not been read.
     pub(super) fn look_for_unseen_call(&self, (volume, holder): &Pair) -> bool {
-        let Some(link) = &self.cluster else {
+        let Some(cluster) = &self.cluster else {
             return true;
         };
-        if link.view.read().ready() == Err(ClusterFault::NotSynced) {
+        if cluster.view.read().ready() == Err(ClusterFault::NotSynced) {
             return false;
         }
-        let (serving_since, now) = (self.traffic.serving_since(), self.host.now());
-        let attachments = link.view.read().attachments_of(volume);
+        let (serving_since, now) = (self.traffic.serving_since(), self.runtime.now());
+        let attachments = cluster.view.read().attachments_of(volume);
         let mut on_holder = attachments
             .iter()
             .filter(|it| it.instance() == holder.as_ref());
@@ -122,10 +125,10 @@ impl Recovery {
     /// could look for an unseen call.
     pub(super) async fn await_first_listing(&self, pair: &Pair, deadline: Option<Instant>) -> bool {
         const STEP: Duration = Duration::from_millis(100);
-        let until = (host::instant() + FIRST_LISTING_PATIENCE).min(self.started + LATE_LANDING);
+        let until = (runtime::instant() + FIRST_LISTING_PATIENCE).min(self.started + LATE_LANDING);
         let until = answer_by(deadline).map_or(until, |at| until.min(at - STEP));
         while !self.look_for_unseen_call(pair) {
-            if self.policy.dry_run || host::instant() >= until {
+            if self.policy.dry_run || runtime::instant() >= until {
                 return false;
             }
             tokio::time::sleep(STEP).await;
@@ -135,7 +138,7 @@ impl Recovery {
 
     /// Comes before the OK to an Unpublish, since the next attach may go through another process.
     /// If the PV cannot be written, the OK waits until the detach can no longer land.
-    pub(super) async fn note_late_detach(
+    pub(super) async fn record_late_detach(
         &self,
         volume: &VolumeId,
         instance: &InstanceId,
@@ -145,12 +148,12 @@ impl Recovery {
         while let Some(lands_by) = self.traffic.detach_lands_by(volume, instance)
             && !self.policy.dry_run
         {
-            let late = LateDetach::new(instance.clone(), lands_by, self.host.now());
+            let late = LateDetach::new(instance.clone(), lands_by, self.runtime.now());
             match before(Some(lands_by), self.store_late_detach(volume, late)).await {
                 // No replica may write it, and waiting will not change that.
                 None | Some(Ok(()) | Err(ClusterFault::Denied(_))) => break,
                 Some(Err(fault))
-                    if answer_by.is_some_and(|at| host::instant() + HOLD_POLL >= at) =>
+                    if answer_by.is_some_and(|at| runtime::instant() + HOLD_POLL >= at) =>
                 {
                     return Err(Reason::ClusterUnreadable(fault));
                 }
@@ -164,7 +167,7 @@ impl Recovery {
         let Some(pv) = self.noticeboard(volume).await? else {
             return Ok(());
         };
-        let (mut detaches, now) = (self.late_detaches_on(&pv), self.host.now());
+        let (mut detaches, now) = (self.late_detaches_on(&pv), self.runtime.now());
         detaches.retain(|it| it.instance != late.instance && now.wall < it.expires);
         detaches.push(late);
         let entry = Entry::LateDetaches(pv.name.clone(), pv.version.clone(), detaches);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use crate::fading::Fading;
-use crate::host::lock;
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::lock;
 use crate::safety::{Instance, InstanceId, Lookup, Now, Sighting, Uid, VolumeId};
 
 /// EC2 lists a terminated machine for about an hour; we know it for longer.
@@ -16,11 +16,11 @@ const REMEMBER: Duration = Duration::from_secs(24 * 3600);
 const WITNESSES: usize = 16;
 
 /// The first value given for each key, and when the key was last asked about.
-type Firsts<K, V> = Mutex<Fading<K, (V, Instant)>>;
+type Firsts<K, V> = Mutex<ExpiringMap<K, (V, Instant)>>;
 
 #[derive(Default)]
 pub struct Memory {
-    sightings: Mutex<Fading<InstanceId, Sighting>>,
+    sightings: Mutex<ExpiringMap<InstanceId, Sighting>>,
     heard_of: Firsts<InstanceId, Timestamp>,
     quiet: Firsts<Uid, Instant>,
     capped_times: Firsts<Timestamp, Timestamp>,
@@ -30,7 +30,7 @@ pub struct Memory {
 impl Memory {
     pub fn sight(&self, id: &InstanceId, lookup: &Lookup<Instance>, now: Now) -> Option<Sighting> {
         let mut sightings = lock(&self.sightings);
-        sightings.fade(now.instant, |it| now.instant - it.last < REMEMBER);
+        sightings.expire(now.instant, |it| now.instant - it.last < REMEMBER);
         let previous = sightings.entries.get(id).copied();
         let Some(instance) = lookup.found() else {
             return previous;
@@ -76,7 +76,7 @@ impl Memory {
 
 fn first<K: Clone + Ord, V: Copy>(firsts: &Firsts<K, V>, key: &K, value: V, now: Instant) -> V {
     let mut firsts = lock(firsts);
-    firsts.fade(now, |(_, asked)| now - *asked < REMEMBER);
+    firsts.expire(now, |(_, asked)| now - *asked < REMEMBER);
     let (first, asked) = firsts.entries.entry(key.clone()).or_insert((value, now));
     *asked = now;
     *first

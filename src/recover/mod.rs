@@ -2,8 +2,8 @@
 
 mod call;
 mod hold;
+mod intents;
 mod memory;
-mod notes;
 mod observe;
 mod operation;
 mod patrol;
@@ -20,8 +20,8 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::cloud::{Cloud, Gateway};
-use crate::cluster::Link;
-use crate::host::Host;
+use crate::cluster::ClusterClient;
+use crate::runtime::Runtime;
 use crate::safety::Policy;
 use crate::safety::limits::PLAIN_GRACE;
 use crate::telemetry::Metrics;
@@ -33,37 +33,37 @@ pub use patrol::{ByHand, Withdrawal};
 pub use sidecar::Sidecar;
 
 pub struct Recovery {
-    host: Host,
+    runtime: Runtime,
     started: Instant,
     cloud: Gateway,
-    cluster: Option<Arc<Link>>,
+    cluster: Option<Arc<ClusterClient>>,
     policy: Policy,
     metrics: Arc<Metrics>,
     memory: memory::Memory,
     traffic: traffic::Traffic,
-    notes: notes::Notes,
+    intents: intents::Intents,
     operations: operation::Operations,
     listener: Mutex<Option<UnboundedSender<Status>>>,
 }
 
 impl Recovery {
     pub fn new(
-        host: Host,
+        runtime: Runtime,
         cloud: Arc<dyn Cloud>,
-        cluster: Option<Arc<Link>>,
+        cluster: Option<Arc<ClusterClient>>,
         policy: Policy,
         metrics: Arc<Metrics>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            cloud: Gateway::new(cloud, &host, Arc::clone(&metrics)),
-            started: host.now().instant,
-            host,
+            cloud: Gateway::new(cloud, &runtime, Arc::clone(&metrics)),
+            started: runtime.now().instant,
+            runtime,
             cluster,
             policy,
             metrics,
             memory: memory::Memory::default(),
             traffic: traffic::Traffic::default(),
-            notes: notes::Notes::default(),
+            intents: intents::Intents::default(),
             operations: operation::Operations::default(),
             listener: Mutex::default(),
         })
@@ -75,6 +75,6 @@ impl Recovery {
 
     /// How long the driver gets for a detach before we look at the cloud.
     fn driver_patience(&self) -> Duration {
-        self.cloud.quirks().slow_detach.unwrap_or(PLAIN_GRACE)
+        self.cloud.behaviour().slow_detach.unwrap_or(PLAIN_GRACE)
     }
 }

@@ -6,11 +6,11 @@ use futures::future::{OptionFuture, join_all};
 use jiff::Timestamp;
 
 use super::{Recovery, Request};
-use crate::cluster::{Affected, Feature, Link, Outcome, Read};
+use crate::cluster::{Affected, ClusterClient, Feature, Outcome, Read};
 use crate::safety::{
     Case, Cause, CloudFault, Context, Detach, DetachEvidence, FaultKind, Instance, InstanceId,
-    Lookup, MachineEvidence, Owner, Progress, Site, Step, Verdict, VolumeAttachment, VolumeId,
-    Witness, decide_detach, machine_by_taints,
+    Lookup, MachineEvidence, NodeInfo, Owner, Progress, StateSource, Step, Verdict,
+    VolumeAttachment, VolumeId, decide_detach, machine_by_taints,
 };
 
 /// How many of the cluster's machines we ask about, to learn whether our credentials can see any.
@@ -34,7 +34,7 @@ impl Recovery {
             read: Read::Fresh,
         };
         let evidence = self.observe(request, viewpoint).await;
-        let verdict = decide_detach(&evidence, &self.policy, self.host.now());
+        let verdict = decide_detach(&evidence, &self.policy, self.runtime.now());
         (evidence, verdict)
     }
 
@@ -50,7 +50,7 @@ impl Recovery {
             read,
         } = viewpoint;
         let case = &request.case;
-        let read_at = self.host.now();
+        let read_at = self.runtime.now();
         let machine = OptionFuture::from(case.holder.as_ref().map(|it| self.machine(it, None)));
         let context = OptionFuture::from(self.cluster.as_ref().map(|it| context(it, case, read)));
         let (volume, mut machine, context) =
@@ -67,10 +67,12 @@ impl Recovery {
                 .chain(machine.existed)
                 .min();
             if let Ok(Context {
-                attachments, site, ..
+                attachments,
+                node_info,
+                ..
             }) = &context
             {
-                machine.resume(attachments, site.as_ref(), self.host.now());
+                machine.resume(attachments, node_info.as_ref(), self.runtime.now());
             }
         }
         let in_scope = volume.found().is_some()
@@ -79,13 +81,13 @@ impl Recovery {
                 .is_some_and(|it| it.lookup.found().is_some())
             || self.vouches_for(machine.as_slice()).await;
         // Our own state is read last, so that it includes whatever happened during the reads.
-        let note = match context.as_ref().ok().and_then(Context::pv) {
-            Some(pv) => self.note_on(pv),
-            None => self.own_note(&case.volume),
+        let intent = match context.as_ref().ok().and_then(Context::pv) {
+            Some(pv) => self.intent_on(pv),
+            None => self.own_intent(&case.volume),
         };
         let mut evidence = DetachEvidence {
             case: case.clone(),
-            conduct: self.cloud.conduct(),
+            capabilities: self.cloud.capabilities(),
             read_at,
             volume,
             machine,
@@ -98,10 +100,10 @@ impl Recovery {
             quiet_since: read_at.instant,
             progress: progress.clone(),
             owner: owner.clone(),
-            note,
+            intent,
             announced,
         };
-        let now = self.host.now().instant;
+        let now = self.runtime.now().instant;
         // Only a call that went through us is known to have reached the driver.
         let driver_asked = request
             .driver_asked_since
@@ -116,7 +118,7 @@ impl Recovery {
         let quiet = attachments.map(|it| {
             if over(it) {
                 let stored = it.current_waits().and_then(|it| it.publishing_over);
-                let stored = stored.map_or(now, |it| self.host.now().start_of_wait(it));
+                let stored = stored.map_or(now, |it| self.runtime.now().start_of_wait(it));
                 self.memory.quiet_since(&it.uid, now).min(stored)
             } else {
                 now
@@ -134,41 +136,46 @@ impl Recovery {
     ) -> MachineEvidence {
         let existed = existed
             .into_iter()
-            .chain([self.memory.heard_of(id, self.host.now())])
+            .chain([self.memory.heard_of(id, self.runtime.now())])
             .min();
-        let conduct = self.cloud.conduct();
-        let lookup = match conduct.witness {
-            Witness::Cloud => self.cloud.instance(id).await,
-            Witness::Driver {
+        let capabilities = self.cloud.capabilities();
+        let lookup = match capabilities.state_source {
+            StateSource::Cloud => self.cloud.instance(id).await,
+            StateSource::Driver {
                 trusts_shutdown_taint,
             } => self.by_taints(id, trusts_shutdown_taint).await,
         };
-        let sighting = self.memory.sight(id, &lookup, self.host.now());
+        let sighting = self.memory.sight(id, &lookup, self.runtime.now());
         MachineEvidence {
             id: id.clone(),
             sighting,
             lookup,
             existed,
-            absence: conduct.absence,
+            absence: capabilities.absence,
         }
     }
 
     /// The cache may say that a machine can write, but not that it cannot.
     async fn by_taints(&self, id: &InstanceId, trusts_shutdown_taint: bool) -> Lookup<Instance> {
-        let judge = |site: Option<Site>| {
-            machine_by_taints(id, site.as_ref(), trusts_shutdown_taint, self.host.now())
+        let judge = |node_info: Option<NodeInfo>| {
+            machine_by_taints(
+                id,
+                node_info.as_ref(),
+                trusts_shutdown_taint,
+                self.runtime.now(),
+            )
         };
-        let node = |link: &Link| link.view.read().node_of(id).cloned();
-        let Some((link, name)) = (self.cluster.as_deref()).and_then(|it| Some((it, node(it)?)))
+        let node = |cluster: &ClusterClient| cluster.view.read().node_of(id).cloned();
+        let Some((cluster, name)) = (self.cluster.as_deref()).and_then(|it| Some((it, node(it)?)))
         else {
             return Lookup::Found(judge(None));
         };
-        let cached = judge(link.view.read().site(&name));
+        let cached = judge(cluster.view.read().node_info(&name));
         if !cached.state.cannot_write() {
             return Lookup::Found(cached);
         }
-        match link.site(&name, Read::Fresh).await {
-            Ok(site) => Lookup::Found(judge(site)),
+        match cluster.node_info(&name, Read::Fresh).await {
+            Ok(node_info) => Lookup::Found(judge(node_info)),
             Err(fault) => Lookup::Failed(CloudFault::new(
                 "the read of its Node",
                 FaultKind::Unanswered,
@@ -180,18 +187,18 @@ impl Recovery {
     /// Whether the rest of the cluster shows that we are looking in the right place for `missing`.
     pub(super) async fn vouches_for(&self, missing: &[MachineEvidence]) -> bool {
         let were_seen = !missing.is_empty() && missing.iter().all(|it| it.sighting.is_some());
-        (were_seen || !self.cloud.conduct().sees_in_part) && self.sees_this_cluster().await
+        (were_seen || !self.cloud.capabilities().sees_in_part) && self.sees_this_cluster().await
     }
 
     /// Whether our credentials can see anything of this cluster's. If not, "not found" may only
     /// mean the wrong account or region.
     pub(super) async fn sees_this_cluster(&self) -> bool {
         let (volumes, mut instances) = self.memory.witnesses();
-        if let Some(link) = &self.cluster {
-            let (cache, now) = (link.view.read(), self.host.now());
+        if let Some(cluster) = &self.cluster {
+            let (cache, now) = (cluster.view.read(), self.runtime.now());
             let well = cache
-                .sites()
-                .filter(|it| it.pulse.is_none_or(|it| !it.is_overdue(now)));
+                .node_infos()
+                .filter(|it| it.heartbeat.is_none_or(|it| !it.is_overdue(now)));
             instances.extend(
                 well.filter_map(|it| it.registered.id().cloned())
                     .take(CLUSTER_WITNESSES),
@@ -210,10 +217,10 @@ impl Recovery {
     }
 }
 
-async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
-    let volumes = link.volumes(&case.volume, read).await?;
+async fn context(cluster: &ClusterClient, case: &Case, read: Read) -> Outcome<Context> {
+    let volumes = cluster.volumes(&case.volume, read).await?;
     let (node, mut names): (_, BTreeSet<_>) = {
-        let cache = link.view.read();
+        let cache = cluster.view.read();
         let node = case
             .holder
             .as_ref()
@@ -232,20 +239,22 @@ async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
         (node, names)
     };
     // By name too, since the cache may not have a new attachment yet.
-    names.extend(
-        node.iter()
-            .flat_map(|node| volumes.iter().map(|pv| link.api.attachment_name(pv, node))),
-    );
-    let site = async {
-        OptionFuture::from(node.as_ref().map(|it| link.site(it, read)))
+    names.extend(node.iter().flat_map(|node| {
+        volumes
+            .iter()
+            .map(|pv| cluster.api.attachment_name(pv, node))
+    }));
+    let node_info = async {
+        OptionFuture::from(node.as_ref().map(|it| cluster.node_info(it, read)))
             .await
             .unwrap_or(Ok(None))
     };
-    let (mut attachments, site) = futures::try_join!(link.attachments(&names, read), site)?;
-    attachments.retain(|it| concerns(it, case.holder.as_ref(), site.as_ref()));
+    let (mut attachments, node_info) =
+        futures::try_join!(cluster.attachments(&names, read), node_info)?;
+    attachments.retain(|it| concerns(it, case.holder.as_ref(), node_info.as_ref()));
 
     let for_the_loop =
-        link.role.standalone || matches!(case.cause, Cause::Unfinished | Cause::Release);
+        cluster.role.standalone || matches!(case.cause, Cause::Unfinished | Cause::Release);
     let needs: &[Feature] = if for_the_loop {
         &[Feature::Detach, Feature::Lead]
     } else {
@@ -256,11 +265,11 @@ async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
     } else {
         volumes.into_iter().map(Some).collect()
     };
-    let restraints = link
+    let restraints = cluster
         .restraints(
             needs,
             Affected {
-                site: site.as_ref(),
+                node_info: node_info.as_ref(),
                 volumes,
                 pods: &[],
             },
@@ -270,7 +279,7 @@ async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
     Ok(Context {
         restraints,
         attachments,
-        site,
+        node_info,
     })
 }
 
@@ -278,9 +287,9 @@ async fn context(link: &Link, case: &Case, read: Read) -> Outcome<Context> {
 fn concerns(
     attachment: &VolumeAttachment,
     holder: Option<&InstanceId>,
-    site: Option<&Site>,
+    node_info: Option<&NodeInfo>,
 ) -> bool {
     let on_its_node =
-        site.is_some_and(|it| it.node.name == attachment.node && it.instance() == holder);
+        node_info.is_some_and(|it| it.node.name == attachment.node && it.instance() == holder);
     holder.is_none() || attachment.instance() == holder || on_its_node
 }

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc};
 use super::Recovery;
 use super::call::{Ending, first_verdict_by};
 use super::work::Work;
-use crate::host::{self, before, lock};
+use crate::runtime::{self, before, lock};
 use crate::safety::limits::READ_LAG;
 use crate::safety::{Case, Cause, InstanceId, Proof, Reason, VolumeId};
 
@@ -31,7 +31,7 @@ impl Request {
     pub fn new(case: Case) -> Self {
         Self {
             case,
-            asked_at: host::instant(),
+            asked_at: runtime::instant(),
             driver_asked_since: None,
         }
     }
@@ -126,7 +126,7 @@ impl Operations {
         (operation.followers)
             .retain(|(joined, follower)| *joined > round || follower.send(status.clone()).is_ok());
         let forgotten = operation.followers.is_empty()
-            && host::instant() - operation.request.asked_at > FORGOTTEN;
+            && runtime::instant() - operation.request.asked_at > FORGOTTEN;
         if !(forgotten || may_end && operation.round == round) {
             return ControlFlow::Continue(());
         }
@@ -219,7 +219,7 @@ impl Recovery {
                     | Reason::DetachRefused(_)
                     | Reason::StillMounted(_)
                     | Reason::PlainOnly(_)
-            ) && it.until > Some(host::instant() + READ_LAG)
+            ) && it.until > Some(runtime::instant() + READ_LAG)
         };
         let (mut latest, verdict_by) = (Status::reading(), Some(first_verdict_by(failing_for)));
         let followed = self.follow_until(request, replay, &mut latest, verdict_by, is_long_wait);
@@ -229,7 +229,7 @@ impl Recovery {
 
     fn start(self: &Arc<Self>, request: &Request) -> Operation {
         let joined = Arc::new(Notify::new());
-        self.host
+        self.runtime
             .spawn(Work::new(Arc::clone(self), request).run(Arc::clone(&joined)));
         Operation {
             request: request.clone(),

@@ -8,9 +8,9 @@ use tonic::Code;
 
 use super::call::{Answer, Call, Ending, answer_by, first_verdict_by};
 use super::hold::HOLD_POLL;
-use super::report::{Narrator, Topic};
+use super::report::{Deduplicator, Topic};
 use super::{Phase, Recovery, Request, Status};
-use crate::host::{self, before};
+use crate::runtime::{self, before};
 use crate::safety::{Access, Case, Cause, ClusterFault, InstanceId, Lookup, Reason, VolumeId};
 
 impl Recovery {
@@ -35,7 +35,7 @@ impl Recovery {
         {
             Ok(true) => match send().await {
                 Ok((ending, reply))
-                    if ending.is_failure() && self.cloud.quirks().replays_errors =>
+                    if ending.is_failure() && self.cloud.behaviour().replays_errors =>
                 {
                     Answer::Explained(reply, Reason::DriverReplays)
                 }
@@ -90,7 +90,7 @@ impl Recovery {
         deadline: Option<Instant>,
         answer_by: Option<Instant>,
     ) -> Result<(Ending, C::Reply), Reason> {
-        let (mut narrator, mut latest) = (Narrator::default(), None);
+        let (mut deduplicator, mut latest) = (Deduplicator::default(), None);
         loop {
             // We mark, then look for a note; a detach notes, then looks for a mark. So at least
             // one of the two sees the other.
@@ -111,7 +111,7 @@ impl Recovery {
             };
             drop(flight);
             let status = Status::new(Phase::Waiting, reason.clone());
-            if narrator.is_news(&status) {
+            if deduplicator.is_news(&status) {
                 let topic = Topic {
                     cause: "publish",
                     volume: Some(volume),
@@ -120,7 +120,7 @@ impl Recovery {
                 };
                 self.tell(topic, &status);
             }
-            if answer_by.is_some_and(|at| host::instant() + HOLD_POLL >= at) {
+            if answer_by.is_some_and(|at| runtime::instant() + HOLD_POLL >= at) {
                 return Err(reason);
             }
             latest = Some(reason);

@@ -6,7 +6,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::{Phase, Recovery, Status};
 use crate::cluster::{Event, Subject};
-use crate::host::lock;
+use crate::runtime::lock;
 use crate::safety::{Cause, DetachEvidence, InstanceId, NodeName, Reason, VolumeId};
 
 /// An ordinary detach from a healthy machine can take this long, and is no cause for a warning.
@@ -25,9 +25,9 @@ impl Phase {
 
 /// Keeps a decision that is made over and over from being told more than once.
 #[derive(Default)]
-pub struct Narrator(Option<(Phase, &'static str)>);
+pub struct Deduplicator(Option<(Phase, &'static str)>);
 
-impl Narrator {
+impl Deduplicator {
     pub fn is_news(&mut self, Status { phase, reason, .. }: &Status) -> bool {
         let code = match reason {
             Reason::Reading => return false,
@@ -60,23 +60,23 @@ impl Recovery {
 
     pub(super) fn report(
         &self,
-        narrator: &mut Narrator,
+        deduplicator: &mut Deduplicator,
         evidence: &DetachEvidence,
         status: &Status,
     ) {
-        let (case, now) = (&evidence.case, self.host.now());
+        let (case, now) = (&evidence.case, self.runtime.now());
         let ordinary = matches!(status.reason, Reason::HolderMayWrite(_))
             && matches!(evidence.attachment(), Ok(Some(it)) if it.state.is_detaching())
             && now.instant - evidence.asked_since < ORDINARY_DETACH;
         if !ordinary {
             self.mark_stuck(&case.volume, status);
         }
-        if !narrator.is_news(status) {
+        if !deduplicator.is_news(status) {
             return;
         }
         // An Event can name a Node that has been deleted.
         let node = evidence.context.as_ref().ok().and_then(|it| {
-            let present = it.site.as_ref().map(|it| &it.node.name);
+            let present = it.node_info.as_ref().map(|it| &it.node.name);
             present.or(it.attachments.first().map(|it| &it.node))
         });
         let mut subjects = Vec::new();
@@ -134,7 +134,7 @@ impl Recovery {
         if refused {
             self.metrics.actions.refused(reason.code());
         }
-        let Some(link) = self.cluster.as_ref().filter(|_| !topic.subjects.is_empty()) else {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| !topic.subjects.is_empty()) else {
             return;
         };
         let about = match (topic.volume, topic.instance, topic.node) {
@@ -144,7 +144,7 @@ impl Recovery {
             (None, _, None) => String::new(),
         };
         for subject in topic.subjects {
-            link.api.event(Event {
+            cluster.api.event(Event {
                 subject,
                 code: reason.code(),
                 message: format!("{about}{reason}"),
@@ -162,10 +162,10 @@ impl Recovery {
     }
 
     pub(super) fn claims_of(&self, volume: &VolumeId) -> Vec<Subject> {
-        let Some(link) = &self.cluster else {
+        let Some(cluster) = &self.cluster else {
             return Vec::new();
         };
-        let cache = link.view.read();
+        let cache = cluster.view.read();
         let claims = cache.volumes_of(volume).filter_map(|it| it.claim.clone());
         claims
             .map(|(name, uid)| Subject::Claim(name, uid))

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use tonic::Code;
 
 use super::call::Ending;
-use crate::fading::Fading;
-use crate::host::{self, lock};
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::{self, lock};
 use crate::safety::limits::{LATE_LANDING, READ_LAG};
 use crate::safety::{InstanceId, PublishActivity, VolumeId};
 
@@ -19,7 +19,7 @@ pub type Pair = (VolumeId, Option<InstanceId>);
 
 #[derive(Default)]
 pub struct Traffic {
-    records: Mutex<Fading<Pair, Record>>,
+    records: Mutex<ExpiringMap<Pair, Record>>,
     /// When the present stream of calls began, and when its last one came.
     served: Mutex<Option<(Instant, Instant)>>,
 }
@@ -55,9 +55,9 @@ struct UnpublishRun {
 
 impl Traffic {
     fn update<T>(&self, pair: Pair, change: impl FnOnce(&mut Record, Instant) -> T) -> T {
-        let now = host::instant();
+        let now = runtime::instant();
         let mut records = lock(&self.records);
-        records.fade(now, |it| it.publishes > 0 || now - it.touched < QUIET);
+        records.expire(now, |it| it.publishes > 0 || now - it.touched < QUIET);
         let record = records.entries.entry(pair).or_insert(Record {
             touched: now,
             publishes: 0,
@@ -103,7 +103,7 @@ impl Traffic {
 
     /// Since when the attacher's calls have been coming through us.
     pub fn serving_since(&self) -> Instant {
-        lock(&self.served).map_or_else(host::instant, |it| it.0)
+        lock(&self.served).map_or_else(runtime::instant, |it| it.0)
     }
 
     /// Records, once for each run, whether a call that we did not see came before it.

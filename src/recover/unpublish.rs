@@ -10,9 +10,9 @@ use super::call::{Answer, Call, Ending, answer_by};
 use super::operation::Replay;
 use super::traffic::Pair;
 use super::{Phase, Recovery, Request, Status};
-use crate::host::{self, before, sleep_until};
+use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::{LATE_LANDING, PLAIN_GRACE};
-use crate::safety::{Case, Cause, InstanceId, Reason, VolumeId, Witness};
+use crate::safety::{Case, Cause, InstanceId, Reason, StateSource, VolumeId};
 
 /// While the driver hangs and we may not act, we look again: the machine may die meanwhile.
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
@@ -52,14 +52,14 @@ impl Recovery {
                 (ending, reply) = self.send_unpublish(pair.clone(), &*call, deadline) => Err((ending, reply)),
                 // A driver's listing cannot speak against a call that it is still working on.
                 answer = self.outrun_driver(&request, &call, answer_by),
-                    if self.cloud.conduct().witness == Witness::Cloud => Ok(answer),
+                    if self.cloud.capabilities().state_source == StateSource::Cloud => Ok(answer),
             },
         };
         let answer = match answer {
             Ok(answer) => answer,
             Err((Ending::Answered(Code::Ok), reply)) => {
-                let found_it_done = self.cloud.quirks().slow_detach.is_some()
-                    && host::instant() < request.asked_at + TOO_QUICK_TO_DETACH;
+                let found_it_done = self.cloud.behaviour().slow_detach.is_some()
+                    && runtime::instant() < request.asked_at + TOO_QUICK_TO_DETACH;
                 self.traffic.driver_detached(pair.clone(), found_it_done);
                 self.operations.forget_replay(&request.case);
                 self.metrics.stuck.clear(&request.case.volume);
@@ -71,7 +71,7 @@ impl Recovery {
             Err((ending, reply)) => {
                 // The driver is stuck in an earlier call, and a forced detach may free it.
                 if ending == Ending::Answered(Code::Aborted)
-                    && host::instant() >= self.overdue_at(&request)
+                    && runtime::instant() >= self.overdue_at(&request)
                 {
                     self.pursue_unless_occupied(request, Some(replay(&call)));
                 }
@@ -99,7 +99,7 @@ impl Recovery {
     async fn say_ok<R>(&self, pair: Pair, ok: Answer<R>, deadline: Option<Instant>) -> Answer<R> {
         let is_checked = self.await_first_listing(&pair, deadline).await;
         if let (volume, Some(holder)) = &pair
-            && let Err(reason) = self.note_late_detach(volume, holder, deadline).await
+            && let Err(reason) = self.record_late_detach(volume, holder, deadline).await
         {
             return Answer::Busy(reason);
         }
@@ -123,7 +123,7 @@ impl Recovery {
     ) -> Option<Reason> {
         let is_recent =
             (request.driver_asked_since).is_some_and(|it| request.asked_at < it + SPARED_FOR);
-        let spares = self.cloud.quirks().counts_failures && !self.policy.dry_run;
+        let spares = self.cloud.behaviour().counts_failures && !self.policy.dry_run;
         if !(spares && is_recent && self.operations.is_detaching(&request.case)) {
             return None;
         }
@@ -150,7 +150,7 @@ impl Recovery {
         answer_by: Option<Instant>,
     ) -> Answer<C::Reply> {
         let since = request.driver_asked_since.unwrap_or(request.asked_at);
-        let failing_for = host::instant() - since;
+        let failing_for = runtime::instant() - since;
         let latest = self
             .follow_for_failed_call(request, Some(replay(call)), failing_for, answer_by)
             .await;
@@ -199,7 +199,7 @@ impl Recovery {
                 }
                 Phase::Acting | Phase::Waiting | Phase::Refused => {}
             }
-            look_at = host::instant() + LOOK_AGAIN;
+            look_at = runtime::instant() + LOOK_AGAIN;
             if answer_by.is_some_and(|at| look_at + LOOK_AGAIN / 5 > at) {
                 return std::future::pending().await;
             }
@@ -214,7 +214,7 @@ impl Recovery {
         done: &Status,
         answer_by: Option<Instant>,
     ) {
-        let (Case { volume, holder, .. }, now) = (&request.case, host::instant());
+        let (Case { volume, holder, .. }, now) = (&request.case, runtime::instant());
         let lands_by = |it| self.traffic.detach_lands_by(volume, it);
         let is_held_anyway = holder.as_ref().and_then(lands_by).is_some();
         // We would hold an attach to this machine, in case the call's detach lands late. The driver
@@ -222,7 +222,7 @@ impl Recovery {
         let for_hold =
             (done.was_healthy && !is_held_anyway).then(|| now + (now - request.asked_at));
         // This kind of driver keeps the volume locked until its next poll, even if it is cancelled.
-        let for_lock = (self.cloud.quirks().slow_detach).map(|it| request.asked_at + it);
+        let for_lock = (self.cloud.behaviour().slow_detach).map(|it| request.asked_at + it);
         if let Some(until) = for_hold.max(for_lock) {
             sleep_until(answer_by.map_or(until, |at| until.min(at - TIME_TO_NOTE))).await;
         }

@@ -9,14 +9,14 @@ use tokio::sync::Notify;
 
 use super::observe::Viewpoint;
 use super::operation::Replay;
-use super::report::Narrator;
+use super::report::Deduplicator;
 use super::{Phase, Recovery, Request, Status};
 use crate::cluster::Read;
-use crate::host::{self, before, sleep_until};
+use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::PERMIT_LIFE;
 use crate::safety::{
-    Detach, DetachEvidence, FaultKind, InstanceId, Next, Note, Owner, Permit, Progress, Reason,
-    State, Step, Verdict, VolumeId, decide_detach,
+    Detach, DetachEvidence, DetachIntent, FaultKind, InstanceId, Next, Owner, Permit, Progress,
+    Reason, State, Step, Verdict, VolumeId, decide_detach,
 };
 
 /// The cloud is read often just after a change, and less often as time passes.
@@ -34,11 +34,11 @@ pub struct Work {
     volume: VolumeId,
     owner: Owner,
     progress: Progress,
-    narrator: Narrator,
+    deduplicator: Deduplicator,
     stuck_since: Instant,
     changed_at: Instant,
     announced: Option<Step>,
-    note: Option<Note>,
+    intent: Option<DetachIntent>,
     /// The cloud accepted a detach that we have not yet seen finish.
     unconfirmed: bool,
     /// A request went unanswered, and may land until this time whatever the reads show.
@@ -58,11 +58,11 @@ impl Work {
             volume: request.case.volume.clone(),
             owner: Owner(format!("{:016x}", fastrand::u64(..))),
             progress: Progress::default(),
-            narrator: Narrator::default(),
+            deduplicator: Deduplicator::default(),
             stuck_since: request.driver_asked_since.unwrap_or(request.asked_at),
-            changed_at: host::instant(),
+            changed_at: runtime::instant(),
             announced: None,
-            note: None,
+            intent: None,
             unconfirmed: false,
             doubt: None,
             failures: 0,
@@ -87,16 +87,16 @@ impl Work {
                 owner: &self.owner,
             };
             let evidence = recovery.observe(&request, viewpoint).await;
-            let verdict = decide_detach(&evidence, &recovery.policy, recovery.host.now());
+            let verdict = decide_detach(&evidence, &recovery.policy, recovery.runtime.now());
             let (status, pause) = self.obey(verdict, &evidence).await;
             if status.phase != Phase::Acting {
-                recovery.report(&mut self.narrator, &evidence, &status);
+                recovery.report(&mut self.deduplicator, &evidence, &status);
             }
             waited_in = Some(round).filter(|_| status.phase != Phase::Refused);
             let may_end = match status.phase {
                 Phase::Done => true,
                 // Seeing our own detach finish frees a held Publish before the note expires.
-                Phase::Refused => !(self.unconfirmed && self.note_stands()),
+                Phase::Refused => !(self.unconfirmed && self.intent_stands()),
                 Phase::Acting | Phase::Waiting => false,
             };
             if let ControlFlow::Break(replay) =
@@ -106,7 +106,7 @@ impl Work {
             {
                 return self.finish(status.phase == Phase::Done, replay).await;
             }
-            before(Some(host::instant() + pause), joined.notified()).await;
+            before(Some(runtime::instant() + pause), joined.notified()).await;
         }
     }
 
@@ -123,7 +123,7 @@ impl Work {
                 } else {
                     Phase::Done
                 };
-                let holder = evidence.holder(self.recovery.host.now());
+                let holder = evidence.holder(self.recovery.runtime.now());
                 (
                     Status {
                         proof,
@@ -138,14 +138,14 @@ impl Work {
             Next::Recheck => (Status::reading(), self.poll_interval()),
             Next::Wait(until) => {
                 self.outwaited_publish |= reason == Reason::PublishInFlight;
-                self.keep_note(evidence).await;
-                let waits = evidence.waits_to_store(&reason, self.recovery.host.now());
+                self.keep_intent(evidence).await;
+                let waits = evidence.waits_to_store(&reason, self.recovery.runtime.now());
                 self.recovery.store_waits(waits).await;
-                let left = until.saturating_duration_since(host::instant());
+                let left = until.saturating_duration_since(runtime::instant());
                 let pause = if reason == Reason::Confirming {
                     left
                 } else {
-                    (left * self.recovery.cloud.limits().thrift).min(self.poll_interval())
+                    (left * self.recovery.cloud.limits().poll_multiplier).min(self.poll_interval())
                 };
                 let until = Some(until);
                 (
@@ -190,13 +190,14 @@ impl Work {
         {
             return self.back_off(Reason::ChangeFailed(fault.to_string()));
         }
-        self.recovery.report(&mut self.narrator, evidence, &status);
+        self.recovery
+            .report(&mut self.deduplicator, evidence, &status);
         let result = self.recovery.cloud.detach(permit).await;
-        self.changed_at = host::instant();
+        self.changed_at = runtime::instant();
         self.progress.record(
             step,
             result.as_ref().err(),
-            evidence.conduct.detaching,
+            evidence.capabilities.detaching,
             self.changed_at,
         );
         self.recovery
@@ -206,14 +207,14 @@ impl Work {
         let Err(fault) = result else {
             // Seeing one of two plain detaches finish does not show that the other cannot land.
             if self.unconfirmed && step == Step::Plain {
-                self.doubt_until_note_expires();
+                self.doubt_until_intent_expires();
             }
             self.unconfirmed = true;
             self.recovery.operations.detach_accepted(&self.volume);
             return (status, self.poll_interval());
         };
         if fault.kind == FaultKind::Unanswered {
-            self.doubt_until_note_expires();
+            self.doubt_until_intent_expires();
         }
         if fault.kind.is_lasting() {
             return (
@@ -234,8 +235,8 @@ impl Work {
     }
 
     fn poll_interval(&self) -> Duration {
-        let usual = ((host::instant() - self.changed_at) / 4).clamp(FASTEST_POLL, SLOWEST_POLL);
-        usual * self.recovery.cloud.limits().thrift
+        let usual = ((runtime::instant() - self.changed_at) / 4).clamp(FASTEST_POLL, SLOWEST_POLL);
+        usual * self.recovery.cloud.limits().poll_multiplier
     }
 
     async fn announce(&mut self, instance: &InstanceId) -> Result<(), Reason> {
@@ -244,39 +245,39 @@ impl Work {
             .announce(&self.volume, instance, &self.owner)
             .await?;
         self.doubt = self.doubt.max(announced.inherited);
-        self.note = Some(announced.note);
+        self.intent = Some(announced.intent);
         Ok(())
     }
 
     /// Renews the note of a slow detach, unless a Publish is waiting for it to run out.
-    async fn keep_note(&mut self, evidence: &DetachEvidence) {
-        let Some(note) = self.note.clone() else {
+    async fn keep_intent(&mut self, evidence: &DetachEvidence) {
+        let Some(intent) = self.intent.clone() else {
             return;
         };
         if self.unconfirmed
             && !evidence.is_wanted()
-            && self.note_stands()
-            && !self.note_covers_a_call(RENEW_AHEAD)
+            && self.intent_stands()
+            && !self.intent_covers_a_call(RENEW_AHEAD)
         {
             // On failure the old note stands, and the next step announces itself anyway.
-            let _ = self.announce(&note.instance).await;
+            let _ = self.announce(&intent.instance).await;
         }
     }
 
-    fn note_stands(&self) -> bool {
-        self.note
+    fn intent_stands(&self) -> bool {
+        self.intent
             .as_ref()
-            .is_some_and(|it| it.stands(self.recovery.host.now()))
+            .is_some_and(|it| it.stands(self.recovery.runtime.now()))
     }
 
-    fn note_covers_a_call(&self, from_now: Duration) -> bool {
-        self.note
+    fn intent_covers_a_call(&self, from_now: Duration) -> bool {
+        self.intent
             .as_ref()
-            .is_some_and(|it| it.covers(&self.owner, self.recovery.host.now() + from_now))
+            .is_some_and(|it| it.covers(&self.owner, self.recovery.runtime.now() + from_now))
     }
 
-    fn doubt_until_note_expires(&mut self) {
-        self.doubt = self.doubt.max(self.note.as_ref().map(|it| it.expires));
+    fn doubt_until_intent_expires(&mut self) {
+        self.doubt = self.doubt.max(self.intent.as_ref().map(|it| it.expires));
     }
 
     /// Runs after the followers have their answer, so nothing here delays it.
@@ -285,31 +286,31 @@ impl Work {
         if done && self.progress.sent {
             recovery
                 .metrics
-                .recovered(host::instant() - self.stuck_since);
+                .recovered(runtime::instant() - self.stuck_since);
         }
         if done && (self.progress.sent || self.outwaited_publish) {
             recovery.wake_attacher(&self.volume).await;
         }
-        if self.note.is_none() {
+        if self.intent.is_none() {
             return;
         }
-        let replay = replay.filter(|_| recovery.cloud.quirks().remembers_attachments);
+        let replay = replay.filter(|_| recovery.cloud.behaviour().remembers_attachments);
         // The second Unpublish is a detach too, so it goes out only under our note.
-        if let Some(replay) = replay.filter(|_| done && self.note_covers_a_call(Duration::ZERO)) {
-            let deadline = host::instant() + PERMIT_LIFE;
+        if let Some(replay) = replay.filter(|_| done && self.intent_covers_a_call(Duration::ZERO)) {
+            let deadline = runtime::instant() + PERMIT_LIFE;
             tokio::time::sleep(CANCEL_LEAD).await;
             let ending = before(Some(deadline), replay(deadline)).await;
             tracing::debug!(volume = %self.volume, ?ending, "sent the Unpublish again");
             if ending.is_none_or(|it| it.may_still_land()) {
-                self.doubt_until_note_expires();
+                self.doubt_until_intent_expires();
             }
         }
         if self.unconfirmed {
-            self.doubt_until_note_expires();
+            self.doubt_until_intent_expires();
         }
         if let Some(doubt) = self.doubt {
-            sleep_until(recovery.host.now().instant_of(doubt)).await;
+            sleep_until(recovery.runtime.now().instant_of(doubt)).await;
         }
-        recovery.remove_note(&self.volume, &self.owner).await;
+        recovery.remove_intent(&self.volume, &self.owner).await;
     }
 }

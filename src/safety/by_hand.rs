@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::detach::reprieve;
+use super::detach::grace_period;
 use super::limits::OVERDUE;
 use super::{
     Cause, Change, DetachEvidence, InstanceId, Next, NodeEvidence, Now, PodStage, Policy, Reason,
@@ -39,7 +39,7 @@ fn stop(
 ) -> Result<Verdict<Stop>, Reason> {
     let machines = evidence.judged(now);
     // With no Node, nothing tells whether the kubelet lives, or whether it is a control-plane node.
-    let Some(site) = &evidence.site else {
+    let Some(node_info) = &evidence.node_info else {
         let live = machines?
             .into_iter()
             .find(|(it, _)| it.state == State::Live);
@@ -47,7 +47,7 @@ fn stop(
             Err(Reason::HolderMayWrite(it))
         });
     };
-    if site.pulse.is_none_or(|it| !it.is_overdue(now)) {
+    if node_info.heartbeat.is_none_or(|it| !it.is_overdue(now)) {
         return Err(Reason::NodeAlive);
     }
     // The Lease was dated by this computer's clock, which may be wrong.
@@ -65,10 +65,12 @@ fn stop(
         _ => return Err(Reason::Unidentified),
     };
     // Not a machine that someone has moved a disk to, nor one that is starting or hibernated.
-    if site.instance() != Some(&machine.id) || facts.lookup.found().is_none_or(|it| !it.running) {
+    if node_info.instance() != Some(&machine.id)
+        || facts.lookup.found().is_none_or(|it| !it.running)
+    {
         return Err(Reason::HolderMayWrite(machine.clone()));
     }
-    if site.node.control_plane {
+    if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
     evidence.restraints.check(policy)?;
@@ -101,21 +103,21 @@ pub fn decide_withdrawal(
     now: Now,
 ) -> Verdict<Vec<Change>> {
     let mut afterwards = evidence.clone();
-    let mut standing = Vec::new();
+    let mut leader_state = Vec::new();
     for attachment in afterwards
         .context
         .iter_mut()
         .flat_map(|it| &mut it.attachments)
     {
         if !attachment.deleting {
-            standing.push(Arc::clone(attachment));
+            leader_state.push(Arc::clone(attachment));
             Arc::make_mut(attachment).deleting = true;
         }
     }
     let verdict = decide_detach(&afterwards, policy, now);
     let machine = match (verdict.next, evidence.holder(now)) {
         (Next::Refuse, _) => return Verdict::refuse(verdict.reason),
-        (_, Some(machine)) if !standing.is_empty() => machine,
+        (_, Some(machine)) if !leader_state.is_empty() => machine,
         _ => return Verdict::done(verdict.reason),
     };
     // One read that shows no attachment is no reason to trust a machine that may write.
@@ -130,12 +132,12 @@ pub fn decide_withdrawal(
     }
     // The attacher detaches from the machine that has the node's name now.
     let successor = node
-        .and_then(|it| it.site.as_ref()?.instance())
+        .and_then(|it| it.node_info.as_ref()?.instance())
         .filter(|it| **it != machine.id);
     if let Some(held) = successor.and_then(|it| evidence.volume.found()?.attachment_to(it)) {
         return Verdict::refuse(Reason::AttachedElsewhere(held.clone()));
     }
-    if let Some(wait) = reprieve(evidence, policy, now) {
+    if let Some(wait) = grace_period(evidence, policy, now) {
         return wait;
     }
     // While its pod is there, Kubernetes would attach the volume again.
@@ -156,7 +158,7 @@ pub fn decide_withdrawal(
                 && pod.stage != PodStage::ForceDeleted
         });
     let changes = pods.cloned().map(Change::DeletePod);
-    let changes = changes.chain(standing.into_iter().map(Change::DeleteAttachment));
+    let changes = changes.chain(leader_state.into_iter().map(Change::DeleteAttachment));
     let read_at = node.map_or(evidence.read_at, |it| it.read_at);
     Verdict::act(changes.collect(), read_at, Reason::Withdraw(machine))
 }

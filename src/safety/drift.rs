@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::READ_LAG;
 use super::{
-    Access, Attachment, Change, InstanceId, Lookup, Machine, Next, Now, PersistentVolume, Pod,
-    PodStage, Policy, Reason, Restraints, Site, State, Uid, Verdict, Volume, VolumeAttachment,
-    Witness,
+    Access, Attachment, Change, InstanceId, Lookup, Machine, Next, NodeInfo, Now, PersistentVolume,
+    Pod, PodStage, Policy, Reason, Restraints, State, StateSource, Uid, Verdict, Volume,
+    VolumeAttachment,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,10 +27,12 @@ impl Drift {
     pub fn of(
         attachment: &VolumeAttachment,
         pv: &PersistentVolume,
-        site: &Site,
+        node_info: &NodeInfo,
         disk: &Lookup<Volume>,
     ) -> Option<Self> {
-        let current = site.instance().filter(|_| attachment.is_established())?;
+        let current = node_info
+            .instance()
+            .filter(|_| attachment.is_established())?;
         let disk = match disk {
             Lookup::Found(disk)
                 if !disk.in_use_by_nobody && disk.attachment_to(current).is_none() =>
@@ -67,9 +69,9 @@ pub struct DriftEvidence {
     pub first: Suspicion,
     pub read_at: Now,
     pub attachment: Option<Arc<VolumeAttachment>>,
-    pub site: Option<Site>,
+    pub node_info: Option<NodeInfo>,
     pub disk: Lookup<Volume>,
-    pub witness: Witness,
+    pub state_source: StateSource,
     /// The node's machine, and the one that the disk was left on, if any.
     pub machines: Vec<Machine>,
     /// When the node's machine was made, where it can have taken an old one's ID.
@@ -85,7 +87,7 @@ impl DriftEvidence {
     pub fn broken_pods(&self) -> impl Iterator<Item = &Pod> {
         let attachment = &self.first.attachment;
         let attached = attachment.current_record().map(|it| it.at);
-        let same_machine = (self.site.as_ref())
+        let same_machine = (self.node_info.as_ref())
             .is_some_and(|it| it.instance() == attachment.instance())
             && self
                 .created
@@ -106,7 +108,7 @@ impl DriftEvidence {
         let first = &self.first;
         let attachment =
             (self.attachment.as_ref()).filter(|it| it.version == first.attachment.version)?;
-        Drift::of(attachment, &first.pv, self.site.as_ref()?, &self.disk)
+        Drift::of(attachment, &first.pv, self.node_info.as_ref()?, &self.disk)
     }
 
     fn state_of(&self, id: Option<&InstanceId>) -> Option<&Machine> {
@@ -114,18 +116,18 @@ impl DriftEvidence {
     }
 }
 
-/// Another try for a pod that [`decide_drift`] has had evicted before, in vain. `pods` and `site`
+/// Another try for a pod that [`decide_drift`] has had evicted before, in vain. `pods` and `node_info`
 /// are fresh; only a new pod or a new boot gets a new mount, so the same one is still broken.
 pub fn decide_eviction(
     (broken, attachment): (&Uid, &VolumeAttachment),
-    (pods, site): (&[Pod], Option<&Site>),
+    (pods, node_info): (&[Pod], Option<&NodeInfo>),
     restraints: &Restraints,
     policy: &Policy,
     read_at: Now,
 ) -> Verdict<Vec<Change>> {
     // After a reboot the pod may have only seemed to run, and has a sound mount by now.
     let attached_in = attachment.current_record().and_then(|it| it.boot.as_ref());
-    if attached_in.is_none() || attached_in != site.and_then(|it| it.node.boot.as_ref()) {
+    if attached_in.is_none() || attached_in != node_info.and_then(|it| it.node.boot.as_ref()) {
         return Verdict::done(Reason::Watching);
     }
     let stays = |pod: &&Pod| {
@@ -168,17 +170,17 @@ pub fn foresee_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Ver
 
 fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Change>> {
     let first = &evidence.first;
-    let (Some(attachment), Some(site)) = (&evidence.attachment, &evidence.site) else {
+    let (Some(attachment), Some(node_info)) = (&evidence.attachment, &evidence.node_info) else {
         return Verdict::done(Reason::Watching);
     };
     // A node that is not alive is the business of the release.
-    if evidence.second_sight().as_ref() != Some(&first.drift) || !site.beats(now) {
+    if evidence.second_sight().as_ref() != Some(&first.drift) || !node_info.beats(now) {
         return Verdict::done(Reason::Watching);
     }
     match &first.drift {
         Drift::Detached => {
             let other = evidence.disk.found().and_then(|it| it.attachments.first());
-            if let Some(other) = other.filter(|_| evidence.witness != Witness::Cloud) {
+            if let Some(other) = other.filter(|_| evidence.state_source != StateSource::Cloud) {
                 return Verdict::refuse(Reason::ListedElsewhere(other.clone()));
             }
         }
@@ -194,7 +196,7 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
     }
     // A machine that has just died loses its disks before its Lease is overdue.
     if evidence
-        .state_of(site.instance())
+        .state_of(node_info.instance())
         .is_none_or(|it| it.state != State::Live)
     {
         return Verdict::done(Reason::Watching);

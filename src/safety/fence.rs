@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::limits::{FENCE_INTERVAL, FORCE_REPEAT, REFUSED_STOP_REPEAT, SILENCE_REPORTED};
 use super::{
-    Access, CloudFault, Fencing, Held, Instance, InstanceId, Machine, NodeEvidence, Now, OwnNode,
-    Policy, Reason, Site, Span, Stamp, State, Verdict,
+    Access, CloudFault, Fencing, Held, Instance, InstanceId, Machine, NodeEvidence, NodeInfo, Now,
+    OwnNode, Policy, Reason, Span, Stamp, State, Verdict,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub struct FenceEvidence {
 impl FenceEvidence {
     /// Since when we ourselves have seen the node silent with the brake off.
     fn watched_since(&self, evidence: &NodeEvidence) -> Option<Instant> {
-        let heard = evidence.site.as_ref()?.pulse?.changed_at;
+        let heard = evidence.node_info.as_ref()?.heartbeat?.changed_at;
         Some(heard.max(self.calm_since?))
     }
 
@@ -53,10 +53,11 @@ pub fn decide_fence(
     policy: &Policy,
     now: Now,
 ) -> Verdict<Stop> {
-    let Some((fencing, site)) = policy.fencing.as_ref().zip(evidence.site.as_ref()) else {
+    let Some((fencing, node_info)) = policy.fencing.as_ref().zip(evidence.node_info.as_ref())
+    else {
         return Verdict::refuse(Reason::Watching);
     };
-    fence(evidence, facts, (policy, fencing), site, now).unwrap_or_else(Verdict::refuse)
+    fence(evidence, facts, (policy, fencing), node_info, now).unwrap_or_else(Verdict::refuse)
 }
 
 /// Whether `running` is the machine that `fence` was to stop, and has not been started since.
@@ -68,7 +69,7 @@ fn fence(
     evidence: &NodeEvidence,
     facts: &FenceEvidence,
     (policy, fencing): (&Policy, &Fencing),
-    site: &Site,
+    node_info: &NodeInfo,
     now: Now,
 ) -> Result<Verdict<Stop>, Reason> {
     let machines = evidence.judged(now)?;
@@ -83,10 +84,10 @@ fn fence(
         .ok_or_else(silent)?;
     match &fencing.own_node {
         OwnNode::Unknown => return Err(Reason::FenceOwnNode),
-        OwnNode::Named(name) if *name == site.node.name => return Err(Reason::FenceOwnNode),
+        OwnNode::Named(name) if *name == node_info.node.name => return Err(Reason::FenceOwnNode),
         OwnNode::Named(_) | OwnNode::Outside => {}
     }
-    if site.node.control_plane {
+    if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
     facts.calm_since.ok_or(Reason::FenceBrake)?;
@@ -97,7 +98,7 @@ fn fence(
     // Kubernetes must agree, since our own watch may have stalled; and a machine that has just
     // started has had no time to speak.
     if now.instant < due
-        || site.node.ready
+        || node_info.node.ready
         || instance
             .launched
             .is_none_or(|it| now.age_of(it) < fencing.after)

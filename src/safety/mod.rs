@@ -6,17 +6,18 @@
 //! contradictory evidence means no.
 
 mod by_hand;
+mod capabilities;
 mod change;
-mod conduct;
 mod detach;
 mod drift;
 mod facts;
 mod fence;
 mod finalizer;
 mod ids;
+mod intent;
 mod machine;
 mod mount;
-mod note;
+mod node_info;
 mod objects;
 mod policy;
 mod reason;
@@ -24,7 +25,6 @@ mod reboot;
 mod release;
 mod restart;
 mod restraint;
-mod site;
 mod taints;
 #[cfg(test)]
 mod tests;
@@ -33,17 +33,18 @@ mod verdict;
 mod waits;
 
 pub use by_hand::*;
+pub use capabilities::*;
 pub use change::*;
-pub use conduct::*;
 pub use detach::*;
 pub use drift::*;
 pub use facts::*;
 pub use fence::*;
 pub use finalizer::*;
 pub use ids::*;
+pub use intent::*;
 pub use machine::*;
 pub use mount::*;
-pub use note::*;
+pub use node_info::*;
 pub use objects::*;
 pub use policy::*;
 pub use reason::*;
@@ -51,7 +52,6 @@ pub use reboot::*;
 pub use release::*;
 pub use restart::*;
 pub use restraint::*;
-pub use site::*;
 pub use taints::*;
 pub use time::*;
 pub use verdict::*;

@@ -6,8 +6,8 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, AttachmentName, BootId, InstanceId, LateDetach, NodeName, Note, PvName, TaintRecord,
-    Uid, Version, VolumeId, Waits,
+    Access, AttachmentName, BootId, DetachIntent, InstanceId, LateDetach, NodeName, PvName,
+    TaintRecord, Uid, Version, VolumeId, Waits,
 };
 
 /// How an object names a machine.
@@ -109,7 +109,7 @@ pub struct PersistentVolume {
     pub access: Access,
     pub claim: Option<(ClaimName, Uid)>,
     pub storage_class: Option<String>,
-    pub note: Option<Note>,
+    pub intent: Option<DetachIntent>,
     pub late_detaches: Vec<LateDetach>,
 }
 

@@ -81,10 +81,10 @@ pub mod limits {
     pub const CLOCK_SKEW: Duration = Duration::from_secs(10);
 
     /// A note's life: a permit, a late landing, clock skew, and room for slow reads.
-    pub const NOTE_LIFE: Duration = Duration::from_secs(120);
+    pub const INTENT_LIFE: Duration = Duration::from_secs(120);
 
     /// Every note that was written before a moment has expired this long after it, on any clock.
-    pub const NOTES_EXPIRED: Duration = NOTE_LIFE.saturating_add(CLOCK_SKEW);
+    pub const INTENTS_EXPIRED: Duration = INTENT_LIFE.saturating_add(CLOCK_SKEW);
 
     /// How long our taint waits, on a node that is back, for a detach that it caused.
     pub const TAINT_GRACE: Duration = Duration::from_secs(60);
@@ -93,7 +93,7 @@ pub mod limits {
     pub const REFUSED_STOP_REPEAT: Duration = Duration::from_secs(2 * 60);
 
     /// How long we leave a volume to whoever else has just noted a detach of it.
-    pub const NOTE_COURTESY: Duration = Duration::from_secs(15);
+    pub const INTENT_COURTESY: Duration = Duration::from_secs(15);
 
     /// A machine younger than this may be missing from reads although it runs.
     pub const NEW_MACHINE: Duration = Duration::from_secs(5 * 60);

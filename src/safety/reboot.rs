@@ -3,23 +3,23 @@
 use std::sync::Arc;
 
 use super::limits::HEARTBEAT_AGE;
-use super::{AttachRecord, BootId, InstanceId, Now, Site, VolumeAttachment, VolumeId};
+use super::{AttachRecord, BootId, InstanceId, NodeInfo, Now, VolumeAttachment, VolumeId};
 
 /// `attachments`: those of `volume` that concern `instance`.
 pub(super) fn has_lost_its_mount(
     (volume, instance): (&VolumeId, &InstanceId),
     attachments: &[Arc<VolumeAttachment>],
-    site: &Site,
+    node_info: &NodeInfo,
     now: Now,
 ) -> bool {
-    let is_earlier = |boot: Option<&BootId>| matches!((boot, &site.node.boot), (Some(then), Some(now)) if then != now);
+    let is_earlier = |boot: Option<&BootId>| matches!((boot, &node_info.node.boot), (Some(then), Some(now)) if then != now);
     let since_the_attach = attachments
         .iter()
         .filter_map(|it| it.current_record())
         .any(|it| {
             it.instance == *instance
                 && is_earlier(it.boot.as_ref())
-                && lists_its_volumes(site, it, now)
+                && lists_its_volumes(node_info, it, now)
         });
     // A kubelet lists a volume as in use as soon as a pod wants it. But it mounts none whose
     // attachment is being deleted, nor one that is missing from its Node's attached volumes.
@@ -28,40 +28,40 @@ pub(super) fn has_lost_its_mount(
     };
     let cannot_mount = !attachments.is_empty()
         && attachments.iter().all(is_barred)
-        && !site.node.attached.contains(volume);
-    (since_the_attach && site.disowns(volume, instance, now))
-        || (cannot_mount && site.is_machine(instance) && site.beats(now))
+        && !node_info.node.attached.contains(volume);
+    (since_the_attach && node_info.disowns(volume, instance, now))
+        || (cannot_mount && node_info.is_machine(instance) && node_info.beats(now))
 }
 
 /// A Node that was made anew lists no volumes for its first moments, whatever is mounted.
-fn lists_its_volumes(site: &Site, record: &AttachRecord, now: Now) -> bool {
-    (site.node.created).is_some_and(|it| it <= record.at || now.age_of(it) >= HEARTBEAT_AGE)
+fn lists_its_volumes(node_info: &NodeInfo, record: &AttachRecord, now: Now) -> bool {
+    (node_info.node.created).is_some_and(|it| it <= record.at || now.age_of(it) >= HEARTBEAT_AGE)
 }
 
 /// For an attachment that is being deleted: any mount that remains was made in this boot or an
-/// earlier one. `site` must have been read after the deletion was seen, and `known` is an earlier result.
+/// earlier one. `node_info` must have been read after the deletion was seen, and `known` is an earlier result.
 ///
 /// A kubelet reports its boot before it mounts anything, so the answer is the boot that its Node
 /// shows. If the kubelet no longer lists the volume, the answer is the earlier boot of the attach.
 pub fn last_mount_boot<'a>(
     (volume, attachment): (&VolumeId, &'a VolumeAttachment),
     known: Option<&'a BootId>,
-    site: &'a Site,
+    node_info: &'a NodeInfo,
     now: Now,
 ) -> Option<&'a BootId> {
     // A machine that is shutting down has no driver registered, so its provider ID must do.
     let is_node = |id: &&InstanceId| {
-        site.instance() == Some(id) && site.node.provider.id().is_none_or(|it| it == *id)
+        node_info.instance() == Some(id) && node_info.node.provider.id().is_none_or(|it| it == *id)
     };
     let instance = attachment.instance().filter(is_node);
-    let Some((instance, shown)) = instance.zip(site.node.boot.as_ref()) else {
+    let Some((instance, shown)) = instance.zip(node_info.node.boot.as_ref()) else {
         return known;
     };
     if !attachment.deleting || known.is_some_and(|it| it != shown) {
         return known;
     }
     let record = (attachment.current_record())
-        .filter(|it| lists_its_volumes(site, it, now))
-        .filter(|_| site.disowns(volume, instance, now));
+        .filter(|it| lists_its_volumes(node_info, it, now))
+        .filter(|_| node_info.disowns(volume, instance, now));
     record.and_then(|it| it.boot.as_ref()).or(Some(shown))
 }

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use super::limits::{READS_APART, SILENCE_REPORTED, TAINT_GRACE};
 use super::{
     Access, AttachRecord, Change, Instance, InstanceId, Lookup, Machine, MachineEvidence,
-    MachineRef, Now, PersistentVolume, Pod, PodStage, Policy, Reason, Release, Restraints, Site,
-    Span, State, TaintEffect, Verdict, Volume, VolumeAttachment, VolumeId,
+    MachineRef, NodeInfo, Now, PersistentVolume, Pod, PodStage, Policy, Reason, Release,
+    Restraints, Span, State, TaintEffect, Verdict, Volume, VolumeAttachment, VolumeId,
 };
 
 /// One of our driver's attachments to the node.
@@ -54,7 +54,7 @@ pub struct NodeEvidence {
     /// Whether the cluster was read past our cache, with pods, and the volumes from the cloud.
     pub fresh: bool,
     /// `None` if the Node is deleted.
-    pub site: Option<Site>,
+    pub node_info: Option<NodeInfo>,
     pub held: Vec<Held>,
     pub machines: Vec<MachineEvidence>,
     pub in_scope: bool,
@@ -68,18 +68,18 @@ pub type Identities = BTreeMap<InstanceId, Option<Timestamp>>;
 impl NodeEvidence {
     /// Whether the verdict depends on the cloud. While all is well it is never asked.
     pub fn needs_cloud(&self, now: Now) -> bool {
-        !self.held.is_empty() && self.site.as_ref().is_none_or(|it| it.is_suspect(now))
+        !self.held.is_empty() && self.node_info.as_ref().is_none_or(|it| it.is_suspect(now))
     }
 
     /// Every machine that this node is, or was, by any account.
     pub fn identities(&self) -> Result<Identities, Reason> {
         let mut named = Vec::new();
-        if let Some(site) = &self.site {
+        if let Some(node_info) = &self.node_info {
             // Old records cannot speak for a machine that has just taken the name.
-            site.instance().ok_or(Reason::Unidentified)?;
+            node_info.instance().ok_or(Reason::Unidentified)?;
             named.extend([
-                (site.node.provider.clone(), site.node.created),
-                (site.registered.clone(), None),
+                (node_info.node.provider.clone(), node_info.node.created),
+                (node_info.registered.clone(), None),
             ]);
         }
         for held in &self.held {
@@ -143,7 +143,7 @@ impl NodeEvidence {
     /// detach that is still stuck when the machine starts again could never be forced.
     pub fn missing_records(&self, now: Now) -> Vec<(Arc<VolumeAttachment>, AttachRecord)> {
         let record = |held: &Held| {
-            let (attachment, site) = (&held.attachment, self.site.as_ref()?);
+            let (attachment, node_info) = (&held.attachment, self.node_info.as_ref()?);
             let (instance, old) = (attachment.instance()?, attachment.current_record());
             let machine = self.machines.iter().find(|it| it.id == *instance)?;
             let missing = old.is_none_or(|it| it.boot.is_none())
@@ -152,7 +152,7 @@ impl NodeEvidence {
             let record = AttachRecord {
                 volume: held.volume()?.clone(),
                 instance: instance.clone(),
-                boot: Some(site.node.boot.clone()?),
+                boot: Some(node_info.node.boot.clone()?),
                 at: old.map_or(now.wall, |it| it.at),
             };
             missing.then(|| (Arc::clone(attachment), record))
@@ -167,7 +167,7 @@ impl NodeEvidence {
     /// A volume of the cluster that would be lost if `instance` were deleted.
     pub(super) fn deleted_with(&self, instance: &Instance) -> Option<&VolumeId> {
         let listed = self
-            .site
+            .node_info
             .iter()
             .flat_map(|it| it.node.attached.iter().chain(&it.node.in_use));
         (self.volumes().chain(listed)).find(|it| instance.deleted_with_machine.contains(it))
@@ -180,11 +180,12 @@ impl NodeEvidence {
     }
 
     pub fn summary(&self, now: Now) -> String {
-        let node = match &self.site {
+        let node = match &self.node_info {
             None => "the Node is deleted".to_owned(),
-            Some(Site {
-                pulse: Some(pulse), ..
-            }) => format!("last heartbeat seen {} ago", Span(pulse.silence(now))),
+            Some(NodeInfo {
+                heartbeat: Some(heartbeat),
+                ..
+            }) => format!("last heartbeat seen {} ago", Span(heartbeat.silence(now))),
             Some(_) => "heartbeats cannot be read".to_owned(),
         };
         let machines = self
@@ -206,27 +207,29 @@ pub fn decide_release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Cha
 
 fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes, Reason> {
     let wait = |reason| Ok(Verdict::wait(now.instant + READS_APART, reason));
-    if let Some(site) = &evidence.site {
-        let pulse = site
-            .pulse
+    if let Some(node_info) = &evidence.node_info {
+        let heartbeat = node_info
+            .heartbeat
             .ok_or(Reason::MissingRight("watch leases in kube-node-lease"))?;
-        let marked = site.node.tainted_by_us || site.node.release.is_some();
+        let marked = node_info.node.tainted_by_us || node_info.node.release.is_some();
         let renewed_since = |release: &Release| {
-            pulse.renewed.is_some() && pulse.renewed != release.heartbeat && !pulse.is_overdue(now)
+            heartbeat.renewed.is_some()
+                && heartbeat.renewed != release.heartbeat
+                && !heartbeat.is_overdue(now)
         };
         if marked
-            && site
+            && node_info
                 .node
                 .release
                 .as_ref()
-                .map_or_else(|| pulse.beats(now), renewed_since)
+                .map_or_else(|| heartbeat.beats(now), renewed_since)
         {
-            return Ok(untaint(evidence, site, now));
+            return Ok(untaint(evidence, node_info, now));
         }
-        if marked && (evidence.held.is_empty() || !pulse.is_overdue(now)) {
+        if marked && (evidence.held.is_empty() || !heartbeat.is_overdue(now)) {
             return wait(Reason::Released);
         }
-        if !pulse.is_overdue(now) {
+        if !heartbeat.is_overdue(now) {
             return if evidence.needs_cloud(now) {
                 wait(Reason::Watching)
             } else {
@@ -240,14 +243,17 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
     let machines = evidence.judged(now)?;
     if let Some((live, _)) = machines.iter().find(|(it, _)| it.state == State::Live) {
         return match evidence
-            .site
+            .node_info
             .as_ref()
             .filter(|it| it.instance() == Some(&live.id))
         {
-            Some(site) if site.node.tainted_by_us => Ok(untaint(evidence, site, now)),
-            Some(Site {
-                pulse: Some(pulse), ..
-            }) if pulse.silence(now) < SILENCE_REPORTED => wait(Reason::Watching),
+            Some(node_info) if node_info.node.tainted_by_us => {
+                Ok(untaint(evidence, node_info, now))
+            }
+            Some(NodeInfo {
+                heartbeat: Some(heartbeat),
+                ..
+            }) if heartbeat.silence(now) < SILENCE_REPORTED => wait(Reason::Watching),
             Some(_) => Err(Reason::NodeSilent(live.clone())),
             None => Err(Reason::HolderMayWrite(live.clone())),
         };
@@ -298,7 +304,7 @@ fn still_holds(
     facts: &MachineEvidence,
 ) -> Option<Reason> {
     let known = |volume| evidence.held.iter().any(|it| it.volume() == Some(volume));
-    let node = evidence.site.as_ref().map(|it| &it.node);
+    let node = evidence.node_info.as_ref().map(|it| &it.node);
     // A Node does not list storage that needs no attach, such as a file share. Only its pods do.
     let has_other_storage = |pod: &Pod| {
         let ours = evidence.held.iter().filter(|it| it.is_used_by(pod));
@@ -334,7 +340,10 @@ fn still_holds(
 /// One step at a time, each on evidence read after the last: taint, pods, attachments.
 fn evacuate(evidence: &NodeEvidence, machine: Machine, now: Now) -> Result<Changes, Reason> {
     let act = |changes, reason| Ok(Verdict::act(changes, evidence.read_at, reason));
-    if let Some(Site { node, pulse, .. }) = &evidence.site {
+    if let Some(NodeInfo {
+        node, heartbeat, ..
+    }) = &evidence.node_info
+    {
         // Kubernetes evicts by name for that taint, and could hit the replacement of a pod of ours.
         if node.foreign_taint == Some(TaintEffect::NoExecute) {
             return Err(Reason::ForeignTaint);
@@ -346,7 +355,7 @@ fn evacuate(evidence: &NodeEvidence, machine: Machine, now: Now) -> Result<Chang
                     .iter()
                     .map(|it| it.attachment.name.clone())
                     .collect(),
-                heartbeat: pulse.and_then(|it| it.renewed),
+                heartbeat: heartbeat.and_then(|it| it.renewed),
             };
             return act(
                 vec![Change::Taint(Arc::clone(node), release)],
@@ -369,7 +378,7 @@ fn evacuate(evidence: &NodeEvidence, machine: Machine, now: Now) -> Result<Chang
     }
     // With no Node to taint, Kubernetes would wait six minutes for an unmount.
     let unused: Vec<Change> = (evidence.held.iter())
-        .filter(|_| evidence.site.is_none())
+        .filter(|_| evidence.node_info.is_none())
         .filter(|held| {
             !held.attachment.deleting && !evidence.pods.iter().any(|it| held.may_be_used_by(it))
         })
@@ -406,8 +415,8 @@ fn pods_left(evidence: &NodeEvidence, machine: &Machine) -> Result<(), Reason> {
 }
 
 /// Allowed even when paused or opted out: a taint must not outlive its cause.
-fn untaint(evidence: &NodeEvidence, site: &Site, now: Now) -> Changes {
-    let node = &site.node;
+fn untaint(evidence: &NodeEvidence, node_info: &NodeInfo, now: Now) -> Changes {
+    let node = &node_info.node;
     let released = |name| {
         node.release
             .as_ref()
@@ -415,7 +424,7 @@ fn untaint(evidence: &NodeEvidence, site: &Site, now: Now) -> Changes {
     };
     // A pod that came back now would only wait for that detach, and its kubelet could no longer
     // tell us that the volume is not mounted. But a detach that is stuck must not cost the node.
-    let is_heard = site.pulse.is_some_and(|it| it.is_heard(now));
+    let is_heard = node_info.heartbeat.is_some_and(|it| it.is_heard(now));
     let keeps_it = |it: &VolumeAttachment| {
         let is_young = it.deleted_at.is_some_and(|at| now.is_near(at, TAINT_GRACE));
         it.deleting && (is_young || !is_heard)

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::limits::{CLOCK_SKEW, READ_LAG};
-use super::{DeathTaint, DeathTaintKind, Instance, InstanceId, Now, Site, State};
+use super::{DeathTaint, DeathTaintKind, Instance, InstanceId, NodeInfo, Now, State};
 
 /// Written on a Node when we first see a taint, since a taint seldom says when it was set. With
 /// it, any later process can tell that the kubelet has spoken since.
@@ -16,7 +16,7 @@ pub struct TaintRecord {
     pub until: BTreeMap<String, Timestamp>,
 }
 
-impl Site {
+impl NodeInfo {
     /// The record that the Node should carry. It covers our own taint too: another driver's
     /// controller counts that as someone else's, and both must want the same record.
     pub fn wanted_taint_record(&self) -> Option<TaintRecord> {
@@ -28,10 +28,10 @@ impl Site {
 
     fn wanted_until(&self, taint: &DeathTaint) -> Option<Timestamp> {
         let sighting = self.tainted.get(&taint.text)?;
-        let seen = self.pulse.and_then(|pulse| {
+        let seen = self.heartbeat.and_then(|heartbeat| {
             let node_clock = Now {
-                instant: pulse.changed_at,
-                wall: pulse.renewed?,
+                instant: heartbeat.changed_at,
+                wall: heartbeat.renewed?,
             };
             Some(node_clock.wall_at(sighting.since + READ_LAG))
         });
@@ -49,15 +49,15 @@ impl Site {
 
     /// Whether the kubelet has spoken since the taint was set, by our own sight or by any record.
     fn has_outlived(&self, taint: &DeathTaint) -> bool {
-        let Some(pulse) = self.pulse else {
+        let Some(heartbeat) = self.heartbeat else {
             return false;
         };
         let sighting = self.tainted.get(&taint.text);
         let added = (taint.added).and_then(|it| it.checked_add(READ_LAG + CLOCK_SKEW).ok());
         let was_seen_set = sighting.is_some_and(|it| it.witnessed);
         let recorded = self.stored_until(taint).filter(|_| !was_seen_set);
-        sighting.is_some_and(|it| pulse.heard_after(it.since + READ_LAG))
-            || (added.into_iter().chain(recorded)).any(|it| pulse.renewed > Some(it))
+        sighting.is_some_and(|it| heartbeat.heard_after(it.since + READ_LAG))
+            || (added.into_iter().chain(recorded)).any(|it| heartbeat.renewed > Some(it))
     }
 
     /// Each taint is judged by itself, so that no other's coming or going makes a stale one count.
@@ -67,24 +67,24 @@ impl Site {
     }
 }
 
-/// `site`: the node that `id` is.
+/// `node_info`: the node that `id` is.
 pub fn machine_by_taints(
     id: &InstanceId,
-    site: Option<&Site>,
+    node_info: Option<&NodeInfo>,
     trusts_shutdown_taint: bool,
     now: Now,
 ) -> Instance {
-    let site = site.filter(|it| it.instance() == Some(id));
-    let stands = |kind| site.is_some_and(|it| it.has_taint(kind, false));
-    let is_stale = |kind| site.is_some_and(|it| it.has_taint(kind, true));
-    let (state, status) = match site.and_then(|it| it.pulse) {
-        None if site.is_some() => (State::Unknown, "its kubelet's heartbeats cannot be read"),
+    let node_info = node_info.filter(|it| it.instance() == Some(id));
+    let stands = |kind| node_info.is_some_and(|it| it.has_taint(kind, false));
+    let is_stale = |kind| node_info.is_some_and(|it| it.has_taint(kind, true));
+    let (state, status) = match node_info.and_then(|it| it.heartbeat) {
+        None if node_info.is_some() => (State::Unknown, "its kubelet's heartbeats cannot be read"),
         None => (
             State::Unknown,
             "there is no Node for it, so no taint can say that it is off",
         ),
         // A taint outlives its cause, so it counts only while the kubelet is silent.
-        Some(pulse) if !pulse.is_overdue(now) => (State::Live, "its kubelet is not silent"),
+        Some(heartbeat) if !heartbeat.is_overdue(now) => (State::Live, "its kubelet is not silent"),
         Some(_) if stands(DeathTaintKind::OutOfService) => (
             State::Off,
             "by the word of whoever tainted its Node out of service",

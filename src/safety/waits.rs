@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::limits::CLOCK_SKEW;
 use super::{
-    BootId, DetachEvidence, InstanceId, Lookup, MachineEvidence, NodeEvidence, Now, Reason, Site,
-    State, VolumeAttachment,
+    BootId, DetachEvidence, InstanceId, Lookup, MachineEvidence, NodeEvidence, NodeInfo, Now,
+    Reason, State, VolumeAttachment,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,14 +85,14 @@ impl Waits {
 }
 
 impl StateRecord {
-    fn of(machine: &MachineEvidence, site: Option<&Site>, now: Now) -> Option<Self> {
+    fn of(machine: &MachineEvidence, node_info: Option<&NodeInfo>, now: Now) -> Option<Self> {
         let (state, launched) = match &machine.lookup {
             Lookup::Found(instance) => (instance.state, instance.launched),
             Lookup::NotFound => (State::Unknown, None),
             Lookup::Failed(_) => return None,
         };
-        let heartbeat = match site {
-            Some(site) if state == State::Dying => site.pulse?.renewed,
+        let heartbeat = match node_info {
+            Some(node_info) if state == State::Dying => node_info.heartbeat?.renewed,
             _ => None,
         };
         Some(Self {
@@ -124,13 +124,13 @@ impl StateRecord {
 }
 
 /// The records that still hold for `machine`.
-fn standing<'a>(
+fn leader_state<'a>(
     attachments: impl IntoIterator<Item = &'a Arc<VolumeAttachment>>,
     machine: &MachineEvidence,
-    site: Option<&Site>,
+    node_info: Option<&NodeInfo>,
     now: Now,
 ) -> Vec<&'a StateRecord> {
-    let present = StateRecord::of(machine, site, now);
+    let present = StateRecord::of(machine, node_info, now);
     (attachments.into_iter())
         .filter_map(|it| it.current_waits()?.record_of(&machine.id))
         .filter(|it| present.as_ref().is_some_and(|now| it.is_continued_by(now)))
@@ -142,10 +142,10 @@ impl MachineEvidence {
     pub fn resume<'a>(
         &mut self,
         attachments: impl IntoIterator<Item = &'a Arc<VolumeAttachment>>,
-        site: Option<&Site>,
+        node_info: Option<&NodeInfo>,
         now: Now,
     ) {
-        let records = standing(attachments, self, site, now);
+        let records = leader_state(attachments, self, node_info, now);
         let Some(since) = records.iter().map(|it| now.start_of_wait(it.since)).min() else {
             return;
         };
@@ -160,7 +160,12 @@ impl DetachEvidence {
     /// Since when an earlier process knew the plain detach to be under way.
     pub(super) fn stored_plain_since(&self, now: Now) -> Option<Instant> {
         let (context, machine) = (self.context.as_ref().ok()?, self.machine.as_ref()?);
-        let records = standing(&context.attachments, machine, context.site.as_ref(), now);
+        let records = leader_state(
+            &context.attachments,
+            machine,
+            context.node_info.as_ref(),
+            now,
+        );
         let since = records.iter().filter_map(|it| it.detaching).min();
         since.map(|it| now.start_of_wait(it))
     }
@@ -170,7 +175,7 @@ impl DetachEvidence {
         let (Ok(context), Some(machine)) = (&self.context, &self.machine) else {
             return Vec::new();
         };
-        let present = StateRecord::of(machine, context.site.as_ref(), now);
+        let present = StateRecord::of(machine, context.node_info.as_ref(), now);
         let plain_since = self.progress.plain_since.map(|it| now.wall_at(it));
         let update = |attachment: &Arc<VolumeAttachment>| {
             Waits::update(attachment, |waits| match (reason, &present) {
@@ -205,7 +210,7 @@ impl DetachEvidence {
 impl NodeEvidence {
     /// Since when an earlier leader saw the present silence with the brake off.
     pub(super) fn stored_silence(&self, now: Now) -> Option<Instant> {
-        let heartbeat = self.site.as_ref()?.pulse?.renewed?;
+        let heartbeat = self.node_info.as_ref()?.heartbeat?.renewed?;
         (self.held.iter())
             .filter_map(|it| it.attachment.current_waits()?.silence.as_ref())
             .filter(|it| it.heartbeat == heartbeat)
@@ -217,7 +222,7 @@ impl NodeEvidence {
     pub fn waits_to_store(&self, now: Now) -> Vec<WaitsUpdate> {
         let next_record = |machine: &MachineEvidence, waits: &Waits| {
             let stored = waits.record_of(&machine.id).cloned();
-            let Some(present) = StateRecord::of(machine, self.site.as_ref(), now) else {
+            let Some(present) = StateRecord::of(machine, self.node_info.as_ref(), now) else {
                 return stored;
             };
             match present.state {
@@ -249,7 +254,7 @@ impl NodeEvidence {
 
     /// What a successor needs to go on waiting to fence. `since` is `None` while the brake is on.
     pub fn silence_to_store(&self, since: Option<Instant>, now: Now) -> Vec<WaitsUpdate> {
-        let heartbeat = self.site.as_ref().and_then(|it| it.pulse?.renewed);
+        let heartbeat = self.node_info.as_ref().and_then(|it| it.heartbeat?.renewed);
         let record = heartbeat
             .zip(since)
             .map(|(heartbeat, since)| SilenceRecord {

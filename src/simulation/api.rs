@@ -9,8 +9,8 @@ use super::process::Port;
 use super::settings::Lie;
 use super::store::attachment_name;
 use super::world::{World, tell};
-use crate::cluster::{Cluster, Control, Entry, Event, Outcome};
-use crate::host;
+use crate::cluster::{Cluster, Entry, Event, LeaderLease, Outcome};
+use crate::runtime;
 use crate::safety::limits::PERMIT_LIFE;
 use crate::safety::{
     AttachmentName, Change, ClaimName, ClusterFault, MachineRef, Node, NodeName, Permit,
@@ -34,7 +34,7 @@ impl Port {
     async fn request<T>(&self, serve: impl FnOnce(&mut World) -> Outcome<T>) -> Outcome<T> {
         self.call(|world| {
             let process = self.replica.and_then(|it| world.processes[it].as_ref());
-            let cut_off = process.is_some_and(|it| host::instant() < it.cut_off_until);
+            let cut_off = process.is_some_and(|it| runtime::instant() < it.cut_off_until);
             if world.store.down || cut_off || world.chance(world.odds.api_error) {
                 world.hinder(Duration::ZERO);
                 return unreachable();
@@ -118,8 +118,8 @@ impl Cluster for Port {
         .await
     }
 
-    async fn control(&self) -> Outcome<Option<Control>> {
-        self.request(|world| Ok(world.store.control.clone())).await
+    async fn lease(&self) -> Outcome<Option<LeaderLease>> {
+        self.request(|world| Ok(world.store.lease.clone())).await
     }
 
     async fn keep(&self, entry: Entry) -> Outcome<()> {
@@ -128,7 +128,7 @@ impl Cluster for Port {
 
     async fn change(&self, permit: Permit<Change>) -> Outcome<()> {
         self.request(|world| {
-            if self.host.now().reached(permit.expires()) {
+            if self.runtime.now().reached(permit.expires()) {
                 return unreachable();
             }
             world.precondition(permit.action())?;
@@ -146,14 +146,14 @@ impl Cluster for Port {
 impl World {
     fn keep(&mut self, port: &Port, entry: Entry) -> Outcome<()> {
         match entry {
-            Entry::Note(pv, version, note) => {
+            Entry::DetachIntent(pv, version, intent) => {
                 let disk = self.unchanged_volume(&pv, &version)?;
                 tell!(
                     self,
                     "{port}  notes on {pv}: {:?}",
-                    note.as_ref().map(|it| it.instance.as_str())
+                    intent.as_ref().map(|it| it.instance.as_str())
                 );
-                self.edit_volume(disk, |it| it.note = note);
+                self.edit_volume(disk, |it| it.intent = intent);
             }
             Entry::LateDetaches(pv, version, detaches) => {
                 let disk = self.unchanged_volume(&pv, &version)?;
@@ -178,21 +178,21 @@ impl World {
                 standalone,
             } => {
                 unchanged(
-                    self.store.control.as_ref().map(|it| &it.version),
+                    self.store.lease.as_ref().map(|it| &it.version),
                     version.as_ref(),
                 )?;
                 let renewed = Some(self.wall());
-                self.edit_control(|it| {
+                self.edit_lease(|it| {
                     (it.holder, it.renewed, it.standalone) = (holder, renewed, standalone)
                 });
             }
             Entry::Fenced(version, stamp) => {
                 unchanged(
-                    self.store.control.as_ref().map(|it| &it.version),
+                    self.store.lease.as_ref().map(|it| &it.version),
                     Some(&version),
                 )?;
-                self.store.fence_noted = stamp.as_ref().map(|_| host::instant());
-                self.edit_control(|it| it.last_fence = stamp);
+                self.store.fence_noted = stamp.as_ref().map(|_| runtime::instant());
+                self.edit_lease(|it| it.last_fence = stamp);
             }
         }
         Ok(())
@@ -237,7 +237,7 @@ impl World {
                 let complete = attachments.filter(|it| {
                     let completed = self.store.completed.get(&it.uid);
                     it.attached
-                        && completed.is_none_or(|at| *at + PERMIT_LIFE <= host::instant())
+                        && completed.is_none_or(|at| *at + PERMIT_LIFE <= runtime::instant())
                         && release.attachments.contains(&it.name)
                 });
                 self.store

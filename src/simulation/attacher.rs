@@ -8,8 +8,8 @@ use tonic::Code;
 
 use super::driver::DriverCall;
 use super::world::{Sim, World, tell};
-use crate::host::{self, before};
 use crate::recover::{Answer, Call};
+use crate::runtime::{self, before};
 use crate::safety::{Access, AttacherError, AttachmentName, MachineRef, VolumeAttachment};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
@@ -111,7 +111,7 @@ async fn work(sim: Sim, name: AttachmentName, woken: Arc<Notify>) {
         };
         sim.world().conclude(&attachment, result);
         if result.is_err() {
-            before(Some(host::instant() + backoff), woken.notified()).await;
+            before(Some(runtime::instant() + backoff), woken.notified()).await;
             backoff = (backoff * 2).min(LONGEST_BACKOFF);
         }
     }
@@ -130,7 +130,7 @@ async fn send(sim: &Sim, call: DriverCall) -> Option<Result<(), AttacherError>> 
             None => return None,
         };
         (
-            Some(host::instant() + world.settings.attacher_timeout),
+            Some(runtime::instant() + world.settings.attacher_timeout),
             pair,
             sidecar,
         )

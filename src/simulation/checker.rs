@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::machines::{Hold, Machine, Power};
 use super::settings::{FENCE_AFTER, FORCE_AFTER, OWN_NODE};
 use super::world::{World, tell};
-use crate::host;
+use crate::runtime;
 use crate::safety::{AttachState, Change};
 
 /// The longest from a read to the action that rests on it, with the read's staleness.
@@ -68,7 +68,7 @@ impl fmt::Display for Tally {
 }
 
 fn lasted(since: Option<Instant>, time: Duration) -> bool {
-    since.is_some_and(|it| host::instant() - it >= time)
+    since.is_some_and(|it| runtime::instant() - it >= time)
 }
 
 impl World {
@@ -83,7 +83,7 @@ impl World {
         self.disks[disk]
             .asked
             .entry(machine)
-            .or_insert_with(host::instant);
+            .or_insert_with(runtime::instant);
     }
 
     pub fn judge_detach_sent(
@@ -201,7 +201,7 @@ impl World {
             has_lost_node && self.is_unhindered_for(3 * SLACK),
             "our taint stayed on a healthy node",
         );
-        let noted_for = self.store.fence_noted.map(|it| host::instant() - it);
+        let noted_for = self.store.fence_noted.map(|it| runtime::instant() - it);
         let is_void = noted_for.is_some_and(|it| it > SLACK && self.is_unhindered_for(it + SLACK));
         self.forbid(
             is_void && self.settings.refuses_stops && self.settings.odds.cloud_error == 0,

@@ -7,11 +7,11 @@ use async_trait::async_trait;
 use super::machines::Power;
 use super::process::Port;
 use super::world::{World, tell};
-use crate::cloud::{Answers, Cloud, Limits, Quirks, Rate};
-use crate::host;
+use crate::cloud::{Answers, Cloud, DriverBehaviour, Limits, Rate};
+use crate::runtime;
 use crate::safety::{
-    CloudFault, Conduct, Detach, Detaching, FaultKind, Instance, InstanceId, Now, Permit, Step,
-    Stop, Volume, VolumeId,
+    Capabilities, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, Now, Permit,
+    Step, Stop, Volume, VolumeId,
 };
 
 fn fault<T>(kind: FaultKind) -> Result<T, CloudFault> {
@@ -40,7 +40,7 @@ impl World {
         } else {
             Duration::ZERO
         };
-        (host::instant().checked_sub(lag)).unwrap_or(self.epoch)
+        (runtime::instant().checked_sub(lag)).unwrap_or(self.epoch)
     }
 
     fn cloud_trouble(&mut self) -> Result<(), CloudFault> {
@@ -87,7 +87,7 @@ impl Port {
 
     /// What every cloud module must check just before it sends.
     fn may_send(&self, world: &mut World, expires: Now) -> Result<(), CloudFault> {
-        if self.host.now().reached(expires) {
+        if self.runtime.now().reached(expires) {
             return fault(FaultKind::Expired);
         }
         world.cloud_trouble()
@@ -107,19 +107,19 @@ impl Cloud for Port {
             reads: rate,
             changes: rate,
             sweep_period: Duration::from_secs(20),
-            thrift: 1,
+            poll_multiplier: 1,
             detach_rate: None,
         }
     }
 
-    fn conduct(&self) -> Conduct {
-        self.conduct
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
-    fn quirks(&self) -> Quirks {
-        Quirks {
-            remembers_attachments: self.conduct.detaching == Detaching::Forcible,
-            ..Quirks::default()
+    fn behaviour(&self) -> DriverBehaviour {
+        DriverBehaviour {
+            remembers_attachments: self.capabilities.detaching == Detaching::Forcible,
+            ..DriverBehaviour::default()
         }
     }
 
@@ -148,7 +148,7 @@ impl Cloud for Port {
         let found = self.read(|world, then| {
             let flicker = world.rng.bool();
             let machines = ids.iter().map(|id| &world.machines[world.machine_of(id)]);
-            let visible = machines.filter(|it| flicker || host::instant() >= it.hidden_until);
+            let visible = machines.filter(|it| flicker || runtime::instant() >= it.hidden_until);
             visible.filter_map(|it| as_of(&it.records, then)).collect()
         });
         let found = found.await?.into_iter().map(|it| (it.id.clone(), it));
@@ -179,7 +179,7 @@ impl Cloud for Port {
                     world,
                     "cloud     gives no answer, and will act in {lateness:?}"
                 );
-                world.in_flight_until = world.in_flight_until.max(host::instant() + lateness);
+                world.in_flight_until = world.in_flight_until.max(runtime::instant() + lateness);
                 world.after(lateness, move |world| {
                     world.land_our_detach(disk, machine, force)
                 });

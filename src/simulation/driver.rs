@@ -9,8 +9,8 @@ use tonic::Code;
 
 use super::settings::DriverHabit;
 use super::world::{Sim, World, tell};
-use crate::host;
 use crate::recover::{Call, Ending};
+use crate::runtime;
 use crate::safety::AttachState;
 
 pub struct DriverCall {
@@ -81,14 +81,17 @@ impl World {
         if self.settings.standalone || !self.chance(self.odds.late_unpublish) {
             return false;
         }
-        let (request, sent, lateness) =
-            ((machine, host::instant()), self.wall(), self.seconds(0..60));
+        let (request, sent, lateness) = (
+            (machine, runtime::instant()),
+            self.wall(),
+            self.seconds(0..60),
+        );
         tell!(
             self,
             "driver    times out detaching vol-{disk} from i-{machine}; it lands in {lateness:?}"
         );
         self.disks[disk].late_unpublishes.push(request);
-        self.in_flight_until = self.in_flight_until.max(host::instant() + lateness);
+        self.in_flight_until = self.in_flight_until.max(runtime::instant() + lateness);
         self.spite(machine, Some(disk));
         self.after(lateness, move |world| {
             let late = &mut world.disks[disk].late_unpublishes;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::machines::Power;
 use super::store::KINDS;
 use super::world::{World, tell};
-use crate::host;
-use crate::safety::{NodeName, Note, Owner, PodStage};
+use crate::runtime;
+use crate::safety::{DetachIntent, NodeName, Owner, PodStage};
 
 /// It is given a volume, and a machine that most often holds it.
 type Fault = fn(&mut World, usize, usize);
@@ -29,7 +29,7 @@ const FAULTS: &[(u8, Fault)] = &[
     (1, World::cut_off_replica),
     (3, World::stall_a_watch),
     (2, World::kill_a_replica),
-    (1, World::misdate_a_note),
+    (1, World::misdate_an_intent),
 ];
 
 impl World {
@@ -160,7 +160,7 @@ impl World {
     }
 
     fn hide(&mut self, machine: usize) {
-        self.machines[machine].hidden_until = host::instant() + self.seconds(0..200);
+        self.machines[machine].hidden_until = runtime::instant() + self.seconds(0..200);
     }
 
     pub fn launch(&mut self, name: NodeName) -> usize {
@@ -279,17 +279,17 @@ impl World {
 
     fn opt_out(&mut self, _: usize, _: usize) {
         tell!(self, "person    opts vol-0 out");
-        self.store.opted_out.get_or_insert(host::instant());
+        self.store.opted_out.get_or_insert(runtime::instant());
         self.within(30..120, |world| world.store.opted_out = None);
     }
 
     fn pause(&mut self, _: usize, _: usize) {
         tell!(self, "person    pauses us");
-        self.store.paused.get_or_insert(host::instant());
-        self.edit_control(|it| it.paused = true);
+        self.store.paused.get_or_insert(runtime::instant());
+        self.edit_lease(|it| it.paused = true);
         self.within(30..120, |world| {
             world.store.paused = None;
-            world.edit_control(|it| it.paused = false);
+            world.edit_lease(|it| it.paused = false);
         });
     }
 
@@ -307,7 +307,7 @@ impl World {
         let (replica, time) = (self.rng.usize(..self.processes.len()), self.seconds(5..60));
         tell!(self, "replica{replica}  loses the API server for {time:?}");
         if let Some(process) = &mut self.processes[replica] {
-            process.cut_off_until = host::instant() + time;
+            process.cut_off_until = runtime::instant() + time;
         }
         KINDS
             .into_iter()
@@ -321,24 +321,24 @@ impl World {
     }
 
     /// As a replica with a wrong clock would leave it. One of us must live to see it run out.
-    fn misdate_a_note(&mut self, disk: usize, _: usize) {
+    fn misdate_an_intent(&mut self, disk: usize, _: usize) {
         let Some(hold) = self.disks[disk].hold else {
             return;
         };
-        if self.store.volumes[disk].note.is_some() || self.settings.short_lives {
+        if self.store.volumes[disk].intent.is_some() || self.settings.short_lives {
             return;
         }
         tell!(
             self,
             "world     vol-{disk} gets a note that expires in a year"
         );
-        let note = Note {
+        let intent = DetachIntent {
             instance: self.machines[hold.machine].id.clone(),
             expires: self.wall() + Duration::from_secs(365 * 24 * 3600),
             owner: Owner(String::new()),
         };
-        self.store.visited.insert((disk, note.instance.clone()));
-        self.edit_volume(disk, |it| it.note = Some(note));
+        self.store.visited.insert((disk, intent.instance.clone()));
+        self.edit_volume(disk, |it| it.intent = Some(intent));
     }
 
     fn kill_a_replica(&mut self, _: usize, _: usize) {

@@ -9,7 +9,7 @@ use super::settings::FileShare;
 use super::store::attachment_name;
 use super::world::{World, tell};
 use crate::cluster::{Kind, Update};
-use crate::host;
+use crate::runtime;
 use crate::safety::{BootId, MachineRef, Node, NodeName, Pod, PodStage, Uid, VolumeAttachment};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -107,7 +107,7 @@ impl World {
         if self.speaks(machine).is_some() {
             self.machines[machine]
                 .heard_since
-                .get_or_insert(host::instant());
+                .get_or_insert(runtime::instant());
             self.store.leases.insert(name.clone(), now);
             self.broadcast(Kind::Heartbeat, Update::Heartbeat(name.clone(), Some(now)));
         } else {

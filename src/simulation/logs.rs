@@ -12,7 +12,7 @@ use tracing_subscriber::layer::{Context, Layer};
 use tracing_subscriber::prelude::*;
 
 use super::world::{Timeline, stamped};
-use crate::host::{self, lock};
+use crate::runtime::{self, lock};
 
 thread_local! {
     /// With the time at which its run began.
@@ -24,7 +24,7 @@ thread_local! {
 pub fn send_to(timeline: Option<Timeline>) {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| tracing_subscriber::registry().with(ToTimeline).init());
-    TIMELINE.set(timeline.map(|it| (it, host::instant())));
+    TIMELINE.set(timeline.map(|it| (it, runtime::instant())));
 }
 
 struct ToTimeline;

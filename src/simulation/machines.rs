@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::settings::Lie;
 use super::world::{World, tell};
-use crate::host;
+use crate::runtime;
 use crate::safety::{
     AttachState, Attachment, Instance, InstanceId, NodeName, State, Uid, Volume, VolumeId,
 };
@@ -98,12 +98,12 @@ impl World {
             id: InstanceId::new(&format!("i-{}", self.machines.len())),
             node,
             power,
-            since: host::instant(),
+            since: runtime::instant(),
             launched: self.wall() - age,
             boots: 0,
             partitioned: false,
             heard_since: None,
-            hidden_until: host::instant(),
+            hidden_until: runtime::instant(),
             mounts: BTreeMap::new(),
             records: Vec::new(),
         });
@@ -143,7 +143,7 @@ impl World {
     pub fn set_power(&mut self, machine: usize, power: Power) {
         tell!(self, "world     i-{machine} is {power:?}");
         let it = &mut self.machines[machine];
-        (it.power, it.since) = (power, host::instant());
+        (it.power, it.since) = (power, runtime::instant());
         if power.is_dead() || power == Power::Booting {
             it.mounts.clear();
         }
@@ -275,7 +275,7 @@ impl World {
 
     /// Keeps every version of the records, since a stale read serves an old one.
     pub fn cloud_changed(&mut self) {
-        let now = host::instant();
+        let now = runtime::instant();
         for machine in 0..self.machines.len() {
             let record = self.instance_record(machine);
             if self.machines[machine]

@@ -10,16 +10,16 @@ use tokio_util::sync::CancellationToken;
 
 use super::settings::FORCE_AFTER;
 use super::world::{Sim, World, tell, wall_clock};
-use crate::cluster::{Kind, Link, Role, Update, View};
-use crate::host::{self, Host};
+use crate::cluster::{ClusterClient, Kind, Role, Update, View};
 use crate::recover::{Phase, Recovery, Request};
-use crate::safety::{Case, Cause, Conduct, Policy};
+use crate::runtime::{self, Runtime};
+use crate::safety::{Capabilities, Case, Cause, Policy};
 
 pub struct Process {
     pub recovery: Arc<Recovery>,
     pub dead: CancellationToken,
     pub view: Arc<View>,
-    pub host: Host,
+    pub runtime: Runtime,
     /// For each kind, until when its watch is stalled and what waits behind the stall.
     pub watches: BTreeMap<Kind, (Instant, VecDeque<Update>)>,
     /// Until then, it cannot reach the API server.
@@ -29,11 +29,11 @@ pub struct Process {
 /// One process's connection to the cloud and the cluster.
 pub struct Port {
     pub sim: Sim,
-    pub host: Host,
+    pub runtime: Runtime,
     /// `None` for the CLI.
     pub replica: Option<usize>,
     pub wrong_account: bool,
-    pub conduct: Conduct,
+    pub capabilities: Capabilities,
     dead: CancellationToken,
 }
 
@@ -93,11 +93,11 @@ impl World {
         );
         Arc::new(Port {
             sim: self.sim(),
-            host: Host::with_wall_clock(move || wall_clock(epoch) + skew),
+            runtime: Runtime::with_wall_clock(move || wall_clock(epoch) + skew),
             replica,
             // A driver has no account of ours that could be wrong.
             wrong_account: !self.settings.stale_taint && self.chance(self.odds.wrong_account),
-            conduct: self.settings.conduct(),
+            capabilities: self.settings.capabilities(),
             dead: CancellationToken::new(),
         })
     }
@@ -116,25 +116,25 @@ impl World {
         let view = Arc::new(View::default());
         self.store.list_into(&view);
         let identity = format!("{replica}-{}", self.rng.u32(..));
-        let link = Link::new(
+        let cluster = ClusterClient::new(
             port.clone(),
             Arc::clone(&view),
             Role {
-                mandate: None,
+                named_target: None,
                 identity,
                 standalone: self.settings.standalone,
                 dry_run: false,
             },
         );
         let recovery = Recovery::new(
-            port.host.clone(),
+            port.runtime.clone(),
             port.clone(),
-            Some(link),
+            Some(cluster),
             self.settings.policy(),
             Arc::default(),
         );
-        port.host.spawn(Arc::clone(&recovery).patrol());
-        let (dead, host) = (port.dead.clone(), port.host.clone());
+        port.runtime.spawn(Arc::clone(&recovery).patrol());
+        let (dead, runtime) = (port.dead.clone(), port.runtime.clone());
         let life = match port.wrong_account {
             _ if self.settings.short_lives => Some(22..FORCE_AFTER.as_secs()),
             true => Some(20..120),
@@ -153,9 +153,9 @@ impl World {
             recovery,
             dead,
             view,
-            host,
+            runtime,
             watches,
-            cut_off_until: host::instant(),
+            cut_off_until: runtime::instant(),
         });
     }
 
@@ -168,7 +168,7 @@ impl World {
         self.tally.count("crash");
         self.interrupt(Duration::from_secs(15));
         process.dead.cancel();
-        process.host.stop();
+        process.runtime.stop();
         self.attacher_home = self.rng.usize(..self.processes.len());
         self.within(0..15, move |world| world.start_replica(replica));
     }
@@ -189,7 +189,7 @@ impl World {
             ..Policy::default()
         };
         let recovery = Recovery::new(
-            port.host.clone(),
+            port.runtime.clone(),
             port.clone(),
             None,
             policy,
@@ -213,7 +213,7 @@ impl World {
                 }
             };
             let _ = tokio::time::timeout(Duration::from_secs(60), ended).await;
-            port.host.stop();
+            port.runtime.stop();
         });
     }
 
@@ -232,7 +232,7 @@ impl World {
         let Some(process) = &mut self.processes[replica] else {
             return;
         };
-        let until = host::instant() + stall;
+        let until = runtime::instant() + stall;
         let watch = process
             .watches
             .entry(kind)
@@ -245,7 +245,7 @@ impl World {
             if process
                 .watches
                 .get(&kind)
-                .is_some_and(|(until, _)| host::instant() >= *until)
+                .is_some_and(|(until, _)| runtime::instant() >= *until)
             {
                 let backlog = process
                     .watches

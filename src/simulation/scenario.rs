@@ -10,7 +10,7 @@ use super::logs;
 use super::machines::{Disk, Power};
 use super::settings::{Odds, Settings};
 use super::world::{Sim, Timeline, World, tell};
-use crate::host::{self, lock};
+use crate::runtime::{self, lock};
 use crate::safety::{
     Access, BootId, ClaimName, DeathTaint, DeathTaintKind, MachineRef, NodeName, PersistentVolume,
     PodStage, PvName, TaintEffect, Uid, VolumeId,
@@ -57,7 +57,7 @@ pub fn run(settings: Settings, keep_timeline: bool) -> Outcome {
 
 async fn play(sim: &Sim) {
     sim.world().build();
-    let calm_from = host::instant() + sim.world().settings.storm;
+    let calm_from = runtime::instant() + sim.world().settings.storm;
     loop {
         tokio::time::sleep(INSPECTION).await;
         let world = &mut *sim.world();
@@ -65,7 +65,7 @@ async fn play(sim: &Sim) {
         if world.violation.is_some() {
             return;
         }
-        if host::instant() < calm_from {
+        if runtime::instant() < calm_from {
             continue;
         }
         if mem::take(&mut world.storming) {
@@ -79,8 +79,8 @@ async fn play(sim: &Sim) {
         }
         world.do_what_only_others_can();
         match world.unrecovered() {
-            Some(problem) => world.forbid(host::instant() > calm_from + PATIENCE, problem),
-            None if host::instant() >= world.in_flight_until => return,
+            Some(problem) => world.forbid(runtime::instant() > calm_from + PATIENCE, problem),
+            None if runtime::instant() >= world.in_flight_until => return,
             None => {}
         }
     }
@@ -223,7 +223,7 @@ impl World {
             )),
             handle: name,
             storage_class: None,
-            note: None,
+            intent: None,
             late_detaches: Vec::new(),
         });
         self.store.pods.push(None);

@@ -6,7 +6,9 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::world::World;
-use crate::safety::{Absence, Conduct, Detaching, Fencing, NodeName, OwnNode, Policy, Witness};
+use crate::safety::{
+    Absence, Capabilities, Detaching, Fencing, NodeName, OwnNode, Policy, StateSource,
+};
 
 pub const FORCE_AFTER: Duration = Duration::from_secs(25);
 pub const FENCE_AFTER: Duration = Duration::from_secs(55);
@@ -158,19 +160,19 @@ impl Settings {
         self.reclaim_forgotten && !self.no_force
     }
 
-    pub fn conduct(&self) -> Conduct {
+    pub fn capabilities(&self) -> Capabilities {
         let (detaching, absence) = match self.no_force {
             true => (Detaching::Abrupt, Absence::NameIsFree),
             false => (Detaching::Forcible, Absence::Gone),
         };
-        Conduct {
+        Capabilities {
             detaching,
             absence,
-            witness: match self.stale_taint {
-                true => Witness::Driver {
+            state_source: match self.stale_taint {
+                true => StateSource::Driver {
                     trusts_shutdown_taint: false,
                 },
-                false => Witness::Cloud,
+                false => StateSource::Cloud,
             },
             sees_in_part: false,
         }

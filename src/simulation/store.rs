@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use tokio::sync::Notify;
 
 use super::world::World;
-use crate::cluster::{Control, Kind, Update, View};
-use crate::host;
+use crate::cluster::{Kind, LeaderLease, Update, View};
+use crate::runtime;
 use crate::safety::{
     AttachmentName, BootId, InstanceId, MachineRef, Node, NodeName, PersistentVolume, Pod, Uid,
     Version, VolumeAttachment,
@@ -35,7 +35,7 @@ pub struct Store {
     pub attachments: BTreeMap<AttachmentName, VolumeAttachment>,
     /// Wakes the attacher's worker for the attachment of that name.
     pub workers: BTreeMap<AttachmentName, Arc<Notify>>,
-    pub control: Option<Control>,
+    pub lease: Option<LeaderLease>,
     /// When each attachment last became complete.
     pub completed: BTreeMap<Uid, Instant>,
     /// The attachments that a taint of ours named, that were complete before the reads behind that
@@ -169,14 +169,14 @@ impl World {
         edit(attachment);
         attachment.version = version;
         if attachment.attached && !was_attached {
-            (self.store.completed).insert(attachment.uid.clone(), host::instant());
+            (self.store.completed).insert(attachment.uid.clone(), runtime::instant());
         }
         let is_deleted_now = attachment.deleting && attachment.deleted_at.is_none();
         if is_deleted_now {
             attachment.deleted_at = Some(now);
             self.store
                 .last_deletion
-                .insert(attachment.node.clone(), host::instant());
+                .insert(attachment.node.clone(), runtime::instant());
         }
         let attachment = attachment.clone();
         let node = self
@@ -215,9 +215,9 @@ impl World {
         self.wake_worker(name);
     }
 
-    pub fn edit_control(&mut self, edit: impl FnOnce(&mut Control)) {
+    pub fn edit_lease(&mut self, edit: impl FnOnce(&mut LeaderLease)) {
         let version = self.store.version();
-        let blank = || Control {
+        let blank = || LeaderLease {
             version: version.clone(),
             holder: None,
             renewed: None,
@@ -225,8 +225,8 @@ impl World {
             paused: false,
             last_fence: None,
         };
-        let control = self.store.control.get_or_insert_with(blank);
-        edit(control);
-        control.version = version;
+        let lease = self.store.lease.get_or_insert_with(blank);
+        edit(lease);
+        lease.version = version;
     }
 }

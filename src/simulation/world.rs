@@ -12,7 +12,7 @@ use super::machines::{Disk, Machine};
 use super::process::Process;
 use super::settings::{Odds, Settings};
 use super::store::Store;
-use crate::host::{self, lock};
+use crate::runtime::{self, lock};
 
 const WALL_EPOCH: Timestamp = Timestamp::constant(1_800_000_000, 0);
 
@@ -25,7 +25,7 @@ impl Sim {
             Mutex::new(World {
                 this: Weak::clone(this),
                 rng: Rng::with_seed(!settings.seed),
-                epoch: host::instant(),
+                epoch: runtime::instant(),
                 odds: settings.odds,
                 storming: true,
                 machines: Vec::new(),
@@ -34,7 +34,7 @@ impl Sim {
                 processes: (0..settings.replicas).map(|_| None).collect(),
                 attacher_home: 0,
                 reconcile_due: false,
-                in_flight_until: host::instant(),
+                in_flight_until: runtime::instant(),
                 machine_read_time: Duration::ZERO,
                 hindered_until: None,
                 interrupted_until: None,
@@ -88,18 +88,18 @@ macro_rules! tell {
     ($world:expr, $($line:tt)*) => {
         if let Some(timeline) = &$world.timeline {
             let line = super::world::stamped($world.epoch, format_args!($($line)*));
-            crate::host::lock(timeline).push(line);
+            crate::runtime::lock(timeline).push(line);
         }
     };
 }
 pub(super) use tell;
 
 pub fn stamped(epoch: Instant, line: impl std::fmt::Display) -> String {
-    format!("{:8.3}  {line}", (host::instant() - epoch).as_secs_f64())
+    format!("{:8.3}  {line}", (runtime::instant() - epoch).as_secs_f64())
 }
 
 pub fn wall_clock(epoch: Instant) -> Timestamp {
-    WALL_EPOCH + (host::instant() - epoch)
+    WALL_EPOCH + (runtime::instant() - epoch)
 }
 
 impl World {
@@ -120,18 +120,18 @@ impl World {
     }
 
     pub fn hinder(&mut self, time: Duration) {
-        self.hindered_until = self.hindered_until.max(Some(host::instant() + time));
+        self.hindered_until = self.hindered_until.max(Some(runtime::instant() + time));
     }
 
     pub fn interrupt(&mut self, time: Duration) {
         self.hinder(time);
-        self.interrupted_until = self.interrupted_until.max(Some(host::instant() + time));
+        self.interrupted_until = self.interrupted_until.max(Some(runtime::instant() + time));
     }
 
     /// Whether nothing has kept us from our work for so long.
     pub fn is_unhindered_for(&self, time: Duration) -> bool {
         self.hindered_until
-            .is_none_or(|it| it + time <= host::instant())
+            .is_none_or(|it| it + time <= runtime::instant())
     }
 
     pub fn after(&self, delay: Duration, event: impl FnOnce(&mut World) + Send + 'static) {

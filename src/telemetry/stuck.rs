@@ -9,8 +9,8 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
 
-use crate::fading::Fading;
-use crate::host::{self, lock};
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::{self, lock};
 use crate::safety::VolumeId;
 
 /// An attacher retries at least every 5 minutes, so a volume not heard of for longer has been
@@ -18,13 +18,13 @@ use crate::safety::VolumeId;
 const FORGET: Duration = Duration::from_secs(6 * 60);
 
 #[derive(Default)]
-pub struct Stuck(Mutex<Fading<VolumeId, (&'static str, Instant)>>);
+pub struct Stuck(Mutex<ExpiringMap<VolumeId, (&'static str, Instant)>>);
 
 impl Stuck {
     pub fn set(&self, volume: &VolumeId, reason: &'static str) {
-        let now = host::instant();
+        let now = runtime::instant();
         let mut volumes = lock(&self.0);
-        volumes.fade(now, |(_, at)| now - *at < FORGET);
+        volumes.expire(now, |(_, at)| now - *at < FORGET);
         volumes.entries.insert(volume.clone(), (reason, now));
     }
 
@@ -41,7 +41,7 @@ impl fmt::Debug for Stuck {
 
 impl Collector for Stuck {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let now = host::instant();
+        let now = runtime::instant();
         let mut counts = BTreeMap::<&str, i64>::new();
         for (reason, _) in lock(&self.0)
             .entries

@@ -1,17 +1,21 @@
 //! Whether the caller's cloud credentials can do what a controller must. Nothing is changed.
 
 use super::findings::Finding;
-use crate::cloud::{Answers, Cloud, Rehearsal, Rehearsed};
-use crate::cluster::upkeep::Estate;
+use crate::cloud::{Answers, Cloud, DryRun, DryRunResult};
+use crate::cluster::upkeep::Inventory;
 use crate::safety::{CloudFault, FaultKind, Instance, Lookup, Volume};
 
 pub const CREDENTIALS: &str = "cloud_credentials";
 
 /// `in_the_pod` is the command that runs this with the controller's credentials, unless these are.
-pub async fn check(cloud: &dyn Cloud, estate: &Estate, in_the_pod: Option<&str>) -> Vec<Finding> {
+pub async fn check(
+    cloud: &dyn Cloud,
+    inventory: &Inventory,
+    in_the_pod: Option<&str>,
+) -> Vec<Finding> {
     let batch = cloud.limits().batch;
-    let volume_ids = &estate.volumes[..estate.volumes.len().min(batch)];
-    let instance_ids = &estate.instances[..estate.instances.len().min(batch)];
+    let volume_ids = &inventory.volumes[..inventory.volumes.len().min(batch)];
+    let instance_ids = &inventory.instances[..inventory.instances.len().min(batch)];
     if volume_ids.is_empty() || instance_ids.is_empty() {
         let message =
             "cloud rights were not checked: the driver has no volume, or no node, to try them on";
@@ -115,10 +119,10 @@ fn visible<T>(
 async fn may_detach(cloud: &dyn Cloud, volume: &Volume, instance: &Instance) -> Finding {
     const TEST: &str = "cloud_detach";
     match cloud
-        .rehearse(Rehearsal::Detach(&volume.id, &instance.id))
+        .dry_run(DryRun::Detach(&volume.id, &instance.id))
         .await
     {
-        Ok(answer) => rehearsed(TEST, answer, &format!("detach of {}", volume.id)),
+        Ok(answer) => dry_run_result(TEST, answer, &format!("detach of {}", volume.id)),
         // A dry run that is rejected for the disk's state says nothing of the right.
         Err(fault) => failed(TEST, &fault, "").failing_if(fault.kind != FaultKind::Rejected),
     }
@@ -127,21 +131,23 @@ async fn may_detach(cloud: &dyn Cloud, volume: &Volume, instance: &Instance) -> 
 async fn may_stop(cloud: &dyn Cloud, instance: &Instance) -> Finding {
     const TEST: &str = "cloud_stop";
     let answer = async {
-        let answer = cloud.rehearse(Rehearsal::Stop(&instance.id)).await?;
+        let answer = cloud.dry_run(DryRun::Stop(&instance.id)).await?;
         cloud.has_local_disks(instance).await.map(|_| answer)
     };
     match answer.await {
-        Ok(answer) => rehearsed(TEST, answer, &format!("stop of {}", instance.id)),
+        Ok(answer) => dry_run_result(TEST, answer, &format!("stop of {}", instance.id)),
         Err(fault) => {
             failed(TEST, &fault, ", if you use --fence or release --stop").failing_if(false)
         }
     }
 }
 
-fn rehearsed(test: &'static str, answer: Rehearsed, what: &str) -> Finding {
+fn dry_run_result(test: &'static str, answer: DryRunResult, what: &str) -> Finding {
     match answer {
-        Rehearsed::Allowed => Finding::ok(test, format!("a {what} would be allowed, by a dry run")),
-        Rehearsed::NoDryRun => Finding::warning(
+        DryRunResult::Allowed => {
+            Finding::ok(test, format!("a {what} would be allowed, by a dry run"))
+        }
+        DryRunResult::NoDryRun => Finding::warning(
             test,
             format!("a {what} was not tried, since this cloud has no dry run"),
             "compare the credentials' rights with the docs for this cloud",

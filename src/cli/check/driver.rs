@@ -8,8 +8,8 @@ use crate::cloud::Provider;
 use crate::cluster::LeaseName;
 use crate::cluster::Outcome;
 use crate::cluster::upkeep::Upkeep;
-use crate::host::Host;
 use crate::inject::CONTAINER;
+use crate::runtime::Runtime;
 use crate::safety::{Absence, ClusterFault, printable};
 
 const KNOWN: &str = "cloud_known";
@@ -58,8 +58,8 @@ impl Driver<'_> {
     }
 
     async fn with_cloud(&self, provider: Provider, flags: &CloudFlags) -> Vec<Finding> {
-        let cloud = provider.open(&Host::system(), &flags.settings());
-        let caveat = match cloud.conduct().absence {
+        let cloud = provider.open(&Runtime::system(), &flags.settings());
+        let caveat = match cloud.capabilities().absence {
             Absence::Unproven => {
                 ", where a machine that is not found counts as gone only with --trust not-found"
             }
@@ -87,9 +87,9 @@ impl Driver<'_> {
         } else if let Err(fault) = cloud.check_config().await {
             found.push(cloud::unconfigured(&fault, command.as_deref()));
         } else {
-            match self.api.estate(self.name, cloud.clone()).await {
-                Ok(estate) => {
-                    found.extend(cloud::check(&*cloud, &estate, command.as_deref()).await)
+            match self.api.inventory(self.name, cloud.clone()).await {
+                Ok(inventory) => {
+                    found.extend(cloud::check(&*cloud, &inventory, command.as_deref()).await)
                 }
                 Err(fault) => found.push(unread(cloud::CREDENTIALS, fault)),
             }
@@ -166,18 +166,18 @@ impl Driver<'_> {
 
     /// `None` if nobody renews the Lease.
     async fn holder(&self, name: &LeaseName) -> Outcome<Option<Finding>> {
-        let control = match self.api.lease(name).await? {
-            Some(lease) if self.api.is_renewed(&lease).await? => lease.control,
+        let lease = match self.api.lease(name).await? {
+            Some(lease) if self.api.is_renewed(&lease).await? => lease.state,
             _ => return Ok(None),
         };
-        let holder = printable(&control.holder.unwrap_or_default());
-        let mode = if control.standalone {
+        let holder = printable(&lease.holder.unwrap_or_default());
+        let mode = if lease.standalone {
             "standalone"
         } else {
             "as a sidecar"
         };
         let message = format!("{holder} holds the Lease {name}, {mode}");
-        Ok(Some(if control.paused {
+        Ok(Some(if lease.paused {
             let namespace = &name.namespace;
             let (driver, message) = (name.driver(), format!("{message}, but is paused"));
             let remedy =

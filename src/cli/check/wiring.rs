@@ -78,7 +78,7 @@ fn registrar(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
         ));
     };
     let (registered, listen) = (registrar.path(flag.value)?, Place::of(pod, listen));
-    let Place::Host(on_host) = &listen else {
+    let Place::Runtime(on_host) = &listen else {
         let message = format!("we listen on {listen}, which kubelet cannot reach");
         return Ok(Finding::failed(
             WIRED,
@@ -124,7 +124,7 @@ fn kubelet_dir(install: Install) -> Result<Finding, Cause> {
     let pods = dir.join("pods");
     let is_shared = install.container.locate(pods.clone()).is_ok_and(|it| {
         it.mount["mountPropagation"] == "Bidirectional"
-            && Place::of(install.pod, &it) == Place::Host(pods)
+            && Place::of(install.pod, &it) == Place::Runtime(pods)
     });
     let dir = shown(&dir);
     Ok(if is_shared {
@@ -151,7 +151,7 @@ fn state_dir(install: Install) -> Result<Finding, Cause> {
     let entry = install.container.locate(dir.join("journal"));
     let dir = shown(&dir);
     Ok(match entry.map(|it| Place::of(install.pod, &it)) {
-        Ok(Place::Host(_)) => Finding::ok(TEST, format!("{dir} is on the host")),
+        Ok(Place::Runtime(_)) => Finding::ok(TEST, format!("{dir} is on the host")),
         _ => Finding::failed(
             TEST,
             format!("{dir} is not on the host, so the journal is lost with the pod"),
@@ -167,7 +167,7 @@ fn directory(install: Install, flag: &'static str, default: &str) -> Result<Path
 /// Where a file is, whichever container looks at it.
 #[derive(PartialEq)]
 enum Place {
-    Host(PathBuf),
+    Runtime(PathBuf),
     Volume(String, PathBuf),
 }
 
@@ -178,7 +178,7 @@ impl Place {
             .volume(file.mount)
             .and_then(|it| it["hostPath"]["path"].as_str())
         {
-            Some(root) => Self::Host(Path::new(root).join(below)),
+            Some(root) => Self::Runtime(Path::new(root).join(below)),
             None => Self::Volume(text(&file.mount["name"]).to_owned(), below),
         }
     }
@@ -187,7 +187,7 @@ impl Place {
 impl std::fmt::Display for Place {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Host(path) => write!(f, "{} on the host", shown(path)),
+            Self::Runtime(path) => write!(f, "{} on the host", shown(path)),
             Self::Volume(name, path) => write!(f, "{} in volume {name}", shown(path)),
         }
     }

@@ -7,18 +7,18 @@ use super::args::Args;
 use crate::cli::Failure;
 use crate::cli::flags::{CloudChoice, CloudFlags, Trust, driver_name};
 use crate::cloud::{Cloud, DriverCloud, Unusable};
-use crate::cluster::{Access, Kube, Link, Role, View};
+use crate::cluster::{Access, ClusterClient, Kube, Role, View};
 use crate::driver::{self, Silence};
-use crate::host::Host;
 use crate::proxy::Upstream;
 use crate::recover::Recovery;
+use crate::runtime::Runtime;
 use crate::safety::{OwnNode, Policy, printable};
 use crate::telemetry::Metrics;
 
 const RESIGN_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Setup {
-    host: Host,
+    runtime: Runtime,
     pub metrics: Arc<Metrics>,
     cloud: CloudFlags,
     driver_name: Option<String>,
@@ -26,7 +26,7 @@ pub struct Setup {
     access: Option<Access>,
     lease_namespace: String,
     standalone: bool,
-    link: OnceLock<Arc<Link>>,
+    cluster: OnceLock<Arc<ClusterClient>>,
 }
 
 impl Setup {
@@ -51,7 +51,7 @@ impl Setup {
             _ => OwnNode::Unknown,
         };
         Ok(Arc::new(Self {
-            host: Host::system(),
+            runtime: Runtime::system(),
             metrics: Arc::default(),
             cloud: args.cloud.clone(),
             driver_name: args.driver_name.clone(),
@@ -59,7 +59,7 @@ impl Setup {
             access,
             lease_namespace: flags.lease_namespace.clone(),
             standalone,
-            link: OnceLock::new(),
+            cluster: OnceLock::new(),
         }))
     }
 
@@ -96,7 +96,7 @@ impl Setup {
             return Ok(Some(recovery));
         } else {
             let trusts = self.cloud.trust.contains(&Trust::ShutdownTaint);
-            match DriverCloud::open(&driver, &self.host, trusts).await {
+            match DriverCloud::open(&driver, &self.runtime, trusts).await {
                 Ok(cloud) => return Ok(Some(self.start(&name, "driver", Arc::new(cloud)))),
                 Err(Unusable::Silent(silence)) => return Err(silence),
                 Err(Unusable::Lacks(capability)) => format!(
@@ -114,7 +114,7 @@ impl Setup {
     /// `None` if we have no cloud for the driver.
     pub async fn alone(&self, name: &str) -> Option<Arc<Recovery>> {
         let provider = self.cloud.provider_of(name)?;
-        let cloud = provider.open(&self.host, &self.cloud.settings());
+        let cloud = provider.open(&self.runtime, &self.cloud.settings());
         if let Err(fault) = cloud.check_config().await {
             tracing::warn!(
                 "no volume can be freed until this is mended: {}",
@@ -126,11 +126,11 @@ impl Setup {
 
     /// Starts the cluster loop too, if there is a cluster.
     fn start(&self, name: &str, cloud_name: &str, cloud: Arc<dyn Cloud>) -> Arc<Recovery> {
-        let link = self.access.as_ref().map(|access| {
+        let cluster = self.access.as_ref().map(|access| {
             let view = Arc::new(View::default());
             let api = Kube::start(
                 access,
-                &self.host,
+                &self.runtime,
                 (name, &self.lease_namespace),
                 Arc::clone(&cloud),
                 &view,
@@ -139,32 +139,39 @@ impl Setup {
                 identity: identity(),
                 standalone: self.standalone,
                 dry_run: self.policy.dry_run,
-                mandate: None,
+                named_target: None,
             };
-            Arc::clone(self.link.get_or_init(|| Link::new(api, view, role)))
+            Arc::clone(
+                self.cluster
+                    .get_or_init(|| ClusterClient::new(api, view, role)),
+            )
         });
         let recovery = Recovery::new(
-            self.host.clone(),
+            self.runtime.clone(),
             cloud,
-            link,
+            cluster,
             self.policy.clone(),
             Arc::clone(&self.metrics),
         );
-        self.host.spawn(Arc::clone(&recovery).patrol());
+        self.runtime.spawn(Arc::clone(&recovery).patrol());
         tracing::info!(cloud = cloud_name, "ready to free volumes");
         recovery
     }
 
     pub fn cluster_ready(&self) -> Result<(), String> {
-        let link = self.link.get().ok_or("there is no cluster")?;
-        link.view.read().ready().map_err(|fault| fault.to_string())
+        let cluster = self.cluster.get().ok_or("there is no cluster")?;
+        cluster
+            .view
+            .read()
+            .ready()
+            .map_err(|fault| fault.to_string())
     }
 
     pub async fn shut_down(&self) {
-        self.host.stop();
-        if let Some(link) = self.link.get() {
+        self.runtime.stop();
+        if let Some(cluster) = self.cluster.get() {
             // If this fails, the Lease runs out by itself.
-            let _ = tokio::time::timeout(RESIGN_LIMIT, link.resign()).await;
+            let _ = tokio::time::timeout(RESIGN_LIMIT, cluster.resign()).await;
         }
     }
 }

@@ -11,9 +11,9 @@ use super::{Args, Command, Target};
 use crate::cli::person::warn;
 use crate::cli::subject::{Subject, no_such_volume, volume_of};
 use crate::cli::{Failure, program};
-use crate::cluster::{self, Access, Listing, Mandate, Role};
-use crate::host::{self, Host};
+use crate::cluster::{self, Access, Listing, NamedTarget, Role};
 use crate::recover::{ByHand, Request, Withdrawal};
+use crate::runtime::{self, Runtime};
 use crate::safety::limits::OVERDUE;
 use crate::safety::{
     Change, ClaimName, ClusterFault, Next, Pod, PodStage, Reason, Verdict, VolumeAttachment,
@@ -27,8 +27,12 @@ const POLL: Duration = Duration::from_millis(500);
 const DYING_POLL: Duration = Duration::from_secs(2);
 
 /// Finds the PV's volume, and the cluster as its controller sees it.
-pub(super) async fn locate(args: &Args, access: &Access, host: &Host) -> Result<Target, Failure> {
-    let listing = Listing::take(access, host, &args.kube.lease_namespace).await?;
+pub(super) async fn locate(
+    args: &Args,
+    access: &Access,
+    runtime: &Runtime,
+) -> Result<Target, Failure> {
+    let listing = Listing::take(access, runtime, &args.kube.lease_namespace).await?;
     let name = match &args.volume {
         Subject::Volume(name) => name.clone(),
         Subject::Claim(name) => {
@@ -45,22 +49,26 @@ pub(super) async fn locate(args: &Args, access: &Access, host: &Host) -> Result<
             ));
         }
     };
-    let sheet = listing
-        .census()
+    let details = listing
+        .snapshot()
         .volumes
         .remove(&name)
         .ok_or_else(|| no_such_volume(&name))?;
-    let driver = sheet.driver.as_deref().unwrap_or_default();
+    let driver = details.driver.as_deref().unwrap_or_default();
     let provider = args.cloud.provider_of(driver).ok_or_else(|| {
-        let source = printable(sheet.in_tree.unwrap_or(driver));
+        let source = printable(details.in_tree.unwrap_or(driver));
         Failure::Usage(format!(
             "no cloud is known for pv/{name} ({source}); see --cloud"
         ))
     })?;
-    let cloud = provider.open(host, &args.cloud.settings());
+    let cloud = provider.open(runtime, &args.cloud.settings());
     Ok(Target {
-        link: Some(listing.link(driver, Arc::clone(&cloud), Role::person(Mandate::Volume))),
-        handle: sheet.handle.clone(),
+        cluster: Some(listing.cluster(
+            driver,
+            Arc::clone(&cloud),
+            Role::person(NamedTarget::Volume),
+        )),
+        handle: details.handle.clone(),
         provider,
         cloud,
     })
@@ -93,7 +101,7 @@ impl Command {
             Err(fault) => return Ok(Some(fault.clone().into())),
         };
         let Some(machine) = detach
-            .holder(self.host.now())
+            .holder(self.runtime.now())
             .filter(|_| !context.attachments.is_empty())
         else {
             return Ok(None);
@@ -150,15 +158,17 @@ impl Command {
 
     /// A machine that has only just stopped keeps its pods until its Lease is overdue.
     async fn examine(&self, hand: &ByHand, request: &Request) -> cluster::Outcome<Withdrawal> {
-        let overdue_by = host::instant() + OVERDUE;
+        let overdue_by = runtime::instant() + OVERDUE;
         loop {
             let it = hand.examine_withdrawal(request).await?;
             let is_off = it
                 .detach
-                .holder(self.host.now())
+                .holder(self.runtime.now())
                 .is_some_and(|it| it.state.cannot_write());
             let is_early = is_off && it.node.as_ref().is_some_and(|it| it.machines.is_empty());
-            if !is_early || !matches!(it.verdict.next, Next::Act(_)) || host::instant() > overdue_by
+            if !is_early
+                || !matches!(it.verdict.next, Next::Act(_))
+                || runtime::instant() > overdue_by
             {
                 return Ok(it);
             }
@@ -205,7 +215,7 @@ impl Command {
             let gone = try_join_all(
                 attachments
                     .iter()
-                    .map(|it| hand.see_off(it, host::instant())),
+                    .map(|it| hand.see_off(it, runtime::instant())),
             );
             let gone = self.in_time(gone).await;
             // The disk is off already, so nothing else is news.

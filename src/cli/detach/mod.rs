@@ -14,9 +14,9 @@ use super::person::{KubeFlags, OutputFlag, consents};
 use super::record::on_record;
 use super::subject::{NamespaceFlag, Subject, subject};
 use crate::cloud::{Cloud, Provider, Settings};
-use crate::cluster::Link;
-use crate::host::{self, Host, before};
+use crate::cluster::ClusterClient;
 use crate::recover::{ByHand, Phase, Recovery, Request, Status};
+use crate::runtime::{self, Runtime, before};
 use crate::safety::limits::PLAIN_GRACE;
 use crate::safety::{
     Case, Cause, DetachEvidence, Detaching, InstanceId, Lookup, Machine, Next, Policy, Reason,
@@ -76,22 +76,22 @@ struct Target {
     handle: String,
     provider: Provider,
     cloud: Arc<dyn Cloud>,
-    link: Option<Arc<Link>>,
+    cluster: Option<Arc<ClusterClient>>,
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let host = Host::system();
+    let runtime = Runtime::system();
     if let Subject::Handle(handle) = &args.volume {
-        let target = outside_a_cluster(&args, handle, &host)?;
+        let target = outside_a_cluster(&args, handle, &runtime)?;
         crate::telemetry::log_actions();
-        return detach(args, target, host).await;
+        return detach(args, target, runtime).await;
     }
     let access = args.kube.connect().await?;
-    let target = cluster::locate(&args, &access, &host).await?;
-    on_record(&access, detach(args, target, host)).await
+    let target = cluster::locate(&args, &access, &runtime).await?;
+    on_record(&access, detach(args, target, runtime)).await
 }
 
-fn outside_a_cluster(args: &Args, handle: &str, host: &Host) -> Result<Target, Failure> {
+fn outside_a_cluster(args: &Args, handle: &str, runtime: &Runtime) -> Result<Target, Failure> {
     let provider = args.cloud.cloud.provider(|| Provider::of_handle(handle));
     let provider =
         provider.ok_or_else(|| Failure::Usage("detach needs a cloud; see --cloud".to_owned()))?;
@@ -102,17 +102,17 @@ fn outside_a_cluster(args: &Args, handle: &str, host: &Host) -> Result<Target, F
     Ok(Target {
         handle: handle.to_owned(),
         provider,
-        cloud: provider.open(host, &settings),
-        link: None,
+        cloud: provider.open(runtime, &settings),
+        cluster: None,
     })
 }
 
-async fn detach(args: Args, target: Target, host: Host) -> Result<(), Failure> {
+async fn detach(args: Args, target: Target, runtime: Runtime) -> Result<(), Failure> {
     let Target {
         handle,
         provider,
         cloud,
-        link,
+        cluster,
     } = target;
     let invalid = |what, text: &str| {
         Failure::Usage(format!(
@@ -131,25 +131,25 @@ async fn detach(args: Args, target: Target, host: Host) -> Result<(), Failure> {
                 .ok_or_else(|| invalid("an instance", text))
         })
         .transpose()?;
-    let recovery = |dry_run, link| {
+    let recovery = |dry_run, cluster| {
         let policy = Policy {
             dry_run,
             ..args.policy.policy()
         };
         Recovery::new(
-            host.clone(),
+            runtime.clone(),
             Arc::clone(&cloud),
-            link,
+            cluster,
             policy,
             Arc::default(),
         )
     };
     let mut command = Command {
         output: Output::new(args.output, volume.clone()),
-        recovery: recovery(args.policy.dry_run, link),
+        recovery: recovery(args.policy.dry_run, cluster),
         observer: recovery(true, None),
-        deadline: host::instant() + args.timeout,
-        host,
+        deadline: runtime::instant() + args.timeout,
+        runtime,
         args,
     };
     let ending = command.detach(volume, named).await?;
@@ -160,7 +160,7 @@ async fn detach(args: Args, target: Target, host: Host) -> Result<(), Failure> {
 
 struct Command {
     args: Args,
-    host: Host,
+    runtime: Runtime,
     recovery: Arc<Recovery>,
     /// The same, but unable to change anything.
     observer: Arc<Recovery>,
@@ -218,7 +218,7 @@ impl Command {
         let Some((evidence, verdict)) = self.in_time(self.recovery.examine(&request)).await else {
             return Ok(Ending::NoEvidenceInTime);
         };
-        let machine = evidence.holder(self.host.now());
+        let machine = evidence.holder(self.runtime.now());
         self.output
             .evidence(evidence.volume.found(), machine.as_ref());
         match (verdict.next, machine) {
@@ -255,7 +255,7 @@ impl Command {
             Some(_) => "wait for the detach under way",
             None => "detach",
         };
-        if evidence.conduct.detaching != Detaching::Forcible {
+        if evidence.capabilities.detaching != Detaching::Forcible {
             return format!("{first} from {}; this cloud has no force", machine.id);
         }
         format!(
@@ -282,9 +282,9 @@ impl Command {
         if self.args.policy.dry_run {
             return Ok(Some(Ending::DryRun(reason)));
         }
-        let asked_at = host::instant();
+        let asked_at = runtime::instant();
         let agreed = consents(self.args.yes)?;
-        self.deadline += host::instant() - asked_at;
+        self.deadline += runtime::instant() - asked_at;
         Ok((!agreed).then_some(Ending::Declined))
     }
 

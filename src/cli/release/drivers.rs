@@ -7,17 +7,21 @@ use super::Args;
 use crate::cli::Failure;
 use crate::cli::person::warn;
 use crate::cloud::Cloud;
-use crate::cluster::{Listing, Mandate, Role};
-use crate::host::Host;
+use crate::cluster::{Listing, NamedTarget, Role};
 use crate::recover::{ByHand, Recovery};
+use crate::runtime::Runtime;
 use crate::safety::printable;
 
 /// One for each driver whose cloud we can ask.
-pub(super) fn hands(args: &Args, listing: &Listing, host: &Host) -> Result<Vec<ByHand>, Failure> {
-    let (census, name) = (listing.census(), &args.node);
-    let attached = census.attachments.iter().filter(|it| it.node == *name);
+pub(super) fn hands(
+    args: &Args,
+    listing: &Listing,
+    runtime: &Runtime,
+) -> Result<Vec<ByHand>, Failure> {
+    let (snapshot, name) = (listing.snapshot(), &args.node);
+    let attached = snapshot.attachments.iter().filter(|it| it.node == *name);
     let holding: BTreeSet<_> = attached.clone().map(|it| &it.driver).collect();
-    let node = census.nodes.get(name);
+    let node = snapshot.nodes.get(name);
     if node.is_none() && holding.is_empty() {
         return Err(Failure::Failed(format!(
             "there is no node {name}, and no volume is attached to one"
@@ -29,7 +33,7 @@ pub(super) fn hands(args: &Args, listing: &Listing, host: &Host) -> Result<Vec<B
         .chain(registered.map(|(driver, it)| (driver, Some(&it.node_id))))
         .collect();
     let mut clouds: BTreeMap<_, _> = (node_ids.keys())
-        .filter_map(|&driver| Some((driver, args.cloud.open(driver, host)?)))
+        .filter_map(|&driver| Some((driver, args.cloud.open(driver, runtime)?)))
         .collect();
     // --cloud is given for every driver, but is only that of those whose node IDs it can read.
     let fits = |driver: &String, cloud: &Arc<dyn Cloud>| {
@@ -51,12 +55,12 @@ pub(super) fn hands(args: &Args, listing: &Listing, host: &Host) -> Result<Vec<B
         ));
     }
     let hand = |(driver, cloud): (&String, Arc<dyn Cloud>)| {
-        let link = listing.link(driver, Arc::clone(&cloud), Role::person(Mandate::Node));
-        let (host, policy) = (host.clone(), args.policy.policy());
+        let cluster = listing.cluster(driver, Arc::clone(&cloud), Role::person(NamedTarget::Node));
+        let (runtime, policy) = (runtime.clone(), args.policy.policy());
         ByHand::new(&Recovery::new(
-            host,
+            runtime,
             cloud,
-            Some(link),
+            Some(cluster),
             policy,
             Arc::default(),
         ))

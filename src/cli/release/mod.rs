@@ -17,8 +17,8 @@ use super::person::{KubeFlags, OutputFlag, consents};
 use super::record::on_record;
 use super::{Failure, subject};
 use crate::cluster::{Access, AttachmentStage, Listing, PodScope, unless_passing};
-use crate::host::{self, Host, before};
 use crate::recover::{ByHand, Phase, Status};
+use crate::runtime::{self, Runtime, before};
 use crate::safety::limits::{OVERDUE, PLAIN_GRACE};
 use crate::safety::{
     ClusterFault, InstanceId, Machine, Next, NodeEvidence, NodeName, Now, Reason, State, StopOrder,
@@ -78,20 +78,20 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 }
 
 async fn release(args: Args, access: &Access) -> Result<(), Failure> {
-    let host = Host::system();
-    let listing = Listing::take(access, &host, &args.kube.lease_namespace).await?;
-    let mut hands = drivers::hands(&args, &listing, &host)?;
+    let runtime = Runtime::system();
+    let listing = Listing::take(access, &runtime, &args.kube.lease_namespace).await?;
+    let mut hands = drivers::hands(&args, &listing, &runtime)?;
     let mut command = Command {
         report: Report {
             node: args.node.to_string(),
             ..Report::default()
         },
-        began: host::instant(),
-        deadline: host::instant() + args.timeout,
+        began: runtime::instant(),
+        deadline: runtime::instant() + args.timeout,
         last: Reason::Reading,
         shown: BTreeSet::new(),
         args,
-        host,
+        runtime,
         listing,
     };
     let mut ending = Ending::NothingToDo;
@@ -110,7 +110,7 @@ async fn release(args: Args, access: &Access) -> Result<(), Failure> {
 
 struct Command {
     args: Args,
-    host: Host,
+    runtime: Runtime,
     listing: Listing,
     report: Report,
     began: Instant,
@@ -128,11 +128,11 @@ impl Command {
         if self.args.policy.dry_run {
             return Err(Ending::DryRun);
         }
-        let asked_at = host::instant();
+        let asked_at = runtime::instant();
         if !consents(self.args.yes).map_err(Ending::Misused)? {
             return Err(Ending::Declined);
         }
-        let (watched_since, answered_at) = (self.began, host::instant());
+        let (watched_since, answered_at) = (self.began, runtime::instant());
         (self.began, self.deadline) = (answered_at, self.deadline + (answered_at - asked_at));
         self.last = Reason::Reading;
         if reason == Reason::Untaint {
@@ -196,12 +196,12 @@ impl Command {
         let (name, mut first_heartbeat) = (&self.args.node.clone(), None);
         loop {
             let (evidence, Verdict { next, reason }) = hand.examine_node(name).await?;
-            let (now, pulse) = (
-                self.host.now(),
-                evidence.site.as_ref().and_then(|it| it.pulse),
+            let (now, heartbeat) = (
+                self.runtime.now(),
+                evidence.node_info.as_ref().and_then(|it| it.heartbeat),
             );
-            let heartbeat = pulse.and_then(|it| it.renewed);
-            let has_spoken = *first_heartbeat.get_or_insert(heartbeat) != heartbeat;
+            let renewed = heartbeat.and_then(|it| it.renewed);
+            let has_spoken = *first_heartbeat.get_or_insert(renewed) != renewed;
             let live = live_machine(&evidence, now);
             match (next, reason, live) {
                 (_, reason @ Reason::Untaint, live) if !(self.args.stop && live.is_some()) => {
@@ -209,7 +209,7 @@ impl Command {
                 }
                 _ if evidence.held.is_empty() => return Err(Ending::NothingToDo),
                 // Its next heartbeat, or the lack of one, is at most seconds away.
-                _ if pulse.is_some_and(|it| !it.is_overdue(now)) => {
+                _ if heartbeat.is_some_and(|it| !it.is_overdue(now)) => {
                     if has_spoken || now.instant > self.began + 2 * OVERDUE {
                         return Err(Ending::Stopped(Reason::NodeAlive));
                     }
@@ -238,7 +238,7 @@ impl Command {
     /// The cloud takes a moment to show a stop, and a machine that it shows Live would lose our taint.
     async fn await_stop(&self, hand: &ByHand) -> Result<(), Ending> {
         while unless_passing(hand.examine_node(&self.args.node).await)?
-            .is_none_or(|(evidence, _)| live_machine(&evidence, self.host.now()).is_some())
+            .is_none_or(|(evidence, _)| live_machine(&evidence, self.runtime.now()).is_some())
         {
             self.pause().await?;
         }
@@ -295,7 +295,7 @@ impl Command {
         mut decisions: UnboundedReceiver<Status>,
     ) -> Result<(), Ending> {
         // The attacher goes first, and a controller may be at it too.
-        let from = host::instant() + PLAIN_GRACE;
+        let from = runtime::instant() + PLAIN_GRACE;
         let gone = try_join_all(leaving.iter().map(|it| hand.see_off(it, from)));
         let mut gone = pin!(before(Some(self.deadline), gone));
         loop {
@@ -320,7 +320,7 @@ impl Command {
                 self.last
             ));
         }
-        let replaced_by = host::instant() + REPLACEMENT;
+        let replaced_by = runtime::instant() + REPLACEMENT;
         while !awaited.is_empty() {
             let attachments = unless_passing(self.listing.attachments().await)?.unwrap_or_default();
             let arrived = attachments
@@ -339,7 +339,7 @@ impl Command {
             let namespaces: BTreeSet<_> = claims
                 .map(|it| PodScope::In(it.0.namespace.clone()))
                 .collect();
-            if host::instant() >= replaced_by
+            if runtime::instant() >= replaced_by
                 && let Some(pods) = unless_passing(
                     try_join_all(namespaces.iter().map(|it| self.listing.pods(it))).await,
                 )?

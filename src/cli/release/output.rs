@@ -50,7 +50,11 @@ impl Command {
     ) {
         self.line(
             "Node",
-            format!("{}: {}", self.args.node, evidence.summary(self.host.now())),
+            format!(
+                "{}: {}",
+                self.args.node,
+                evidence.summary(self.runtime.now())
+            ),
         );
         if *reason == Reason::Untaint {
             return self.line("Plan", reason);
@@ -76,7 +80,7 @@ impl Command {
         let steps = [
             stop.map(|it| format!("stop {it}")),
             is_dying.then(|| format!("wait until it is off; if that takes over {grace}, detach its volumes, by force if the cloud has one")),
-            Some(match evidence.site {
+            Some(match evidence.node_info {
                 Some(_) => "taint the node out of service, and delete the pods".to_owned(),
                 None => "delete the pods and their VolumeAttachments".to_owned(),
             }),

@@ -8,7 +8,7 @@ use super::Args;
 use crate::cli::person::warn;
 use crate::cluster::Outcome;
 use crate::cluster::upkeep::{Departure, Held, Stage};
-use crate::host::{before, instant, sleep_until};
+use crate::runtime::{before, instant, sleep_until};
 use crate::safety::{ClusterFault, NodeName, Span};
 
 const INTERVAL: Duration = Duration::from_secs(1);

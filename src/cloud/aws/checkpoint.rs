@@ -6,7 +6,7 @@ use aws_sdk_ec2::config::interceptors::BeforeTransmitInterceptorContextRef;
 use aws_sdk_ec2::config::{ConfigBag, Intercept, RuntimeComponents};
 use aws_sdk_ec2::error::BoxError;
 
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::Now;
 
 #[derive(Debug, thiserror::Error)]
@@ -14,13 +14,13 @@ use crate::safety::Now;
 pub struct PermitExpired;
 
 pub struct Checkpoint {
-    host: Host,
+    runtime: Runtime,
     expires: Now,
 }
 
 impl Checkpoint {
-    pub fn new(host: Host, expires: Now) -> Self {
-        Self { host, expires }
+    pub fn new(runtime: Runtime, expires: Now) -> Self {
+        Self { runtime, expires }
     }
 }
 
@@ -41,7 +41,7 @@ impl Intercept for Checkpoint {
         _: &RuntimeComponents,
         _: &mut ConfigBag,
     ) -> Result<(), BoxError> {
-        if self.host.now().reached(self.expires) {
+        if self.runtime.now().reached(self.expires) {
             return Err(PermitExpired.into());
         }
         Ok(())

@@ -14,7 +14,7 @@ use aws_sdk_ec2::types as ec2;
 use super::pages::{self, PAGE, filter};
 use super::{fault, spot, translate};
 use crate::cloud::Answers;
-use crate::host::{self, lock};
+use crate::runtime::{self, lock};
 use crate::safety::{CloudFault, FaultKind, Instance, InstanceId, Lookup};
 
 pub const ACTION: &str = "ec2:DescribeInstances";
@@ -44,7 +44,7 @@ impl From<CloudFault> for Failure {
 
 impl Instances {
     pub fn suspects_an_outage(&self) -> bool {
-        lock(&self.failed_at).is_some_and(|at| host::instant() < at + WARY_FOR)
+        lock(&self.failed_at).is_some_and(|at| runtime::instant() < at + WARY_FOR)
     }
 
     pub async fn read(
@@ -137,7 +137,7 @@ impl Instances {
         };
         let reservations = pages::all(ACTION, page).await.inspect_err(|it: &Failure| {
             if it.objection.is_none() && may_be_an_outage(&it.fault) {
-                *lock(&self.failed_at) = Some(host::instant());
+                *lock(&self.failed_at) = Some(runtime::instant());
             }
         })?;
         let records = reservations.into_iter().filter_map(|it| it.instances);

@@ -23,11 +23,11 @@ use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::InstanceType;
 use tokio::sync::OnceCell;
 
-use super::{Answers, Cloud, Limits, Quirks, Rate, Rehearsal, Rehearsed, Settings, Zone};
-use crate::host::{Host, lock};
+use super::{Answers, Cloud, DriverBehaviour, DryRun, DryRunResult, Limits, Rate, Settings, Zone};
+use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, CloudFault, Conduct, Detach, Detaching, FaultKind, Instance, InstanceId, Permit, Step,
-    Stop, Volume, VolumeId, Witness,
+    Absence, Capabilities, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, Permit,
+    StateSource, Step, Stop, Volume, VolumeId,
 };
 use checkpoint::Checkpoint;
 use instances::Instances;
@@ -35,7 +35,7 @@ use pages::{PAGE, filter};
 use places::Places;
 
 pub struct Aws {
-    host: Host,
+    runtime: Runtime,
     /// That of a volume which a person named.
     region: Option<String>,
     client: OnceCell<(Client, RegionFrom)>,
@@ -50,9 +50,9 @@ enum RegionFrom {
 }
 
 impl Aws {
-    pub fn new(host: &Host, settings: &Settings) -> Self {
+    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
-            host: host.clone(),
+            runtime: runtime.clone(),
             region: settings.handle.as_deref().and_then(ids::region),
             client: OnceCell::new(),
             places: Mutex::default(),
@@ -96,26 +96,26 @@ impl Cloud for Aws {
                 every: Duration::from_millis(500),
             },
             sweep_period: Duration::from_secs(20),
-            thrift: 1,
+            poll_multiplier: 1,
             // Of the account's 5 a second. The rest is for healthy volumes.
             detach_rate: Some(4.6),
         }
     }
 
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             detaching: Detaching::Forcible,
             absence: Absence::Gone,
-            witness: Witness::Cloud,
+            state_source: StateSource::Cloud,
             sees_in_part: false,
         }
     }
 
     /// The driver keeps a device name reserved until it sees an Unpublish through.
-    fn quirks(&self) -> Quirks {
-        Quirks {
+    fn behaviour(&self) -> DriverBehaviour {
+        DriverBehaviour {
             remembers_attachments: true,
-            ..Quirks::default()
+            ..DriverBehaviour::default()
         }
     }
 
@@ -187,7 +187,7 @@ impl Cloud for Aws {
             .instance_id(instance.as_str())
             .set_force((*step == Step::Force).then_some(true))
             .customize()
-            .interceptor(Checkpoint::new(self.host.clone(), permit.expires()))
+            .interceptor(Checkpoint::new(self.runtime.clone(), permit.expires()))
             .send()
             .await;
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))
@@ -201,7 +201,7 @@ impl Cloud for Aws {
             .force(true)
             .skip_os_shutdown(true)
             .customize()
-            .interceptor(Checkpoint::new(self.host.clone(), permit.expires()))
+            .interceptor(Checkpoint::new(self.runtime.clone(), permit.expires()))
             .send()
             .await;
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))
@@ -229,7 +229,7 @@ impl Cloud for Aws {
         supported.ok_or_else(|| CloudFault::malformed(ACTION))
     }
 
-    async fn rehearse(&self, change: Rehearsal<'_>) -> Result<Rehearsed, CloudFault> {
-        dry_run::rehearse(self.client(dry_run::PROBE).await?, change).await
+    async fn dry_run(&self, change: DryRun<'_>) -> Result<DryRunResult, CloudFault> {
+        dry_run::dry_run(self.client(dry_run::PROBE).await?, change).await
     }
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use super::ids;
 use crate::cloud::Zone;
-use crate::fading::Fading;
-use crate::host;
+use crate::expiring_map::ExpiringMap;
+use crate::runtime;
 use crate::safety::InstanceId;
 
 /// Each holds a region, or a zone whose name begins with its region's.
@@ -22,7 +22,7 @@ const REMEMBER: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub struct Places {
     regions: BTreeSet<String>,
-    zones: Fading<InstanceId, (Zone, Instant)>,
+    zones: ExpiringMap<InstanceId, (Zone, Instant)>,
 }
 
 impl Places {
@@ -42,14 +42,14 @@ impl Places {
     }
 
     pub fn add_machine(&mut self, machine: InstanceId, zone: &str) {
-        let now = host::instant();
-        self.zones.fade(now, |(_, seen)| now - *seen < REMEMBER);
+        let now = runtime::instant();
+        self.zones.expire(now, |(_, seen)| now - *seen < REMEMBER);
         self.zones.entries.insert(machine, (Zone(zone.into()), now));
     }
 
     pub fn zone(&mut self, machine: &InstanceId) -> Option<Zone> {
         let (zone, seen) = self.zones.entries.get_mut(machine)?;
-        *seen = host::instant();
+        *seen = runtime::instant();
         Some(zone.clone())
     }
 

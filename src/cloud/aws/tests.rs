@@ -20,7 +20,7 @@ impl Aws {
     fn with_client(client: Client) -> Self {
         Self {
             client: (client, RegionFrom::Settings).into(),
-            ..Self::new(&Host::system(), &Settings::default())
+            ..Self::new(&Runtime::system(), &Settings::default())
         }
     }
 }

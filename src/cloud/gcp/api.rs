@@ -9,7 +9,7 @@ use super::config::{self, Config};
 use super::fault;
 use super::ids::Resource;
 use crate::cloud::rest::{Reply, Rest, Tls};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{CloudFault, Now};
 
 /// A filtered list fits one page, but Compute is free to cut pages short.
@@ -55,10 +55,10 @@ pub struct Api {
 }
 
 impl Api {
-    pub fn new(host: &Host, config: &Config) -> Result<Self, CloudFault> {
+    pub fn new(runtime: &Runtime, config: &Config) -> Result<Self, CloudFault> {
         Ok(Self {
-            rest: Rest::new(host, &Tls::default())?,
-            auth: Auth::new(host, config),
+            rest: Rest::new(runtime, &Tls::default())?,
+            auth: Auth::new(runtime, config),
             endpoint: config::endpoint()?,
         })
     }

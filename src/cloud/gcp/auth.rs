@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use super::config::Config;
 use crate::cloud::rest::{Rest, bad_file, misconfigured, read_file};
-use crate::host::{Host, lock};
+use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, printable};
 
 const KEY_FILE_VARIABLE: &str = "GOOGLE_APPLICATION_CREDENTIALS";
@@ -28,7 +28,7 @@ const TOKEN_TIMEOUT: Duration = Duration::from_secs(5);
 const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 
 pub struct Auth {
-    host: Host,
+    runtime: Runtime,
     exchange: Option<(Url, String)>,
     session: Mutex<Option<Arc<Session>>>,
     has_worked: AtomicBool,
@@ -57,9 +57,9 @@ pub struct Pass {
 }
 
 impl Auth {
-    pub fn new(host: &Host, config: &Config) -> Self {
+    pub fn new(runtime: &Runtime, config: &Config) -> Self {
         Self {
-            host: host.clone(),
+            runtime: runtime.clone(),
             exchange: (config.token_url.clone()).map(|url| (url, config.token_body.clone())),
             session: Mutex::new(None),
             has_worked: AtomicBool::new(false),
@@ -179,7 +179,7 @@ impl Auth {
             return Ok(headers);
         };
         let mut cached = session.exchanged.lock().await;
-        let soon = self.host.now().wall + RENEWAL_MARGIN;
+        let soon = self.runtime.now().wall + RENEWAL_MARGIN;
         let token = match cached.take().filter(|it| it.expire_time > soon) {
             Some(token) => token,
             None => {

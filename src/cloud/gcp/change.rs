@@ -11,8 +11,8 @@ use super::api::{self, Api, Query};
 use super::fault;
 use super::ids::{self, Resource};
 use super::records::Machine;
-use crate::fading::Fading;
-use crate::host::{self, lock};
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::{self, lock};
 use crate::safety::{CloudFault, Detach, FaultKind, Instance, Now, Permit, Stop};
 
 const DETACH: &str = "compute.instances.detachDisk";
@@ -28,7 +28,7 @@ const REMEMBER: Duration = Duration::from_secs(3600);
 
 /// The operation of each change that had not ended when we last looked, by machine and, for a
 /// detach, by device.
-pub type Unfinished = Mutex<Fading<(u64, Option<String>), (String, Instant)>>;
+pub type Unfinished = Mutex<ExpiringMap<(u64, Option<String>), (String, Instant)>>;
 
 #[derive(Deserialize)]
 struct Operation {
@@ -127,8 +127,8 @@ impl Target {
     ) -> Result<(), CloudFault> {
         let key = (self.serial, device.map(str::to_owned));
         let earlier = {
-            let (mut unfinished, now) = (lock(unfinished), host::instant());
-            unfinished.fade(now, |(_, seen)| now - *seen < REMEMBER);
+            let (mut unfinished, now) = (lock(unfinished), runtime::instant());
+            unfinished.expire(now, |(_, seen)| now - *seen < REMEMBER);
             unfinished.entries.get(&key).cloned()
         };
         let earlier = match earlier {
@@ -144,7 +144,7 @@ impl Target {
         let entries = &mut lock(unfinished).entries;
         match operation.is_done() {
             true => entries.remove(&key),
-            false => entries.insert(key, (operation.name.clone(), host::instant())),
+            false => entries.insert(key, (operation.name.clone(), runtime::instant())),
         };
         operation.outcome(self.action)
     }

@@ -19,11 +19,11 @@ use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
 use super::rest::misconfigured;
-use super::{Answers, Cloud, Limits, Quirks, Rate, Settings};
-use crate::host::{Host, lock};
+use super::{Answers, Cloud, DriverBehaviour, Limits, Rate, Settings};
+use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, CloudFault, Conduct, Detach, Detaching, Instance, InstanceId, Permit, Stop, Volume,
-    VolumeId, Witness,
+    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, Permit,
+    StateSource, Stop, Volume, VolumeId,
 };
 use api::{Api, Record};
 use config::Config;
@@ -33,7 +33,7 @@ use records::{Disk, Machine, ProjectNumbers};
 use search::search;
 
 pub struct Gcp {
-    host: Host,
+    runtime: Runtime,
     config_files: Vec<PathBuf>,
     loaded: OnceCell<(Api, Defaults)>,
     project_numbers: Mutex<ProjectNumbers>,
@@ -41,9 +41,9 @@ pub struct Gcp {
 }
 
 impl Gcp {
-    pub fn new(host: &Host, settings: &Settings) -> Self {
+    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
-            host: host.clone(),
+            runtime: runtime.clone(),
             config_files: settings.config.clone(),
             loaded: OnceCell::new(),
             project_numbers: Mutex::default(),
@@ -54,7 +54,7 @@ impl Gcp {
     async fn load(&self) -> Result<&(Api, Defaults), CloudFault> {
         let load = || async {
             let config = Config::read(&self.config_files)?;
-            Ok((Api::new(&self.host, &config)?, Defaults::new(&config)))
+            Ok((Api::new(&self.runtime, &config)?, Defaults::new(&config)))
         };
         self.loaded.get_or_try_init(load).await
     }
@@ -87,24 +87,24 @@ impl Cloud for Gcp {
                 every: Duration::from_millis(500),
             },
             sweep_period: Duration::from_secs(20),
-            thrift: 1,
+            poll_multiplier: 1,
             detach_rate: None,
         }
     }
 
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             detaching: Detaching::Abrupt,
             absence: Absence::NameIsFree,
-            witness: Witness::Cloud,
+            state_source: StateSource::Cloud,
             sees_in_part: false,
         }
     }
 
-    fn quirks(&self) -> Quirks {
-        Quirks {
+    fn behaviour(&self) -> DriverBehaviour {
+        DriverBehaviour {
             replays_errors: true,
-            ..Quirks::default()
+            ..DriverBehaviour::default()
         }
     }
 

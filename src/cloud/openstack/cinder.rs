@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::keystone::Service;
 use super::search::Resource;
 use super::session::{Call, Session};
-use super::wire::{self, Link, Page, Uuid};
+use super::wire::{self, ClusterClient, Page, Uuid};
 use crate::cloud::device_name;
 use crate::safety::{AttachState, Attachment, CloudFault, InstanceId, Now, Volume, VolumeId};
 
@@ -53,7 +53,7 @@ struct One {
 struct Volumes {
     volumes: Vec<Record>,
     #[serde(default)]
-    volumes_links: Vec<Link>,
+    volumes_links: Vec<ClusterClient>,
 }
 
 #[derive(Deserialize)]

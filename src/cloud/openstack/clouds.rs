@@ -12,14 +12,14 @@ use super::search::{Resource, search};
 use super::session::Session;
 use crate::cloud::Answers;
 use crate::cloud::rest::misconfigured;
-use crate::host::{Host, lock};
+use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
 /// A secret can be of any size, and no section has a longer name.
 const LONGEST_NAME: usize = 256;
 
 pub struct Clouds {
-    host: Host,
+    runtime: Runtime,
     files: Vec<PathBuf>,
     sessions: Mutex<Vec<Arc<Session>>>,
     places: Mutex<Places>,
@@ -32,9 +32,9 @@ struct Tally<R> {
 }
 
 impl Clouds {
-    pub fn new(host: &Host, files: &[PathBuf]) -> Self {
+    pub fn new(runtime: &Runtime, files: &[PathBuf]) -> Self {
         Self {
-            host: host.clone(),
+            runtime: runtime.clone(),
             files: files.to_vec(),
             sessions: Mutex::default(),
             places: Mutex::default(),
@@ -49,7 +49,7 @@ impl Clouds {
         let current = profiles.into_iter().map(|(name, profile)| {
             match (sessions.iter()).find(|it| *it.name == name && it.profile == profile) {
                 Some(same) => Ok(Arc::clone(same)),
-                None => (Session::new(&self.host, &name, profile).map(Arc::new))
+                None => (Session::new(&self.runtime, &name, profile).map(Arc::new))
                     .map_err(|fault| in_cloud(&name, fault)),
             }
         });
@@ -120,7 +120,7 @@ impl Clouds {
         let (sender, mut replies) = mpsc::unbounded_channel();
         for (session, share) in sessions.into_iter().zip(shares) {
             let sender = sender.clone();
-            self.host.spawn(async move {
+            self.runtime.spawn(async move {
                 let reply = search::<R>(&session, &share).await;
                 let _ = sender.send((session, share, reply));
             });

@@ -18,10 +18,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{Answers, Cloud, Limits, Rate, Settings};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, CloudFault, Conduct, Detach, Detaching, Instance, InstanceId, Permit, Stop, Volume,
-    VolumeId, Witness,
+    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, Permit,
+    StateSource, Stop, Volume, VolumeId,
 };
 use clouds::Clouds;
 
@@ -31,9 +31,9 @@ pub struct OpenStack {
 }
 
 impl OpenStack {
-    pub fn new(host: &Host, settings: &Settings) -> Self {
+    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
-            clouds: Clouds::new(host, &settings.config),
+            clouds: Clouds::new(runtime, &settings.config),
             trusts_not_found: settings.trusts_not_found,
         }
     }
@@ -56,21 +56,21 @@ impl Cloud for OpenStack {
                 every: Duration::from_millis(500),
             },
             sweep_period: Duration::from_secs(60),
-            thrift: 1,
+            poll_multiplier: 1,
             detach_rate: None,
         }
     }
 
     /// With a server's host down, Nova deletes only its own records, and the guest may run on.
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             detaching: Detaching::Abrupt,
             absence: if self.trusts_not_found {
                 Absence::Trusted
             } else {
                 Absence::Unproven
             },
-            witness: Witness::Cloud,
+            state_source: StateSource::Cloud,
             sees_in_part: self.clouds.are_several(),
         }
     }

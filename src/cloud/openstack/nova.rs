@@ -7,7 +7,7 @@ use serde_json::json;
 use super::keystone::Service;
 use super::search::Resource;
 use super::session::{Call, Session};
-use super::wire::{self, Link, Page, Uuid};
+use super::wire::{self, ClusterClient, Page, Uuid};
 use crate::cloud::device_name;
 use crate::safety::{CloudFault, Instance, InstanceId, Now, State, VolumeId, printable};
 
@@ -64,7 +64,7 @@ struct One {
 struct Servers {
     servers: Vec<Server>,
     #[serde(default)]
-    servers_links: Vec<Link>,
+    servers_links: Vec<ClusterClient>,
 }
 
 impl Page for Servers {

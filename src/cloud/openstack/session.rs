@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use super::config::Profile;
 use super::keystone::{self, Service, Token};
 use crate::cloud::rest::{Reply, Rest};
-use crate::host::{Host, instant};
+use crate::runtime::{Runtime, instant};
 use crate::safety::{CloudFault, FaultKind, Now};
 
 /// Keystone can lock an account after a few bad passwords, and the driver's is often the same one.
@@ -79,10 +79,10 @@ struct Login {
 }
 
 impl Session {
-    pub fn new(host: &Host, name: &str, profile: Profile) -> Result<Self, CloudFault> {
+    pub fn new(runtime: &Runtime, name: &str, profile: Profile) -> Result<Self, CloudFault> {
         Ok(Self {
             name: name.into(),
-            rest: Rest::new(host, &profile.tls())?,
+            rest: Rest::new(runtime, &profile.tls())?,
             profile,
             login: Mutex::default(),
         })

@@ -9,14 +9,14 @@ use testbed::ec2::{self, Ec2};
 use super::*;
 use crate::safety::Lookup;
 
-struct Site {
+struct NodeInfo {
     model: Ec2,
     front: openstack::OpenStack,
     cloud: OpenStack,
     _files: TempDir,
 }
 
-impl Site {
+impl NodeInfo {
     async fn with_pages_of(size: usize) -> Self {
         let model = Ec2::start().await;
         model.configure(|it| it.page_size = Some(size));
@@ -31,7 +31,7 @@ impl Site {
         Self {
             model,
             front,
-            cloud: OpenStack::new(&Host::system(), &settings),
+            cloud: OpenStack::new(&Runtime::system(), &settings),
             _files: files,
         }
     }
@@ -47,19 +47,19 @@ impl Site {
 
 #[tokio::test]
 async fn a_sweep_takes_a_few_pages_and_misses_no_reservation() {
-    let site = Site::with_pages_of(70).await;
-    let servers = [(); 100].map(|()| site.model.launch());
+    let node_info = NodeInfo::with_pages_of(70).await;
+    let servers = [(); 100].map(|()| node_info.model.launch());
     let volumes = servers.map(|server| {
-        let volume = site.model.volume_on(server);
-        site.model.edit_volume(volume, |it| {
+        let volume = node_info.model.volume_on(server);
+        node_info.model.edit_volume(volume, |it| {
             it.attachments[0].state = ec2::AttachmentState::Attaching;
         });
-        site.volume(volume)
+        node_info.volume(volume)
     });
-    let servers = servers.map(|it| site.server(it));
+    let servers = servers.map(|it| node_info.server(it));
 
-    let disks = site.cloud.volumes(&volumes).await.unwrap();
-    let machines = site.cloud.instances(&servers).await.unwrap();
+    let disks = node_info.cloud.volumes(&volumes).await.unwrap();
+    let machines = node_info.cloud.instances(&servers).await.unwrap();
 
     for (volume, server) in volumes.iter().zip(&servers) {
         let (disk, machine) = (disks.of(volume), machines.of(server));
@@ -67,30 +67,30 @@ async fn a_sweep_takes_a_few_pages_and_misses_no_reservation() {
         assert!(machine.found().unwrap().volumes.contains(volume));
     }
     let requests =
-        ["/attachments", "/volumes", "/servers"].map(|it| site.front.exchanges(it).len());
+        ["/attachments", "/volumes", "/servers"].map(|it| node_info.front.exchanges(it).len());
     assert_eq!(requests, [4, 3, 2]);
 }
 
 #[tokio::test]
 async fn what_a_list_leaves_out_is_not_found_only_once_it_is_asked_for() {
-    let site = Site::with_pages_of(1000).await;
-    let missing = [(); 100].map(|()| site.server(ec2::InstanceId::random()));
+    let node_info = NodeInfo::with_pages_of(1000).await;
+    let missing = [(); 100].map(|()| node_info.server(ec2::InstanceId::random()));
 
-    let answers = site.cloud.instances(&missing).await.unwrap();
+    let answers = node_info.cloud.instances(&missing).await.unwrap();
 
     for id in &missing {
-        let was_asked_for = site.front.statuses(id.as_str()) == [404];
+        let was_asked_for = node_info.front.statuses(id.as_str()) == [404];
         assert_eq!(answers.of(id) == Lookup::NotFound, was_asked_for);
     }
-    assert_eq!(site.front.exchanges("/servers").len(), 1 + 16);
+    assert_eq!(node_info.front.exchanges("/servers").len(), 1 + 16);
 }
 
 #[tokio::test]
 async fn a_list_without_end_is_a_failure() {
-    let site = Site::with_pages_of(2).await;
-    let servers = [(); 101].map(|()| site.server(site.model.launch()));
+    let node_info = NodeInfo::with_pages_of(2).await;
+    let servers = [(); 101].map(|()| node_info.server(node_info.model.launch()));
 
-    let fault = site.cloud.instances(&servers).await.unwrap_err();
+    let fault = node_info.cloud.instances(&servers).await.unwrap_err();
 
     assert_eq!(fault.detail, "the list is longer than 50 pages");
 }

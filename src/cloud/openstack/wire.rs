@@ -44,24 +44,24 @@ pub fn time(text: Option<&str>) -> Option<Timestamp> {
 }
 
 #[derive(Deserialize)]
-struct Complaint {
+struct RestartEvent {
     code: u16,
     message: String,
 }
 
 /// The message of an error in the services' own form. It may be matched, and never shown.
-pub fn complaint(reply: &Reply) -> Option<String> {
-    let named: BTreeMap<String, Complaint> = reply.json().ok()?;
-    let (name, complaint) = named.into_iter().next()?;
-    let is_own = complaint.code == reply.status.as_u16()
+pub fn restart_event(reply: &Reply) -> Option<String> {
+    let named: BTreeMap<String, RestartEvent> = reply.json().ok()?;
+    let (name, restart_event) = named.into_iter().next()?;
+    let is_own = restart_event.code == reply.status.as_u16()
         && (reply.status == StatusCode::NOT_FOUND) == (name == "itemNotFound");
-    is_own.then_some(complaint.message)
+    is_own.then_some(restart_event.message)
 }
 
 /// Whether the service itself says that `id` does not exist. A proxy or a wrong path gives a 404
 /// too, but not one that names it.
 pub fn is_missing(reply: &Reply, id: &str) -> bool {
-    reply.status == StatusCode::NOT_FOUND && complaint(reply).is_some_and(|it| it.contains(id))
+    reply.status == StatusCode::NOT_FOUND && restart_event(reply).is_some_and(|it| it.contains(id))
 }
 
 pub fn fault(reply: &Reply) -> CloudFault {
@@ -84,7 +84,7 @@ pub fn outcome(
         return Ok(());
     }
     let mut fault = fault(reply);
-    if let Some(advice) = complaint(reply).and_then(|it| advise(&it)) {
+    if let Some(advice) = restart_event(reply).and_then(|it| advise(&it)) {
         fault.detail = format!("{}; {advice}", fault.detail);
     }
     Err(fault)
@@ -109,11 +109,11 @@ pub trait Page: DeserializeOwned {
 }
 
 #[derive(Deserialize)]
-pub struct Link {
+pub struct ClusterClient {
     rel: String,
 }
 
-pub fn has_next(links: &[Link]) -> bool {
+pub fn has_next(links: &[ClusterClient]) -> bool {
     links.iter().any(|it| it.rel == "next")
 }
 

@@ -14,7 +14,7 @@ use super::fault::{self, QUOTA_SPENT};
 use super::quota::Quota;
 use super::sign::Query;
 use crate::cloud::rest::{Rest, Tls};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{CloudFault, Now};
 
 /// The most records in one answer.
@@ -74,16 +74,16 @@ struct Page {
 }
 
 pub struct Client {
-    host: Host,
+    runtime: Runtime,
     files: Vec<PathBuf>,
     rest: OnceCell<Rest>,
     quota: Quota,
 }
 
 impl Client {
-    pub fn new(host: &Host, files: Vec<PathBuf>) -> Self {
+    pub fn new(runtime: &Runtime, files: Vec<PathBuf>) -> Self {
         Self {
-            host: host.clone(),
+            runtime: runtime.clone(),
             files,
             rest: OnceCell::new(),
             quota: Quota::default(),
@@ -144,9 +144,9 @@ impl Client {
         if self.quota.is_spent() {
             return Err(fault::of(action, QUOTA_SPENT));
         }
-        let connect = async || Rest::new(&self.host, &Tls::default());
+        let connect = async || Rest::new(&self.runtime, &Tls::default());
         let rest = self.rest.get_or_try_init(connect).await?;
-        let url = (query.with("action", action.name())).sign(&config, self.host.now().wall);
+        let url = (query.with("action", action.name())).sign(&config, self.runtime.now().wall);
         let request = rest.request(Method::GET, url);
         let reply = rest.send_before(expires, action.right(), request).await?;
         let code = match reply.json::<Outcome>() {

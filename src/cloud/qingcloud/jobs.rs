@@ -8,8 +8,8 @@ use serde::Deserialize;
 use super::client::{Action, Client, Record};
 use super::ids;
 use super::sign::Query;
-use crate::fading::Fading;
-use crate::host::{self, before, lock};
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::{self, before, lock};
 use crate::safety::{CloudFault, Detach, FaultKind, InstanceId, Now, Permit, VolumeId};
 
 /// The pause before each look at a new job. One that outlasts them is looked at again only when the
@@ -78,7 +78,7 @@ impl Change {
 
 /// The job of each change that we did not see end, with the time at which we last asked about it.
 #[derive(Default)]
-pub struct Jobs(Mutex<Fading<Change, (String, Instant)>>);
+pub struct Jobs(Mutex<ExpiringMap<Change, (String, Instant)>>);
 
 impl Jobs {
     pub async fn detach(&self, client: &Client, permit: &Permit<Detach>) -> Result<(), CloudFault> {
@@ -133,10 +133,10 @@ impl Jobs {
 
     /// What has become of the last job for `change`, if we did not see it end.
     async fn look_back(&self, client: &Client, change: &Change) -> Option<(String, Progress)> {
-        let now = host::instant();
+        let now = runtime::instant();
         let job = {
             let mut jobs = lock(&self.0);
-            jobs.fade(now, |(_, asked)| now - *asked < REMEMBER);
+            jobs.expire(now, |(_, asked)| now - *asked < REMEMBER);
             let (job, asked) = jobs.entries.get_mut(change)?;
             *asked = now;
             job.clone()
@@ -160,7 +160,7 @@ impl Jobs {
         if !ids::is_job(&job_id) {
             return Err(CloudFault::malformed(action.right()));
         }
-        let began = host::instant();
+        let began = runtime::instant();
         let progress = before(Some(began + FIRST_LOOKS_PATIENCE), follow(client, &job_id)).await;
         let progress = progress.unwrap_or(Progress::Unknown);
         let jobs = &mut lock(&self.0).entries;

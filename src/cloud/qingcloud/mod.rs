@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Cloud, Limits, Quirks, Rate, Settings};
-use crate::host::Host;
+use super::{Answers, Cloud, DriverBehaviour, Limits, Rate, Settings};
+use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, CloudFault, Conduct, Detach, Detaching, Instance, InstanceId, MachineRef, Permit,
-    Stop, Volume, VolumeId, Witness,
+    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit,
+    StateSource, Stop, Volume, VolumeId,
 };
 use client::{Client, PAGE};
 use jobs::Jobs;
@@ -36,9 +36,9 @@ pub struct QingCloud {
 }
 
 impl QingCloud {
-    pub fn new(host: &Host, settings: &Settings) -> Self {
+    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
-            client: Client::new(host, settings.config.clone()),
+            client: Client::new(runtime, settings.config.clone()),
             search: Search::default(),
             jobs: Jobs::default(),
         }
@@ -62,28 +62,28 @@ impl Cloud for QingCloud {
             },
             sweep_period: Duration::from_secs(120),
             // With more, a silent node's polls would come further apart than `SIGHTING_GAP`.
-            thrift: 3,
+            poll_multiplier: 3,
             detach_rate: None,
         }
     }
 
     /// The cloud refuses to detach a disk that the guest has mounted.
-    fn conduct(&self) -> Conduct {
-        Conduct {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
             detaching: Detaching::Polite,
             absence: Absence::Gone,
-            witness: Witness::Cloud,
+            state_source: StateSource::Cloud,
             // `zone` may name one zone of a region.
             sees_in_part: true,
         }
     }
 
-    fn quirks(&self) -> Quirks {
-        Quirks {
+    fn behaviour(&self) -> DriverBehaviour {
+        DriverBehaviour {
             counts_failures: true,
             // It looks at its job only every 10 s, and a job can take 25 s.
             slow_detach: Some(Duration::from_secs(35)),
-            ..Quirks::default()
+            ..DriverBehaviour::default()
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::host::{self, lock};
+use crate::runtime::{self, lock};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
@@ -19,11 +19,11 @@ struct Pause {
 
 impl Quota {
     pub fn is_spent(&self) -> bool {
-        lock(&self.0).is_some_and(|it| host::instant() < it.until)
+        lock(&self.0).is_some_and(|it| runtime::instant() < it.until)
     }
 
     pub fn ran_out(&self) {
-        let (mut pause, now) = (lock(&self.0), host::instant());
+        let (mut pause, now) = (lock(&self.0), runtime::instant());
         let length = match *pause {
             None => FIRST_PAUSE,
             // A call that was already on its way tells nothing new.
@@ -35,7 +35,7 @@ impl Quota {
     }
 
     pub fn served_a_call(&self) {
-        lock(&self.0).take_if(|it| host::instant() >= it.until);
+        lock(&self.0).take_if(|it| runtime::instant() >= it.until);
     }
 }
 
@@ -46,11 +46,11 @@ mod tests {
     async fn seconds_paused(quota: &Quota) -> u64 {
         quota.ran_out();
         quota.ran_out();
-        let start = host::instant();
+        let start = runtime::instant();
         while quota.is_spent() {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        (host::instant() - start).as_secs()
+        (runtime::instant() - start).as_secs()
     }
 
     #[tokio::test(start_paused = true)]

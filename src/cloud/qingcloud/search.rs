@@ -10,7 +10,7 @@ use super::fault;
 use super::sign::Query;
 use super::translate::{self, VolumeRecord};
 use crate::cloud::Answers;
-use crate::host::lock;
+use crate::runtime::lock;
 use crate::safety::{CloudFault, Lookup, Volume, VolumeId};
 
 /// Enough to find two unknown IDs in a full batch, by halving it.

@@ -33,7 +33,7 @@ impl Zone {
         Self {
             model,
             front,
-            cloud: QingCloud::new(&Host::system(), &settings),
+            cloud: QingCloud::new(&Runtime::system(), &settings),
             _files: files,
         }
     }
@@ -110,7 +110,7 @@ async fn a_stop_that_fails_late_is_reported_once_in_place_of_the_next() {
     (zone.model).configure(|it| it.stop_latency = Duration::from_secs(3600));
     let machine = zone.model.launch();
     let id = InstanceId::new(&zone.front.node_id(machine));
-    let expires = Host::system().now() + Duration::from_secs(60);
+    let expires = Runtime::system().now() + Duration::from_secs(60);
     let stop = || zone.cloud.jobs.stop(&zone.cloud.client, &id, expires);
     stop().await.unwrap();
     stop().await.unwrap();

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWrite, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 
 use crate::cloud::{Answers, Provider, Settings};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{CloudFault, InstanceId, Lookup, VolumeId};
 
 const DRIVER_VARIABLE: &str = "READER_DRIVER";
@@ -77,7 +77,7 @@ async fn serve() {
         config: Vec::from_iter(env::var_os("CSI_UNSTICK_CLOUD_CONFIG").map(Into::into)),
         ..Settings::default()
     };
-    let cloud = (Provider::of_driver(&driver).unwrap()).open(&Host::system(), &settings);
+    let cloud = (Provider::of_driver(&driver).unwrap()).open(&Runtime::system(), &settings);
     let (mut questions, mut machine) = (BufReader::new(tokio::io::stdin()).lines(), None);
     while let Some(line) = questions.next_line().await.unwrap() {
         let learnt = match serde_json::from_str(&line).unwrap() {

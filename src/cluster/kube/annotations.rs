@@ -78,7 +78,7 @@ mod tests {
     use std::fmt::Debug;
 
     use super::*;
-    use crate::safety::{AttachRecord, Note, Stamp, TaintRecord, Waits};
+    use crate::safety::{AttachRecord, DetachIntent, Stamp, TaintRecord, Waits};
 
     fn meta(value: &str) -> ObjectMeta {
         ObjectMeta {
@@ -97,7 +97,7 @@ mod tests {
     /// These texts are in users' clusters. Add to them, but never change them.
     #[test]
     fn format_1_opens_whole() {
-        survives::<Note>(
+        survives::<DetachIntent>(
             r#"{"v":1,"instance":"i-1","expires":"2026-01-02T03:04:05.5Z","owner":"ab"}"#,
         );
         survives::<Stamp>(r#"{"v":1,"instance":"i-1","at":"2026-01-02T03:04:05Z"}"#);

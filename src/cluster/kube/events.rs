@@ -16,8 +16,8 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::fault::call;
 use super::{Access, digest};
 use crate::cluster::{Event, Outcome, Subject};
-use crate::fading::Fading;
-use crate::host::{self, Host, lock};
+use crate::expiring_map::ExpiringMap;
+use crate::runtime::{self, Runtime, lock};
 use crate::safety::ClusterFault;
 
 /// A repeat after this long refreshes the Event, which Kubernetes keeps for an hour.
@@ -63,19 +63,23 @@ pub struct Notice<'a> {
 pub struct Recorder {
     queue: mpsc::Sender<(Event, TaskTrackerToken)>,
     outbox: Arc<Outbox>,
-    recent: Arc<Mutex<Fading<Event, Instant>>>,
+    recent: Arc<Mutex<ExpiringMap<Event, Instant>>>,
 }
 
 impl Recorder {
-    pub fn start(access: Access, host: &Host, allowed: impl Fn() -> bool + Send + 'static) -> Self {
+    pub fn start(
+        access: Access,
+        runtime: &Runtime,
+        allowed: impl Fn() -> bool + Send + 'static,
+    ) -> Self {
         let (queue, mut waiting) = mpsc::channel(BACKLOG);
         let this = Self {
             queue,
             outbox: Arc::clone(&access.outbox),
             recent: Arc::default(),
         };
-        let (clock, recent) = (host.clone(), Arc::clone(&this.recent));
-        host.spawn(async move {
+        let (clock, recent) = (runtime.clone(), Arc::clone(&this.recent));
+        runtime.spawn(async move {
             while let Some((event, unsent)) = waiting.recv().await {
                 if !allowed() {
                     continue;
@@ -91,9 +95,9 @@ impl Recorder {
     }
 
     pub fn record(&self, event: Event) {
-        let now = host::instant();
+        let now = runtime::instant();
         let mut recent = lock(&self.recent);
-        recent.fade(now, |at| now - *at < QUIET);
+        recent.expire(now, |at| now - *at < QUIET);
         let queued = || {
             self.queue
                 .try_send((event.clone(), self.outbox.unsent.token()))

@@ -12,18 +12,18 @@ use kube::api::ListParams;
 
 use super::fault::call;
 use super::list::{list, list_lean};
-use super::{Access, Kube, LeaseName, NODE_LEASES, control, on_node, sheets, translate};
+use super::{Access, Kube, LeaseName, NODE_LEASES, details, lease, on_node, translate};
 use crate::cloud::Cloud;
 use crate::cluster::{
-    AttachmentSheet, Census, Complaint, Control, Feature, Kind, Link, Outcome, PodScope, PodSheet,
-    Role, Update, View,
+    AttachmentDetails, ClusterClient, Feature, Kind, LeaderLease, Outcome, PodDetails, PodScope,
+    RestartEvent, Role, Snapshot, Update, View,
 };
-use crate::host::Host;
-use crate::safety::{AttachmentName, ClaimName, ClusterFault, NodeName, Now, Pulse, PvName};
+use crate::runtime::Runtime;
+use crate::safety::{AttachmentName, ClaimName, ClusterFault, Heartbeat, NodeName, Now, PvName};
 
 pub struct Listing {
     access: Access,
-    host: Host,
+    runtime: Runtime,
     lease_namespace: String,
     /// When the heartbeats had been read.
     read_at: Now,
@@ -45,10 +45,10 @@ fn unless_denied<T>(result: Outcome<T>) -> Outcome<Option<T>> {
 }
 
 impl Listing {
-    pub async fn take(access: &Access, host: &Host, lease_namespace: &str) -> Outcome<Self> {
+    pub async fn take(access: &Access, runtime: &Runtime, lease_namespace: &str) -> Outcome<Self> {
         let heartbeats = async {
             let leases = list_lean(access.within(NODE_LEASES)).await;
-            Ok((unless_denied(leases)?, host.now()))
+            Ok((unless_denied(leases)?, runtime.now()))
         };
         let (nodes, registrations, (heartbeats, read_at), volumes, attachments, drivers) = futures::try_join!(
             list_lean(access.all()),
@@ -64,7 +64,7 @@ impl Listing {
         };
         Ok(Self {
             access: access.clone(),
-            host: host.clone(),
+            runtime: runtime.clone(),
             lease_namespace: lease_namespace.to_owned(),
             read_at,
             nodes,
@@ -81,7 +81,7 @@ impl Listing {
         self.read_at
     }
 
-    pub fn census(&self) -> Census {
+    pub fn snapshot(&self) -> Snapshot {
         let registrations: BTreeMap<_, _> = self
             .registrations
             .iter()
@@ -89,15 +89,15 @@ impl Listing {
             .collect();
         let node = |node: &core::Node| {
             let name = node.name_any();
-            let sheet = sheets::node(
+            let details = details::node(
                 node,
                 registrations.get(&name).copied(),
                 self.heartbeat(&name),
             );
-            (NodeName::new(&name), Arc::new(sheet))
+            (NodeName::new(&name), Arc::new(details))
         };
         let volume = |it: &core::PersistentVolume| {
-            (PvName::new(&it.name_any()), Arc::new(sheets::volume(it)))
+            (PvName::new(&it.name_any()), Arc::new(details::volume(it)))
         };
         let attachless = |drivers: &Vec<storage::CSIDriver>| {
             let attachless = drivers
@@ -105,13 +105,13 @@ impl Listing {
                 .filter(|it| it.spec.attach_required == Some(false));
             attachless.map(ResourceExt::name_any).collect()
         };
-        Census {
+        Snapshot {
             nodes: self.nodes.iter().map(node).collect(),
             volumes: self.volumes.iter().map(volume).collect(),
             attachments: self
                 .attachments
                 .iter()
-                .map(sheets::attachment)
+                .map(details::attachment)
                 .map(Arc::new)
                 .collect(),
             attachless: self.drivers.as_ref().map(attachless),
@@ -129,11 +129,11 @@ impl Listing {
     }
 
     /// The cluster as `driver`'s controller would see it, with this listing in place of watches.
-    pub fn link(&self, driver: &str, cloud: Arc<dyn Cloud>, role: Role) -> Arc<Link> {
+    pub fn cluster(&self, driver: &str, cloud: Arc<dyn Cloud>, role: Role) -> Arc<ClusterClient> {
         let view = Arc::new(View::default());
         let api = Kube::new(
             &self.access,
-            &self.host,
+            &self.runtime,
             (driver, &self.lease_namespace),
             cloud,
             &view,
@@ -156,9 +156,9 @@ impl Listing {
         );
         for node in &self.nodes {
             let name = NodeName::new(&node.name_any());
-            let pulse = Pulse::dated(self.heartbeat(name.as_str()), self.read_at);
+            let heartbeat = Heartbeat::dated(self.heartbeat(name.as_str()), self.read_at);
             view.apply(Update::Node(name.clone(), Some(translator.node(node))));
-            view.apply(Update::Pulse(name, pulse));
+            view.apply(Update::DatedHeartbeat(name, heartbeat));
         }
         for it in &self.registrations {
             view.apply(Update::Registration(
@@ -178,10 +178,10 @@ impl Listing {
                 translator.attachment(it),
             ));
         }
-        Link::new(api, view, role)
+        ClusterClient::new(api, view, role)
     }
 
-    pub async fn pods(&self, scope: &PodScope) -> Outcome<Vec<PodSheet>> {
+    pub async fn pods(&self, scope: &PodScope) -> Outcome<Vec<PodDetails>> {
         let (access, all) = (&self.access, ListParams::default());
         let (api, params) = match scope {
             PodScope::Pending => (access.all(), all.fields("status.phase=Pending")),
@@ -189,16 +189,16 @@ impl Listing {
             PodScope::In(namespace) => (access.within(namespace), all),
             PodScope::All => (access.all(), all),
         };
-        Ok(list(api, params).await?.iter().map(sheets::pod).collect())
+        Ok(list(api, params).await?.iter().map(details::pod).collect())
     }
 
-    pub async fn complaints(&self) -> Outcome<Vec<Complaint>> {
+    pub async fn restart_events(&self) -> Outcome<Vec<RestartEvent>> {
         let ours = ListParams::default().fields("reason=PodNeedsRestart,source=csi-unstick");
         let events = unless_denied(list(self.access.all(), ours).await)?;
         Ok(events
             .iter()
             .flatten()
-            .filter_map(sheets::complaint)
+            .filter_map(details::restart_event)
             .collect())
     }
 
@@ -218,13 +218,13 @@ impl Listing {
     }
 
     /// As they are now.
-    pub async fn attachments(&self) -> Outcome<Vec<AttachmentSheet>> {
+    pub async fn attachments(&self) -> Outcome<Vec<AttachmentDetails>> {
         let all = list_lean(self.access.all()).await?;
-        Ok(all.iter().map(sheets::attachment).collect())
+        Ok(all.iter().map(details::attachment).collect())
     }
 
     /// `driver`'s controller, by its Lease.
-    pub async fn control(&self, driver: &str) -> Outcome<Option<Control>> {
-        control(&self.access, &LeaseName::new(&self.lease_namespace, driver)).await
+    pub async fn lease(&self, driver: &str) -> Outcome<Option<LeaderLease>> {
+        lease(&self.access, &LeaseName::new(&self.lease_namespace, driver)).await
     }
 }

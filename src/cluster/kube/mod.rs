@@ -2,6 +2,7 @@
 
 mod access;
 mod annotations;
+mod details;
 mod events;
 mod fault;
 mod in_tree;
@@ -9,11 +10,10 @@ mod lean;
 mod lease_name;
 mod list;
 mod listing;
+mod pod_client;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod review;
-mod sheets;
-mod tenants;
 mod translate;
 pub mod upkeep;
 mod watch;
@@ -30,9 +30,9 @@ use kube::api::ListParams;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use super::{Cluster, Control, Entry, Event, Feature, Outcome, View};
+use super::{Cluster, Entry, Event, Feature, LeaderLease, Outcome, View};
 use crate::cloud::Cloud;
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{
     AttachmentName, Change, ClaimName, ClusterFault, MachineRef, Node, NodeName, Permit,
     PersistentVolume, Pod, PvName, VolumeAttachment,
@@ -41,14 +41,14 @@ pub use access::{Access, AccessError};
 use fault::call;
 pub use lease_name::LeaseName;
 pub use listing::Listing;
-pub use tenants::{Residents, Tenants};
+pub use pod_client::{NodePods, PodClient};
 use translate::Translator;
 
 const NODE_LEASES: &str = "kube-node-lease";
 
 pub struct Kube {
     access: Access,
-    host: Host,
+    runtime: Runtime,
     translator: Translator,
     lease: LeaseName,
     events: events::Recorder,
@@ -60,19 +60,19 @@ impl Kube {
     /// Starts the watches that feed `view`, and the check of our rights.
     pub fn start(
         access: &Access,
-        host: &Host,
+        runtime: &Runtime,
         names: (&str, &str),
         cloud: Arc<dyn Cloud>,
         view: &Arc<View>,
     ) -> Arc<Self> {
-        let this = Self::new(access, host, names, cloud, view);
-        host.spawn(Arc::clone(&this).watch(Arc::clone(view)));
+        let this = Self::new(access, runtime, names, cloud, view);
+        runtime.spawn(Arc::clone(&this).watch(Arc::clone(view)));
         this
     }
 
     fn new(
         access: &Access,
-        host: &Host,
+        runtime: &Runtime,
         (driver, lease_namespace): (&str, &str),
         cloud: Arc<dyn Cloud>,
         view: &Arc<View>,
@@ -81,13 +81,13 @@ impl Kube {
         let may_record = move || rights.read().lacks(&[Feature::Events]).is_none();
         Arc::new(Self {
             access: access.clone(),
-            host: host.clone(),
+            runtime: runtime.clone(),
             translator: Translator {
                 driver: driver.to_owned(),
                 cloud,
             },
             lease: LeaseName::new(lease_namespace, driver),
-            events: events::Recorder::start(access.clone(), host, may_record),
+            events: events::Recorder::start(access.clone(), runtime, may_record),
             forbidden: Notify::new(),
         })
     }
@@ -154,8 +154,8 @@ impl Cluster for Kube {
         Ok(pods.iter().map(translate::pod).collect())
     }
 
-    async fn control(&self) -> Outcome<Option<Control>> {
-        control(&self.access, &self.lease).await
+    async fn lease(&self) -> Outcome<Option<LeaderLease>> {
+        lease(&self.access, &self.lease).await
     }
 
     async fn keep(&self, entry: Entry) -> Outcome<()> {
@@ -171,14 +171,14 @@ impl Cluster for Kube {
     }
 }
 
-async fn control(access: &Access, lease: &LeaseName) -> Outcome<Option<Control>> {
+async fn lease(access: &Access, lease: &LeaseName) -> Outcome<Option<LeaderLease>> {
     let found = call(
         access
             .within::<Lease>(&lease.namespace)
             .get_opt(&lease.name),
     )
     .await?;
-    Ok(found.as_ref().map(translate::control))
+    Ok(found.as_ref().map(translate::lease))
 }
 
 fn attachment_name(handle: &str, driver: &str, node: &NodeName) -> AttachmentName {

@@ -10,12 +10,12 @@ use serde_json::json;
 use super::annotations::{self, LateDetaches, Released};
 use super::{in_tree, translate};
 use crate::properties::{Property, dice, owned};
-use crate::safety::{AttachRecord, Note, Stamp, TaintRecord, Waits};
+use crate::safety::{AttachRecord, DetachIntent, Stamp, TaintRecord, Waits};
 
 pub const ANNOTATIONS: Property = Property {
     check: |bytes| {
         let text = &String::from_utf8_lossy(bytes);
-        reads_back::<Note>(text)
+        reads_back::<DetachIntent>(text)
             | reads_back::<Stamp>(text)
             | reads_back::<AttachRecord>(text)
             | reads_back::<Released>(text)

@@ -12,7 +12,7 @@ use kube::core::ObjectMeta;
 use super::annotations::{self, LateDetaches, Released, TAINT_KEY, TAINT_VALUE};
 use super::in_tree;
 use crate::cloud::Cloud;
-use crate::cluster::Control;
+use crate::cluster::LeaderLease;
 use crate::safety::{
     Access, AttacherError, AttachmentName, BootId, ClaimName, DeathTaint, DeathTaintKind,
     MachineRef, Node, NodeName, PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, Version,
@@ -119,7 +119,7 @@ impl Translator {
                 Some((name, Uid::new(it.uid.as_deref().unwrap_or_default())))
             }),
             storage_class: spec.storage_class_name.clone(),
-            note: annotations::decode(&pv.metadata, annotations::DETACHING),
+            intent: annotations::decode(&pv.metadata, annotations::DETACHING),
             late_detaches: annotations::decode::<LateDetaches>(
                 &pv.metadata,
                 annotations::LATE_DETACHES,
@@ -310,9 +310,9 @@ pub fn renewed(lease: &Lease) -> Option<Timestamp> {
     Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
 }
 
-pub fn control(lease: &Lease) -> Control {
+pub fn lease(lease: &Lease) -> LeaderLease {
     let meta = &lease.metadata;
-    Control {
+    LeaderLease {
         version: version(meta),
         holder: lease
             .spec

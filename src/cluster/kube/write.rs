@@ -17,7 +17,7 @@ use super::translate::is_our_taint;
 use super::{Access, Kube};
 use crate::cluster::election::LEASE_LIFE;
 use crate::cluster::{Entry, Outcome};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{
     Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version, VolumeAttachment,
 };
@@ -27,12 +27,12 @@ impl Kube {
         let volumes = self.access.all::<core::PersistentVolume>();
         let attachments = self.access.all::<storage::VolumeAttachment>();
         match entry {
-            Entry::Note(pv, version, note) => {
-                let note = note.as_ref().and_then(encode);
+            Entry::DetachIntent(pv, version, intent) => {
+                let intent = intent.as_ref().and_then(encode);
                 merge(
                     &volumes,
                     pv.as_str(),
-                    annotate(Some(&version), annotations::DETACHING, note),
+                    annotate(Some(&version), annotations::DETACHING, intent),
                 )
                 .await
             }
@@ -75,7 +75,7 @@ impl Kube {
                 merge(&attachments, attachment.name.as_str(), patch).await
             }
             Entry::Nudge(name) => {
-                let now = self.host.now().wall.to_string();
+                let now = self.runtime.now().wall.to_string();
                 merge(
                     &attachments,
                     name.as_str(),
@@ -120,7 +120,7 @@ impl Kube {
         lease["spec"] = json!({
             "holderIdentity": holder,
             "leaseDurationSeconds": LEASE_LIFE.as_secs(),
-            "renewTime": MicroTime(self.host.now().wall),
+            "renewTime": MicroTime(self.runtime.now().wall),
         });
         let leases = self.access.within::<Lease>(&self.lease.namespace);
         if version.is_some() {
@@ -134,7 +134,7 @@ impl Kube {
     }
 
     pub(super) async fn write_change(&self, permit: &Permit<Change>) -> Outcome<()> {
-        unexpired(&self.host, permit)?;
+        unexpired(&self.runtime, permit)?;
         let attachments = self.access.all::<storage::VolumeAttachment>();
         match permit.action() {
             Change::Taint(node, release) => self.set_taint(node, Some(release), permit).await,
@@ -184,7 +184,7 @@ impl Kube {
             released.as_ref().and_then(encode),
         );
         patch["spec"] = json!({ "taints": taints });
-        unexpired(&self.host, permit)?;
+        unexpired(&self.runtime, permit)?;
         merge(&nodes, node.name.as_str(), patch).await
     }
 
@@ -208,7 +208,7 @@ impl Kube {
             .resource_version;
         let patch =
             json!({ "metadata": { "resourceVersion": version }, "status": { "attached": false } });
-        unexpired(&self.host, permit)?;
+        unexpired(&self.runtime, permit)?;
         call(attachments.patch_status(name, &params, &Patch::Merge(patch)))
             .await
             .map(drop)
@@ -224,13 +224,13 @@ impl Kube {
         let mut finalizers = current.metadata.finalizers.unwrap_or_default();
         finalizers.retain(|it| *it != self.translator.finalizer());
         let patch = json!({ "metadata": { "resourceVersion": attachment.version, "finalizers": finalizers } });
-        unexpired(&self.host, permit)?;
+        unexpired(&self.runtime, permit)?;
         merge(&attachments, attachment.name.as_str(), patch).await
     }
 }
 
-pub(super) fn unexpired<A>(host: &Host, permit: &Permit<A>) -> Outcome<()> {
-    match host.now().reached(permit.expires()) {
+pub(super) fn unexpired<A>(runtime: &Runtime, permit: &Permit<A>) -> Outcome<()> {
+    match runtime.now().reached(permit.expires()) {
         true => Err(ClusterFault::Failed(
             "its evidence had grown too old".to_owned(),
         )),

@@ -10,11 +10,11 @@ use tokio::sync::OnceCell;
 use super::Inquiry;
 use crate::cluster::Role;
 use crate::diagnose::advice::{Diagnosis, Invocation, Judgement, advice};
-use crate::diagnose::dossier::Dossier;
 use crate::diagnose::findings::findings;
 use crate::diagnose::problem::{Finding, Problem};
-use crate::host::lock;
+use crate::diagnose::volume_info::VolumeInfo;
 use crate::recover::{ByHand, Phase, Recovery, Request};
+use crate::runtime::lock;
 use crate::safety::{Access, Case, Cause, InstanceId, NodeName, Reason};
 
 /// A controller renews its Lease every 2 s; the rest is room for this computer's clock.
@@ -27,23 +27,23 @@ impl Inquiry {
     /// For each dossier, in order.
     pub async fn diagnose(
         &self,
-        dossiers: &[Dossier],
+        volume_infos: &[VolumeInfo],
         patience: Duration,
         invocation: &Invocation,
     ) -> Vec<Vec<Diagnosis>> {
         let on_nodes = Mutex::default();
-        let each = async |dossier: &Dossier| {
+        let each = async |info: &VolumeInfo| {
             let mut diagnoses = Vec::new();
-            for finding in findings(dossier, patience, self.now()) {
-                let judgement = self.judge(dossier, &finding, &on_nodes).await;
+            for finding in findings(info, patience, self.now()) {
+                let judgement = self.judge(info, &finding, &on_nodes).await;
                 // The cloud was read after the cluster, and the volume has moved on in between.
                 if matches!(finding.problem, Problem::Drift(_))
                     && judgement.as_ref().is_some_and(|it| it.phase == Phase::Done)
                 {
                     continue;
                 }
-                let attended = judgement.is_some() && self.is_attended(dossier).await;
-                let next = advice(dossier, &finding, judgement.as_ref(), attended, invocation);
+                let attended = judgement.is_some() && self.is_attended(info).await;
+                let next = advice(info, &finding, judgement.as_ref(), attended, invocation);
                 diagnoses.push(Diagnosis {
                     finding,
                     judgement,
@@ -52,57 +52,57 @@ impl Inquiry {
             }
             diagnoses
         };
-        stream::iter(dossiers)
+        stream::iter(volume_infos)
             .map(each)
             .buffered(JUDGEMENTS_AT_ONCE)
             .collect()
             .await
     }
 
-    async fn is_attended(&self, dossier: &Dossier) -> bool {
-        let Some((desk, driver)) = self.desk(dossier).zip(dossier.driver.as_ref()) else {
+    async fn is_attended(&self, info: &VolumeInfo) -> bool {
+        let Some((cloud_client, driver)) = self.cloud_client(info).zip(info.driver.as_ref()) else {
             return false;
         };
         let read = async || {
-            let control = self.listing.control(driver).await.ok().flatten();
+            let control = self.listing.lease(driver).await.ok().flatten();
             let renewed = control
                 .filter(|it| it.holder.is_some())
                 .and_then(|it| it.renewed);
-            renewed.is_some_and(|it| self.host.now().age_of(it) < ATTENDED_WITHIN)
+            renewed.is_some_and(|it| self.runtime.now().age_of(it) < ATTENDED_WITHIN)
         };
-        *desk.attended.get_or_init(read).await
+        *cloud_client.attended.get_or_init(read).await
     }
 
     async fn judge(
         &self,
-        dossier: &Dossier,
+        info: &VolumeInfo,
         finding: &Finding,
         on_nodes: &NodeJudgements,
     ) -> Option<Judgement> {
-        let (desk, driver, node) = (
-            self.desk(dossier)?,
-            dossier.driver.as_ref()?,
+        let (cloud_client, driver, node) = (
+            self.cloud_client(info)?,
+            info.driver.as_ref()?,
             finding.node.as_ref()?,
         );
         let rules = || {
             let open = || {
-                let link = self
-                    .listing
-                    .link(driver, Arc::clone(&desk.cloud), Role::onlooker());
+                let cluster =
+                    self.listing
+                        .cluster(driver, Arc::clone(&cloud_client.cloud), Role::onlooker());
                 let policy = self.policy.clone();
                 ByHand::new(&Recovery::new(
-                    self.host.clone(),
-                    Arc::clone(&desk.cloud),
-                    Some(link),
+                    self.runtime.clone(),
+                    Arc::clone(&cloud_client.cloud),
+                    Some(cluster),
                     policy,
                     Arc::default(),
                 ))
             };
-            desk.rules.get_or_init(open).as_ref()
+            cloud_client.rules.get_or_init(open).as_ref()
         };
         let detach = async |holder: &InstanceId, cause| {
             let case = Case {
-                volume: dossier.id.clone()?,
+                volume: info.id.clone()?,
                 holder: Some(holder.clone()),
                 cause,
             };
@@ -136,19 +136,19 @@ impl Inquiry {
                 Some(shared.get_or_init(examine).await.clone())
             }
             Problem::DetachStuck(_) => {
-                let holder = dossier
-                    .bond_on(node)?
+                let holder = info
+                    .attachment_on(node)?
                     .instance
                     .as_ref()
-                    .or(dossier.instance_of(node));
+                    .or(info.instance_of(node));
                 detach(holder?, Cause::Unfinished).await
             }
             Problem::HeldElsewhere(holder) => {
                 detach(holder, Cause::Publish(Access::SingleNode)).await
             }
             Problem::Drift(_) => {
-                let name = &dossier.bond_on(node)?.sheet.name;
-                let verdict = rules()?.examine_drift(name, dossier.disk.as_ref()?).await;
+                let name = &info.attachment_on(node)?.details.name;
+                let verdict = rules()?.examine_drift(name, info.disk.as_ref()?).await;
                 verdict.map_or_else(
                     |fault| Some(unreadable(fault)),
                     |it| it.map(Judgement::from),

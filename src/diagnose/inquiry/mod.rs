@@ -9,14 +9,15 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use tokio::sync::OnceCell;
 
-use super::dossier::{Bond, Dossier, Place};
 use super::findings::findings;
+use super::volume_info::{NodeAttachment, Place, VolumeInfo};
 use crate::cloud::{Cloud, Gateway};
 use crate::cluster::{
-    AttachmentSheet, AttachmentStage, Census, Complaint, Listing, Outcome, PodScope, PodSheet,
+    AttachmentDetails, AttachmentStage, Listing, Outcome, PodDetails, PodScope, RestartEvent,
+    Snapshot,
 };
-use crate::host::Host;
 use crate::recover::ByHand;
+use crate::runtime::Runtime;
 use crate::safety::{
     AttachmentName, ClaimName, CloudFault, InstanceId, Lookup, Machine, MachineEvidence, NodeName,
     Now, PodStage, Policy, PvName, Uid, Volume, VolumeId,
@@ -34,7 +35,7 @@ pub enum Key {
 }
 
 /// What we have for one driver whose cloud we know.
-struct Desk {
+struct CloudClient {
     cloud: Arc<dyn Cloud>,
     gateway: Gateway,
     /// Why the cloud has no say.
@@ -45,14 +46,14 @@ struct Desk {
 
 pub struct Inquiry {
     pub listing: Listing,
-    pub census: Census,
-    host: Host,
+    pub snapshot: Snapshot,
+    runtime: Runtime,
     policy: Policy,
-    desks: BTreeMap<String, Desk>,
-    bonds: BTreeMap<Key, Vec<Arc<AttachmentSheet>>>,
+    cloud_clients: BTreeMap<String, CloudClient>,
+    bonds: BTreeMap<Key, Vec<Arc<AttachmentDetails>>>,
     slots_used: BTreeMap<(NodeName, String), usize>,
-    pods: BTreeMap<ClaimName, BTreeMap<Uid, Arc<PodSheet>>>,
-    pub complaints: Vec<Complaint>,
+    pods: BTreeMap<ClaimName, BTreeMap<Uid, Arc<PodDetails>>>,
+    pub restart_events: Vec<RestartEvent>,
     disks: BTreeMap<VolumeId, Lookup<Volume>>,
     machines: BTreeMap<InstanceId, Machine>,
 }
@@ -60,13 +61,13 @@ pub struct Inquiry {
 impl Inquiry {
     pub fn new(
         listing: Listing,
-        host: &Host,
+        runtime: &Runtime,
         policy: Policy,
         cloud_of: impl Fn(&str) -> Option<Arc<dyn Cloud>>,
     ) -> Self {
-        let census = listing.census();
+        let snapshot = listing.snapshot();
         let (mut bonds, mut slots_used) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
-        for it in &census.attachments {
+        for it in &snapshot.attachments {
             let key = it
                 .pv
                 .clone()
@@ -76,31 +77,34 @@ impl Inquiry {
                 .entry((it.node.clone(), it.driver.clone()))
                 .or_default() += usize::from(it.stage != AttachmentStage::Attaching);
         }
-        let drivers = census.volumes.values().filter_map(|it| it.driver.as_ref());
+        let drivers = snapshot
+            .volumes
+            .values()
+            .filter_map(|it| it.driver.as_ref());
         let drivers: BTreeSet<_> = drivers
-            .chain(census.attachments.iter().map(|it| &it.driver))
+            .chain(snapshot.attachments.iter().map(|it| &it.driver))
             .collect();
-        let desk = |driver: &String| {
+        let cloud_client = |driver: &String| {
             let cloud = cloud_of(driver)?;
-            let desk = Desk {
-                gateway: Gateway::for_one_look(Arc::clone(&cloud), host),
+            let cloud_client = CloudClient {
+                gateway: Gateway::for_one_look(Arc::clone(&cloud), runtime),
                 cloud,
                 fault: None,
                 rules: OnceLock::new(),
                 attended: OnceCell::new(),
             };
-            Some((driver.clone(), desk))
+            Some((driver.clone(), cloud_client))
         };
         Self {
-            desks: drivers.into_iter().filter_map(desk).collect(),
+            cloud_clients: drivers.into_iter().filter_map(cloud_client).collect(),
             listing,
-            census,
-            host: host.clone(),
+            snapshot,
+            runtime: runtime.clone(),
             policy,
             bonds,
             slots_used,
             pods: BTreeMap::new(),
-            complaints: Vec::new(),
+            restart_events: Vec::new(),
             disks: BTreeMap::new(),
             machines: BTreeMap::new(),
         }
@@ -111,13 +115,13 @@ impl Inquiry {
     }
 
     pub fn keys(&self) -> BTreeSet<Key> {
-        let volumes = self.census.volumes.keys().cloned().map(Key::Volume);
+        let volumes = self.snapshot.volumes.keys().cloned().map(Key::Volume);
         volumes.chain(self.bonds.keys().cloned()).collect()
     }
 
     /// Why clouds have had no say.
     pub fn cloud_faults(&self) -> BTreeSet<&String> {
-        self.desks
+        self.cloud_clients
             .values()
             .filter_map(|it| it.fault.as_ref())
             .collect()
@@ -135,71 +139,72 @@ impl Inquiry {
     pub async fn read_pods(
         &mut self,
         mut scopes: BTreeSet<PodScope>,
-    ) -> Outcome<Vec<Arc<PodSheet>>> {
+    ) -> Outcome<Vec<Arc<PodDetails>>> {
         if scopes.len() > MOST_POD_LISTS {
             scopes = [PodScope::All].into();
         }
         let lists = try_join_all(scopes.iter().map(|it| self.listing.pods(it))).await?;
         let pods: Vec<_> = lists.into_iter().flatten().map(Arc::new).collect();
-        for sheet in &pods {
-            for name in sheet.pod.claims.iter().cloned() {
+        for details in &pods {
+            for name in details.pod.claims.iter().cloned() {
                 let claim = ClaimName {
-                    namespace: sheet.pod.namespace.clone(),
+                    namespace: details.pod.namespace.clone(),
                     name,
                 };
                 self.pods
                     .entry(claim)
                     .or_default()
-                    .insert(sheet.pod.uid.clone(), Arc::clone(sheet));
+                    .insert(details.pod.uid.clone(), Arc::clone(details));
             }
         }
         Ok(pods)
     }
 
-    /// Adds the cloud's word to those of `dossiers` that are `wanted`.
+    /// Adds the cloud's word to those of `volume_infos` that are `wanted`.
     pub async fn read_disks(
         &mut self,
-        dossiers: &mut [Dossier],
-        wanted: impl Fn(&Dossier) -> bool,
+        volume_infos: &mut [VolumeInfo],
+        wanted: impl Fn(&VolumeInfo) -> bool,
     ) {
-        for (driver, desk) in &mut self.desks {
-            let ours = dossiers
+        for (driver, cloud_client) in &mut self.cloud_clients {
+            let ours = volume_infos
                 .iter()
                 .filter(|it| it.driver.as_ref() == Some(driver) && wanted(it));
             let ids: Vec<_> = ours.filter_map(|it| it.id.clone()).collect();
-            let size = desk.gateway.limits().sweep_batch;
+            let size = cloud_client.gateway.limits().sweep_batch;
             let mut batches = ids.chunks(size);
             let Some(first) = batches.next() else {
                 continue;
             };
             // Alone, so that missing credentials cost one failure.
-            let mut answers = vec![desk.gateway.survey(first).await];
+            let mut answers = vec![cloud_client.gateway.survey(first).await];
             if answers.iter().all(Result::is_ok) {
-                answers.extend(join_all(batches.map(|it| desk.gateway.survey(it))).await);
+                answers.extend(join_all(batches.map(|it| cloud_client.gateway.survey(it))).await);
             }
             let answers = match answers.into_iter().collect::<Result<Vec<_>, _>>() {
                 Ok(answers) => answers,
                 Err(fault) => {
-                    desk.fault = Some(fault.to_string());
+                    cloud_client.fault = Some(fault.to_string());
                     continue;
                 }
             };
             let nodes = self
-                .census
+                .snapshot
                 .nodes
                 .values()
                 .filter_map(|it| it.drivers.get(driver));
             let witnesses = nodes
-                .filter_map(|it| desk.cloud.instance_id(&it.node_id))
-                .take(desk.gateway.limits().batch);
+                .filter_map(|it| cloud_client.cloud.instance_id(&it.node_id))
+                .take(cloud_client.gateway.limits().batch);
             let sees_a_node = async || {
                 let lookups =
-                    join_all(witnesses.map(async |it| desk.gateway.instance(&it).await)).await;
+                    join_all(witnesses.map(async |it| cloud_client.gateway.instance(&it).await))
+                        .await;
                 lookups.iter().any(|it| it.found().is_some())
             };
             let found_none = answers.iter().all(|it| it.found().next().is_none());
             if found_none && !sees_a_node().await {
-                desk.fault = Some("it shows none of this cluster's disks or machines, so the account, project or region may be wrong".to_owned());
+                cloud_client.fault = Some("it shows none of this cluster's disks or machines, so the account, project or region may be wrong".to_owned());
                 continue;
             }
             for (batch, answers) in ids.chunks(size).zip(answers) {
@@ -207,71 +212,71 @@ impl Inquiry {
                     .extend(batch.iter().map(|it| (it.clone(), answers.of(it))));
             }
         }
-        dossiers.iter_mut().for_each(|it| self.fill(it));
+        volume_infos.iter_mut().for_each(|it| self.fill(it));
     }
 
-    pub async fn read_machines(&mut self, dossiers: &mut [Dossier]) {
+    pub async fn read_machines(&mut self, volume_infos: &mut [VolumeInfo]) {
         let mut wanted = BTreeMap::new();
-        for dossier in &*dossiers {
-            let Some(desk) = self.desk(dossier) else {
+        for info in &*volume_infos {
+            let Some(cloud_client) = self.cloud_client(info) else {
                 continue;
             };
-            let since = dossier.bonds.iter().filter_map(|it| it.sheet.since).min();
-            for id in dossier.instances() {
-                let (_, existed) = wanted.entry(id).or_insert((desk, since));
+            let since = info.bonds.iter().filter_map(|it| it.details.since).min();
+            for id in info.instances() {
+                let (_, existed) = wanted.entry(id).or_insert((cloud_client, since));
                 *existed = since.into_iter().chain(*existed).min();
             }
         }
-        let read = wanted.into_iter().map(async |(id, (desk, existed))| {
-            let lookup = desk.gateway.instance(id).await;
-            let evidence = MachineEvidence {
-                id: id.clone(),
-                lookup,
-                sighting: None,
-                existed,
-                absence: desk.cloud.conduct().absence,
-            };
-            (id.clone(), evidence.judge(true, self.host.now()))
-        });
+        let read = wanted
+            .into_iter()
+            .map(async |(id, (cloud_client, existed))| {
+                let lookup = cloud_client.gateway.instance(id).await;
+                let evidence = MachineEvidence {
+                    id: id.clone(),
+                    lookup,
+                    sighting: None,
+                    existed,
+                    absence: cloud_client.cloud.capabilities().absence,
+                };
+                (id.clone(), evidence.judge(true, self.runtime.now()))
+            });
         let machines = join_all(read).await;
         self.machines.extend(machines);
-        dossiers.iter_mut().for_each(|it| self.fill(it));
+        volume_infos.iter_mut().for_each(|it| self.fill(it));
     }
 
     /// Adds what the cloud has said so far.
-    fn fill(&self, dossier: &mut Dossier) {
-        dossier.disk = dossier
-            .id
-            .as_ref()
-            .and_then(|it| self.disks.get(it))
-            .cloned();
-        let known = dossier.instances().filter_map(|it| self.machines.get(it));
-        dossier.machines = known.map(|it| (it.id.clone(), it.clone())).collect();
+    fn fill(&self, info: &mut VolumeInfo) {
+        info.disk = info.id.as_ref().and_then(|it| self.disks.get(it)).cloned();
+        let known = info.instances().filter_map(|it| self.machines.get(it));
+        info.machines = known.map(|it| (it.id.clone(), it.clone())).collect();
     }
 
-    pub fn dossiers<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Vec<Dossier> {
-        keys.into_iter().map(|it| self.dossier(it)).collect()
+    pub fn volume_infos<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Vec<VolumeInfo> {
+        keys.into_iter().map(|it| self.info(it)).collect()
     }
 
     /// `None` if the dossier's cloud has no say.
-    fn desk(&self, dossier: &Dossier) -> Option<&Desk> {
-        self.desks
-            .get(dossier.driver.as_ref()?)
+    fn cloud_client(&self, info: &VolumeInfo) -> Option<&CloudClient> {
+        self.cloud_clients
+            .get(info.driver.as_ref()?)
             .filter(|it| it.fault.is_none())
     }
 
     /// From what has been read so far.
-    pub fn dossier(&self, key: &Key) -> Dossier {
+    pub fn info(&self, key: &Key) -> VolumeInfo {
         let name = match key {
             Key::Volume(name) => Some(name),
             Key::Inline(_) => None,
         };
-        let volume = name.and_then(|it| self.census.volumes.get(it));
+        let volume = name.and_then(|it| self.snapshot.volumes.get(it));
         let sheets = self.bonds.get(key).map_or(&[][..], Vec::as_slice);
         let driver = volume
             .and_then(|it| it.driver.as_ref())
             .or(sheets.first().map(|it| &it.driver));
-        let cloud = driver.and_then(|it| self.desks.get(it)).map(|it| &it.cloud);
+        let cloud = driver
+            .and_then(|it| self.cloud_clients.get(it))
+            .map(|it| &it.cloud);
         let instance = |id: Option<&String>| cloud?.instance_id(id?);
         let handle = volume.map(|it| it.handle.as_str()).or_else(|| {
             sheets
@@ -289,7 +294,7 @@ impl Inquiry {
             .cloned()
             .collect();
         let place = |name: &NodeName| {
-            let node = self.census.nodes.get(name);
+            let node = self.snapshot.nodes.get(name);
             let used = driver.and_then(|it| self.slots_used.get(&(name.clone(), it.clone())));
             let place = Place {
                 node: node.cloned(),
@@ -308,53 +313,61 @@ impl Inquiry {
             .map(|it| &it.node)
             .chain(pods.iter().filter_map(|it| it.node.as_ref()));
         let names = [handle, id.as_ref().map(VolumeId::as_str)];
-        let names_it = |it: &&Complaint| names.iter().flatten().any(|name| it.is_about(name));
-        let mut dossier = Dossier {
+        let names_it = |it: &&RestartEvent| names.iter().flatten().any(|name| it.is_about(name));
+        let mut info = VolumeInfo {
             name: name.cloned(),
             volume: volume.cloned(),
             driver: driver.cloned(),
             needs_attach: driver
-                .zip(self.census.attachless.as_ref())
+                .zip(self.snapshot.attachless.as_ref())
                 .is_some_and(|(it, attachless)| !attachless.contains(it)),
             bonds: sheets
                 .iter()
-                .map(|it| Bond {
-                    sheet: Arc::clone(it),
+                .map(|it| NodeAttachment {
+                    details: Arc::clone(it),
                     instance: instance(it.node_id.as_ref()),
                 })
                 .collect(),
             places: nodes.map(place).collect(),
-            complaints: self.complaints.iter().filter(names_it).cloned().collect(),
+            restart_events: self
+                .restart_events
+                .iter()
+                .filter(names_it)
+                .cloned()
+                .collect(),
             disk: None,
             pods,
             id,
             machines: BTreeMap::new(),
         };
-        self.fill(&mut dossier);
-        dossier
+        self.fill(&mut info);
+        info
     }
 
     /// Whether `handle` is the dossier's volume, in any of the ways that its cloud writes it.
-    pub fn is_named(&self, dossier: &Dossier, handle: &str) -> bool {
-        let desk = dossier.driver.as_ref().and_then(|it| self.desks.get(it));
-        let id = desk.and_then(|it| it.cloud.volume_id(handle));
-        (id.is_some() && id == dossier.id)
-            || dossier
+    pub fn is_named(&self, info: &VolumeInfo, handle: &str) -> bool {
+        let cloud_client = info
+            .driver
+            .as_ref()
+            .and_then(|it| self.cloud_clients.get(it));
+        let id = cloud_client.and_then(|it| it.cloud.volume_id(handle));
+        (id.is_some() && id == info.id)
+            || info
                 .volume
                 .as_ref()
                 .is_some_and(|it| !handle.is_empty() && it.handle == handle)
     }
 
     /// Whether the dossier is worth its pods and machines being read.
-    pub fn is_suspect(&self, dossier: &Dossier, patience: Duration) -> bool {
-        !dossier.complaints.is_empty()
-            || dossier
+    pub fn is_suspect(&self, info: &VolumeInfo, patience: Duration) -> bool {
+        !info.restart_events.is_empty()
+            || info
                 .bonds
                 .iter()
-                .any(|it| dossier.is_quiet(&it.sheet.node, self.now()))
-            || (dossier.bonds.len() == 1 && dossier.places.len() > 1)
-            || dossier.pods.iter().any(|it| it.unschedulable.is_some())
-            || findings(dossier, patience, self.now())
+                .any(|it| info.is_quiet(&it.details.node, self.now()))
+            || (info.bonds.len() == 1 && info.places.len() > 1)
+            || info.pods.iter().any(|it| it.unschedulable.is_some())
+            || findings(info, patience, self.now())
                 .iter()
                 .any(|it| !it.is_note)
     }

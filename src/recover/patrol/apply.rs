@@ -1,6 +1,6 @@
 //! Carries out a verdict that permits changes to the cluster.
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Outcome, Subject};
 use crate::recover::report::Topic;
 use crate::recover::{Phase, Status};
@@ -8,7 +8,7 @@ use crate::safety::{Change, ClusterFault, Next, Permit, Reason, Verdict};
 
 pub(super) type Granted = Option<Permit<Vec<Change>>>;
 
-impl Patrol {
+impl Reconciler {
     /// What to report of a verdict, and its permit if we may use it.
     pub(super) fn weigh<A>(
         &self,
@@ -43,7 +43,7 @@ impl Patrol {
                 permit.action().code(),
                 permit.action().pod().map(Subject::from),
             );
-            let result = self.link.api.change(permit).await;
+            let result = self.cluster.api.change(permit).await;
             self.recovery.metrics.actions.taken(code, result.is_ok());
             complete = result.clone().and(complete);
             // A conflict means that someone was quicker, and the next look will show what they did.

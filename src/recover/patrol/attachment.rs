@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Affected, Cache, Entry, Feature, Outcome, Read, Subject};
-use crate::host;
-use crate::recover::report::{Narrator, Topic};
+use crate::recover::report::{Deduplicator, Topic};
 use crate::recover::{Phase, Request, Status};
+use crate::runtime;
 use crate::safety::limits::OVERDUE;
 use crate::safety::{
     Access, AttachRecord, AttacherError, AttachmentName, Case, Cause, MachineRef, NodeEvidence,
@@ -27,7 +27,7 @@ pub(super) fn lacks_record(attachment: &VolumeAttachment, cache: &Cache, now: No
     };
     let boot_is_known = || {
         cache
-            .site(&attachment.node)
+            .node_info(&attachment.node)
             .is_some_and(|it| it.beats(now) && it.node.boot.is_some())
     };
     let incomplete = attachment
@@ -36,7 +36,7 @@ pub(super) fn lacks_record(attachment: &VolumeAttachment, cache: &Cache, now: No
     incomplete && attachment.is_established() && attachment.published_to.id().is_some() && has_pv()
 }
 
-impl Patrol {
+impl Reconciler {
     pub(super) async fn record(&self, name: &AttachmentName) {
         if let Err(fault) = self.write_record(name).await {
             tracing::debug!(attachment = %name, %fault, "cannot record the attach yet");
@@ -45,7 +45,7 @@ impl Patrol {
     }
 
     async fn write_record(&self, name: &AttachmentName) -> Outcome<()> {
-        let Some(attachment) = self.link.view.read().attachment(name).cloned() else {
+        let Some(attachment) = self.cluster.view.read().attachment(name).cloned() else {
             return Ok(());
         };
         let Some(((volume, _), instance)) = self
@@ -59,7 +59,7 @@ impl Patrol {
         let has_spoken = self.next_heartbeat(&attachment.node).await?;
         let _turn = self.recording.acquire().await;
         let node = self
-            .link
+            .cluster
             .api
             .node(&attachment.node)
             .await?
@@ -68,7 +68,7 @@ impl Patrol {
             volume,
             instance,
             boot: node.and_then(|it| it.boot),
-            at: self.recovery.host.now().wall,
+            at: self.recovery.runtime.now().wall,
         };
         self.recovery
             .keep(Entry::Attached(attachment, record))
@@ -77,25 +77,31 @@ impl Patrol {
 
     /// Comes before a release, since the machine may start again while a detach is stuck.
     pub(super) async fn record_stop(&self, evidence: &NodeEvidence) -> Outcome<()> {
-        if self.recovery.policy.dry_run || !self.link.can(Feature::Annotate) {
+        if self.recovery.policy.dry_run || !self.cluster.can(Feature::Annotate) {
             return Ok(());
         }
-        let records = evidence.missing_records(self.recovery.host.now());
+        let records = evidence.missing_records(self.recovery.runtime.now());
         let keep = |(attachment, record)| self.recovery.keep(Entry::Attached(attachment, record));
         try_join_all(records.into_iter().map(keep)).await.map(drop)
     }
 
     /// Whether the node's Lease is renewed between now and its being overdue.
     async fn next_heartbeat(&self, node: &NodeName) -> Outcome<bool> {
-        let renewed = || self.link.view.read().pulse(node).map(|it| it.renewed);
+        let renewed = || {
+            self.cluster
+                .view
+                .read()
+                .heartbeat(node)
+                .map(|it| it.renewed)
+        };
         if renewed().is_none() {
             return Ok(false);
         }
         let turn = self.recording.acquire().await;
-        let last = self.link.api.heartbeat(node).await?;
+        let last = self.cluster.api.heartbeat(node).await?;
         drop(turn);
-        let overdue = host::instant() + OVERDUE;
-        while host::instant() < overdue && renewed().flatten() <= last {
+        let overdue = runtime::instant() + OVERDUE;
+        while runtime::instant() < overdue && renewed().flatten() <= last {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         Ok(renewed().flatten() > last)
@@ -107,13 +113,13 @@ impl Patrol {
         name: &AttachmentName,
         uid: &Uid,
     ) -> Option<Arc<VolumeAttachment>> {
-        let attachment = self.link.view.read().attachment(name).cloned();
+        let attachment = self.cluster.view.read().attachment(name).cloned();
         attachment.filter(|it| it.uid == *uid && !it.is_established())
     }
 
     /// Since when the attacher has had its present task, which we have only just seen.
     pub(super) fn asked_since(&self, attachment: &VolumeAttachment) -> Instant {
-        let now = self.recovery.host.now();
+        let now = self.recovery.runtime.now();
         let began = attachment
             .deleted_at
             .or(attachment.created.filter(|_| attachment.is_failing()));
@@ -121,16 +127,16 @@ impl Patrol {
     }
 
     /// Steps in if the attachment is still not settled after the driver has had its time.
-    pub(super) async fn escort(&self, name: &AttachmentName, uid: &Uid) {
+    pub(super) async fn follow_attachment(&self, name: &AttachmentName, uid: &Uid) {
         self.resume_call(name, uid).await;
-        let (mut narrator, mut phase, mut stuck) = (Narrator::default(), None, None);
+        let (mut deduplicator, mut phase, mut stuck) = (Deduplicator::default(), None, None);
         while let Some(attachment) = self.unsettled(name, uid) {
             // Attaching and detaching each get their own time.
             let since = phase
                 .filter(|(deleting, _)| *deleting == attachment.deleting)
                 .map_or_else(|| self.asked_since(&attachment), |it| it.1);
             phase = Some((attachment.deleting, since));
-            let waited = host::instant() - since;
+            let waited = runtime::instant() - since;
             let mut pause = Duration::from_secs(1);
             if let Some((volume, access)) = self
                 .volume_of(&attachment)
@@ -139,7 +145,8 @@ impl Patrol {
             {
                 // Boxed, since nearly every attachment settles before this.
                 let result = if attachment.deleting {
-                    Box::pin(self.finish_detach(&attachment, &volume, since, &mut narrator)).await
+                    Box::pin(self.finish_detach(&attachment, &volume, since, &mut deduplicator))
+                        .await
                 } else {
                     Box::pin(self.clear_the_way(&attachment, &volume, access, waited)).await
                 };
@@ -165,7 +172,7 @@ impl Patrol {
         };
         let attachment = self.unsettled(name, uid).filter(was_waiting);
         if let Some((volume, _)) = attachment.and_then(|it| self.volume_of(&it))
-            && !self.link.role.standalone
+            && !self.cluster.role.standalone
         {
             self.recovery.wake_attacher(&volume).await;
         }
@@ -175,7 +182,7 @@ impl Patrol {
     fn is_ours_to_finish(&self, attachment: &VolumeAttachment) -> bool {
         let no_call =
             attachment.deleting && attachment.detach_error == Some(AttacherError::CouldNotCall);
-        attachment.has_finalizer && (no_call || self.link.role.standalone)
+        attachment.has_finalizer && (no_call || self.cluster.role.standalone)
     }
 
     pub(super) async fn finish_detach(
@@ -183,11 +190,11 @@ impl Patrol {
         cached: &VolumeAttachment,
         volume: &VolumeId,
         since: Instant,
-        narrator: &mut Narrator,
+        deduplicator: &mut Deduplicator,
     ) -> Outcome<()> {
-        let (recovery, link) = (&self.recovery, &self.link);
+        let (recovery, cluster) = (&self.recovery, &self.cluster);
         let fresh = async || {
-            Ok(link
+            Ok(cluster
                 .attachment(&cached.name)
                 .await?
                 .filter(|it| it.uid == cached.uid))
@@ -213,15 +220,15 @@ impl Patrol {
         let (Some(proof), Some(attachment)) = (&status.proof, fresh().await?) else {
             return Ok(());
         };
-        let (site, pv) = (
-            link.site(&attachment.node, Read::Fresh).await?,
-            link.view.read().volumes_of(volume).next().cloned(),
+        let (node_info, pv) = (
+            cluster.node_info(&attachment.node, Read::Fresh).await?,
+            cluster.view.read().volumes_of(volume).next().cloned(),
         );
-        let restraints = link
+        let restraints = cluster
             .restraints(
                 &[Feature::Lead, Feature::Annotate],
                 Affected {
-                    site: site.as_ref(),
+                    node_info: node_info.as_ref(),
                     volumes: vec![pv],
                     pods: &[],
                 },
@@ -246,7 +253,7 @@ impl Patrol {
             ]
             .concat(),
         };
-        if status.phase != Phase::Done && narrator.is_news(&status) {
+        if status.phase != Phase::Done && deduplicator.is_news(&status) {
             self.tell(topic(), &status);
         }
         self.apply(granted, topic).await
@@ -278,7 +285,7 @@ impl Patrol {
         let pv = attachment
             .pv
             .as_ref()
-            .and_then(|it| self.link.view.read().volume(it).cloned());
+            .and_then(|it| self.cluster.view.read().volume(it).cloned());
         let recorded = || {
             attachment
                 .record

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 
-use super::Patrol;
-use super::node::Vigil;
+use super::Reconciler;
+use super::node::NodeState;
 use crate::cluster::{Outcome, Read, Subject, Update, unless_passing};
-use crate::host;
-use crate::recover::report::{Narrator, Topic};
+use crate::recover::report::{Deduplicator, Topic};
 use crate::recover::{Phase, Recovery, Request, Status};
+use crate::runtime;
 use crate::safety::{
     AttachmentName, Change, ClusterFault, DetachEvidence, InstanceId, Lookup, NodeEvidence,
     NodeName, Pod, Reason, Stop, StopOrder, Verdict, Volume, VolumeAttachment, VolumeId,
@@ -18,8 +18,8 @@ use crate::safety::{
 };
 
 pub struct ByHand {
-    patrol: Patrol,
-    vigil: Vigil,
+    patrol: Reconciler,
+    node_state: NodeState,
 }
 
 /// The node and the volume that a change concerns, and on which it is put on record.
@@ -35,8 +35,8 @@ impl ByHand {
     /// `None` with no cluster.
     pub fn new(recovery: &Arc<Recovery>) -> Option<Self> {
         Some(Self {
-            patrol: Patrol::new(recovery, recovery.cluster.as_ref()?),
-            vigil: Vigil::default(),
+            patrol: Reconciler::new(recovery, recovery.cluster.as_ref()?),
+            node_state: NodeState::default(),
         })
     }
 
@@ -52,7 +52,7 @@ impl ByHand {
             self.recovery(),
             self.patrol.observe_node(name, Read::Fresh).await?,
         );
-        let verdict = decide_release(&evidence, &recovery.policy, recovery.host.now());
+        let verdict = decide_release(&evidence, &recovery.policy, recovery.runtime.now());
         Ok((evidence, verdict))
     }
 
@@ -63,7 +63,7 @@ impl ByHand {
         name: &AttachmentName,
         disk: &Lookup<Volume>,
     ) -> Outcome<Option<Verdict<()>>> {
-        let attachment = self.patrol.link.view.read().attachment(name).cloned();
+        let attachment = self.patrol.cluster.view.read().attachment(name).cloned();
         let Some(first) = attachment.and_then(|it| self.patrol.suspect(&it, disk)) else {
             return Ok(None);
         };
@@ -71,7 +71,7 @@ impl ByHand {
         Ok(Some(foresee_drift(
             &evidence,
             &recovery.policy,
-            recovery.host.now(),
+            recovery.runtime.now(),
         )))
     }
 
@@ -80,7 +80,7 @@ impl ByHand {
         let began = self.patrol.began;
         match self
             .patrol
-            .look_at_node(name, Read::Fresh, &mut self.vigil, began)
+            .look_at_node(name, Read::Fresh, &mut self.node_state, began)
             .await
         {
             (_, Some(Err(ClusterFault::Conflict))) => Status::reading(),
@@ -110,7 +110,7 @@ impl ByHand {
             &evidence,
             &order,
             &recovery.policy,
-            recovery.host.now(),
+            recovery.runtime.now(),
         ))
     }
 
@@ -144,7 +144,7 @@ impl ByHand {
 
     /// The one machine that Kubernetes has the volume on, or is taking it off.
     pub fn supposed_holder(&self, volume: &VolumeId) -> Option<InstanceId> {
-        let mut attachments = self.patrol.link.view.read().attachments_of(volume);
+        let mut attachments = self.patrol.cluster.view.read().attachments_of(volume);
         attachments.retain(|it| it.attached || it.deleting);
         match attachments.as_slice() {
             [only] => only.instance().cloned(),
@@ -156,7 +156,7 @@ impl ByHand {
         let recovery = self.recovery();
         let attachments = self
             .patrol
-            .link
+            .cluster
             .view
             .read()
             .attachments_of(&request.case.volume);
@@ -170,7 +170,7 @@ impl ByHand {
             &detach,
             node.as_ref(),
             &recovery.policy,
-            recovery.host.now(),
+            recovery.runtime.now(),
         );
         Ok(Withdrawal {
             detach,
@@ -192,7 +192,7 @@ impl ByHand {
         };
         for permit in permit.split().filter(|it| agreed(it.action())) {
             let change = permit.action().clone();
-            let result = self.patrol.link.api.change(permit).await;
+            let result = self.patrol.cluster.api.change(permit).await;
             let told = match (&result, &status.reason) {
                 // Someone was quicker, and nothing was written.
                 (Err(ClusterFault::Conflict), _) => return result,
@@ -214,16 +214,17 @@ impl ByHand {
 
     /// Reads an attachment again. No watch does it for us, and a detach goes by the cache as it waits.
     pub async fn refresh(&self, name: &AttachmentName) -> Outcome<Option<Arc<VolumeAttachment>>> {
-        let link = &self.patrol.link;
-        let attachment = link.api.attachment(name).await?;
-        link.view
+        let cluster = &self.patrol.cluster;
+        let attachment = cluster.api.attachment(name).await?;
+        cluster
+            .view
             .apply(Update::Attachment(name.clone(), attachment.clone()));
         Ok(attachment.map(Arc::new))
     }
 
     /// Returns once `attachment` is gone, detaching it and dropping its finalizer from `from` on.
     pub async fn see_off(&self, attachment: &VolumeAttachment, from: Instant) -> Outcome<()> {
-        let (since, mut narrator) = (host::instant(), Narrator::default());
+        let (since, mut deduplicator) = (runtime::instant(), Deduplicator::default());
         let gone = async {
             let is_it = |it: Arc<VolumeAttachment>| it.uid == attachment.uid;
             while unless_passing(self.refresh(&attachment.name).await)?
@@ -237,9 +238,10 @@ impl ByHand {
             let Some((volume, _)) = self.patrol.volume_of(attachment) else {
                 return std::future::pending().await;
             };
-            host::sleep_until(from).await;
+            runtime::sleep_until(from).await;
             loop {
-                let finish = (self.patrol).finish_detach(attachment, &volume, since, &mut narrator);
+                let finish =
+                    (self.patrol).finish_detach(attachment, &volume, since, &mut deduplicator);
                 unless_passing(finish.await)?;
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Affected, Entry, Feature, Outcome, Read, Subject};
-use crate::host::{self, lock, sleep_until};
-use crate::recover::report::{Narrator, Topic};
+use crate::recover::report::{Deduplicator, Topic};
 use crate::recover::{Phase, Status};
+use crate::runtime::{self, lock, sleep_until};
 use crate::safety::limits::READ_LAG;
 use crate::safety::{
     Drift, DriftEvidence, Lookup, Reason, Suspicion, Volume, VolumeAttachment, VolumeId,
@@ -18,24 +18,24 @@ use crate::safety::{
 };
 
 /// An expired note is cleared once no replica's clock can still take it to stand.
-const STALE_NOTE: Duration = Duration::from_secs(20);
+const STALE_INTENT: Duration = Duration::from_secs(20);
 
 /// Keeps a sweep under 2 requests a second, a tenth of what EC2 allows an account. With 200
 /// volumes in each, 5,000 fit in one period.
 const BATCH_GAP: Duration = Duration::from_millis(600);
 
 /// What we last said of each volume that is adrift.
-type Findings = Mutex<BTreeMap<VolumeId, Narrator>>;
+type Findings = Mutex<BTreeMap<VolumeId, Deduplicator>>;
 
-impl Patrol {
+impl Reconciler {
     pub(super) async fn sweep(&self) {
         let (findings, limits) = (Findings::default(), self.recovery.cloud.limits());
         loop {
-            while self.link.view.read().ready().is_err() {
+            while self.cluster.view.read().ready().is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
-            let began = host::instant();
-            let volumes: Vec<VolumeId> = self.link.view.read().volume_ids().cloned().collect();
+            let began = runtime::instant();
+            let volumes: Vec<VolumeId> = self.cluster.view.read().volume_ids().cloned().collect();
             lock(&findings).retain(|volume, _| volumes.binary_search(volume).is_ok());
             let batches = volumes.chunks(limits.sweep_batch).zip(0..);
             join_all(batches.map(async |(batch, number)| {
@@ -52,7 +52,7 @@ impl Patrol {
         // Before the cloud is read, so that "attached" is older than what contradicts it.
         let attachments: Vec<_> = batch
             .iter()
-            .map(|it| self.link.view.read().attachments_of(it))
+            .map(|it| self.cluster.view.read().attachments_of(it))
             .collect();
         let disks = match self.recovery.cloud.survey(batch).await {
             Ok(disks) => disks,
@@ -79,7 +79,7 @@ impl Patrol {
         disk: Lookup<Volume>,
         findings: &Findings,
     ) {
-        self.clear_expired_notes(volume).await;
+        self.clear_expired_intents(volume).await;
         let suspicions: Vec<Suspicion> = attachments
             .iter()
             .filter_map(|it| self.suspect(it, &disk))
@@ -109,25 +109,25 @@ impl Patrol {
         attachment: &Arc<VolumeAttachment>,
         disk: &Lookup<Volume>,
     ) -> Option<Suspicion> {
-        let cache = self.link.view.read();
+        let cache = self.cluster.view.read();
         let pv = Arc::clone(cache.volume(attachment.pv.as_ref()?)?);
-        let site = cache.site(&attachment.node).filter(|it| {
-            it.pulse
-                .is_some_and(|it| !it.is_overdue(self.recovery.host.now()))
+        let node_info = cache.node_info(&attachment.node).filter(|it| {
+            it.heartbeat
+                .is_some_and(|it| !it.is_overdue(self.recovery.runtime.now()))
         })?;
-        let drift = Drift::of(attachment, &pv, &site, disk)?;
+        let drift = Drift::of(attachment, &pv, &node_info, disk)?;
         Some(Suspicion {
             attachment: Arc::clone(attachment),
             pv,
             drift,
-            seen_at: host::instant(),
+            seen_at: runtime::instant(),
         })
     }
 
     async fn confirm_drift(&self, first: Suspicion, findings: &Findings) -> Outcome<()> {
         let recovery = &self.recovery;
         let evidence = self.observe_drift(first).await?;
-        let (first, now) = (&evidence.first, recovery.host.now());
+        let (first, now) = (&evidence.first, recovery.runtime.now());
         let (volume, node) = (&first.pv.volume, &first.attachment.node);
         let (status, granted) = self.weigh(decide_drift(&evidence, &recovery.policy, now));
         let topic = || Topic {
@@ -159,33 +159,35 @@ impl Patrol {
             );
         }
         if self.apply(granted, topic).await.is_ok() {
-            recovery.metrics.recovered(host::instant() - first.seen_at);
+            recovery
+                .metrics
+                .recovered(runtime::instant() - first.seen_at);
         }
         Ok(())
     }
 
     pub(super) async fn observe_drift(&self, first: Suspicion) -> Outcome<DriftEvidence> {
-        let (recovery, link) = (&self.recovery, &self.link);
-        let (read_at, node) = (recovery.host.now(), &first.attachment.node);
+        let (recovery, cluster) = (&self.recovery, &self.cluster);
+        let (read_at, node) = (recovery.runtime.now(), &first.attachment.node);
         let curable = matches!(first.drift, Drift::Detached | Drift::LeftBehind(_));
         let pods = async {
-            if curable && link.can(Feature::Pods) {
-                link.api.pods(node).await
+            if curable && cluster.can(Feature::Pods) {
+                cluster.api.pods(node).await
             } else {
                 Ok(Vec::new())
             }
         };
-        let (attachment, site, pods) = futures::try_join!(
-            link.attachment(&first.attachment.name),
-            link.site(node, Read::Fresh),
+        let (attachment, node_info, pods) = futures::try_join!(
+            cluster.attachment(&first.attachment.name),
+            cluster.node_info(node, Read::Fresh),
             pods
         )?;
         let affected = Affected {
-            site: site.as_ref(),
+            node_info: node_info.as_ref(),
             volumes: vec![Some(Arc::clone(&first.pv))],
             pods: &[],
         };
-        let restraints = link
+        let restraints = cluster
             .restraints(
                 &[Feature::Lead, Feature::Annotate, Feature::Reattach],
                 affected,
@@ -197,7 +199,7 @@ impl Patrol {
             .instance()
             .filter(|_| matches!(first.drift, Drift::LeftBehind(_)));
         let recorded = first.attachment.current_record().map(|it| it.at);
-        let current = site
+        let current = node_info
             .as_ref()
             .and_then(|it| it.instance())
             .filter(|_| curable);
@@ -212,19 +214,19 @@ impl Patrol {
         let created = node_machine.and_then(|it| Some(it.lookup.found()?.incarnation?.created));
         let machines = machines
             .iter()
-            .map(|it| it.judge(disk.found().is_some(), recovery.host.now()))
+            .map(|it| it.judge(disk.found().is_some(), recovery.runtime.now()))
             .collect();
         Ok(DriftEvidence {
             first,
             read_at,
             attachment,
-            site,
+            node_info,
             disk,
             machines,
             created,
-            witness: recovery.cloud.conduct().witness,
+            state_source: recovery.cloud.capabilities().state_source,
             pods,
-            may_evict: link.can(Feature::Evict),
+            may_evict: cluster.can(Feature::Evict),
             restraints,
         })
     }
@@ -232,7 +234,7 @@ impl Patrol {
     /// It may be someone's repair in progress, so we only say that it is there.
     async fn report_orphan(&self, volume: &VolumeId, findings: &Findings) {
         let disk = self.recovery.cloud.volume(volume).await;
-        let still_orphaned = self.link.view.read().attachments_of(volume).is_empty();
+        let still_orphaned = self.cluster.view.read().attachments_of(volume).is_empty();
         if let Some(holder) = disk
             .found()
             .and_then(|it| it.attachments.first())
@@ -274,20 +276,23 @@ impl Patrol {
     }
 
     /// They hold nothing any more, but would puzzle a reader.
-    async fn clear_expired_notes(&self, volume: &VolumeId) {
+    async fn clear_expired_intents(&self, volume: &VolumeId) {
         let recovery = &self.recovery;
-        let Some(pv) = self.link.view.read().volumes_of(volume).next().cloned() else {
+        let Some(pv) = self.cluster.view.read().volumes_of(volume).next().cloned() else {
             return;
         };
-        let expired = |expires| recovery.host.now().age_of(expires) > STALE_NOTE;
+        let expired = |expires| recovery.runtime.now().age_of(expires) > STALE_INTENT;
         let (late, name, version) = (
             recovery.late_detaches_on(&pv),
             pv.name.clone(),
             pv.version.clone(),
         );
         // One at a time, since each write changes the version that the next would need.
-        let entry = if recovery.note_on(&pv).is_some_and(|it| expired(it.expires)) {
-            Entry::Note(name, version, None)
+        let entry = if recovery
+            .intent_on(&pv)
+            .is_some_and(|it| expired(it.expires))
+        {
+            Entry::DetachIntent(name, version, None)
         } else if !late.is_empty() && late.iter().all(|it| expired(it.expires)) {
             Entry::LateDetaches(name, version, Vec::new())
         } else {

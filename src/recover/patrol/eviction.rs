@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Affected, Feature, Outcome, Read, Subject};
-use crate::host::lock;
 use crate::recover::report::Topic;
 use crate::recover::{Phase, Status};
+use crate::runtime::lock;
 use crate::safety::{Pod, Reason, Suspicion, decide_eviction};
 
-impl Patrol {
+impl Reconciler {
     pub(super) fn owe_eviction(&self, pod: &Pod, drift: &Suspicion) {
         lock(&self.evictions).insert(pod.uid.clone(), (pod.clone(), drift.clone()));
     }
@@ -24,20 +24,21 @@ impl Patrol {
     }
 
     async fn evict_again(&self, pod: &Pod, drift: &Suspicion) -> Outcome<Phase> {
-        let (link, node) = (&self.link, &drift.attachment.node);
-        let read_at = self.recovery.host.now();
-        let (pods, site) = futures::try_join!(link.api.pods(node), link.site(node, Read::Fresh))?;
+        let (cluster, node) = (&self.cluster, &drift.attachment.node);
+        let read_at = self.recovery.runtime.now();
+        let (pods, node_info) =
+            futures::try_join!(cluster.api.pods(node), cluster.node_info(node, Read::Fresh))?;
         let affected = Affected {
-            site: site.as_ref(),
+            node_info: node_info.as_ref(),
             volumes: vec![Some(Arc::clone(&drift.pv))],
             pods: &[],
         };
-        let restraints = link
+        let restraints = cluster
             .restraints(&[Feature::Lead, Feature::Evict], affected, Read::Fresh)
             .await?;
         let (status, granted) = self.weigh(decide_eviction(
             (&pod.uid, &drift.attachment),
-            (&pods, site.as_ref()),
+            (&pods, node_info.as_ref()),
             &restraints,
             &self.recovery.policy,
             read_at,

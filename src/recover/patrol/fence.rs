@@ -5,15 +5,15 @@ use std::time::{Duration, Instant};
 
 use futures::future::{OptionFuture, join_all};
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Cache, Entry, Outcome, Read};
-use crate::host::{self, lock};
 use crate::recover::report::Topic;
 use crate::recover::{Phase, Status};
+use crate::runtime::{self, lock};
 use crate::safety::limits::REFUSED_STOP_REPEAT;
 use crate::safety::{
-    CloudFault, FaultKind, FenceEvidence, InstanceId, Lookup, Next, NodeEvidence, NodeName, Now,
-    Permit, Reason, Site, Stamp, Stop, Verdict, brakes, decide_fence, has_run_through,
+    CloudFault, FaultKind, FenceEvidence, InstanceId, Lookup, Next, NodeEvidence, NodeInfo,
+    NodeName, Now, Permit, Reason, Stamp, Stop, Verdict, brakes, decide_fence, has_run_through,
 };
 
 const ASK_AGAIN: Duration = Duration::from_secs(30);
@@ -36,7 +36,7 @@ pub(super) struct Announced {
     replaced: Option<Stamp>,
 }
 
-impl Patrol {
+impl Reconciler {
     pub(super) async fn consider_fence(
         &self,
         name: &NodeName,
@@ -72,10 +72,10 @@ impl Patrol {
             .filter(|_| evidence.fresh);
         let local_disks =
             OptionFuture::from(instance.map(|it| recovery.cloud.has_local_disks(it))).await;
-        let (control, calm_since) = (self.link.last_control(), self.calm_since());
-        let replaced = control.as_ref().and_then(|it| it.last_fence.clone());
+        let (lease, calm_since) = (self.cluster.last_lease(), self.calm_since());
+        let replaced = lease.as_ref().and_then(|it| it.last_fence.clone());
         let refusal = machine.and_then(|it| lock(&self.brake).refusals.get(&it.id).cloned());
-        let now = recovery.host.now();
+        let now = recovery.runtime.now();
         let mut facts = FenceEvidence {
             calm_since,
             has_braked: lock(&self.brake).has_braked,
@@ -97,15 +97,15 @@ impl Patrol {
                 .store_waits(evidence.silence_to_store(since, now))
                 .await;
         }
-        let (Next::Prepare(stop), Some(control), false) =
-            (&verdict.next, control, recovery.policy.dry_run)
+        let (Next::Prepare(stop), Some(lease), false) =
+            (&verdict.next, lease, recovery.policy.dry_run)
         else {
             return Ok(verdict);
         };
         recovery.cloud.reserve_change().await;
         let stamp = Stamp {
             instance: stop.0.clone(),
-            at: recovery.host.now().wall,
+            at: recovery.runtime.now().wall,
         };
         // Before the write, which may take effect though its answer is lost.
         *announced = Some(Announced {
@@ -113,7 +113,7 @@ impl Patrol {
             replaced,
         });
         recovery
-            .keep(Entry::Fenced(control.version, Some(stamp.clone())))
+            .keep(Entry::Fenced(lease.version, Some(stamp.clone())))
             .await?;
         let evidence = self.observe_node(name, Read::Fresh).await?;
         facts = FenceEvidence {
@@ -126,7 +126,7 @@ impl Patrol {
             &evidence,
             &facts,
             &recovery.policy,
-            recovery.host.now(),
+            recovery.runtime.now(),
         ))
     }
 
@@ -135,9 +135,9 @@ impl Patrol {
         // Our own renewals of the Lease can come between the read and the write.
         const ATTEMPTS: usize = 5;
         for _ in 0..ATTEMPTS {
-            match self.link.control().await {
-                Ok(Some(control)) if control.last_fence.as_ref() == Some(&stamp) => {
-                    let entry = Entry::Fenced(control.version, replaced.clone());
+            match self.cluster.lease().await {
+                Ok(Some(lease)) if lease.last_fence.as_ref() == Some(&stamp) => {
+                    let entry = Entry::Fenced(lease.version, replaced.clone());
                     // The next read shows how it went, and brings our copy of the Lease up to date.
                     let _ = self.recovery.keep(entry).await;
                 }
@@ -149,24 +149,27 @@ impl Patrol {
 
     fn calm_since(&self) -> Option<Instant> {
         if lock(&self.brake).calm_since.is_some() {
-            self.check_brake(&self.link.view.read(), self.recovery.host.now());
+            self.check_brake(&self.cluster.view.read(), self.recovery.runtime.now());
         }
         lock(&self.brake).calm_since
     }
 
     pub(super) fn check_brake(&self, cache: &Cache, now: Now) {
         let mut brake = lock(&self.brake);
-        let is_silent = |site: &Site| site.pulse.is_none_or(|it| it.is_overdue(now));
+        let is_silent =
+            |node_info: &NodeInfo| node_info.heartbeat.is_none_or(|it| it.is_overdue(now));
         // A machine that is off says nothing about the control plane. Nor do we count a node that
         // our driver is not on, since we could not ask whether it is off.
-        let explained = |site: &Site| {
-            let off_or_not_ours = site
+        let explained = |node_info: &NodeInfo| {
+            let off_or_not_ours = node_info
                 .registered
                 .id()
-                .is_none_or(|it| is_silent(site) && brake.off.contains(it));
-            off_or_not_ours || site.node.tainted_by_us || site.node.foreign_taint.is_some()
+                .is_none_or(|it| is_silent(node_info) && brake.off.contains(it));
+            off_or_not_ours
+                || node_info.node.tainted_by_us
+                || node_info.node.foreign_taint.is_some()
         };
-        let counted = cache.sites().filter(|it| !explained(it));
+        let counted = cache.node_infos().filter(|it| !explained(it));
         let (silent, nodes) = counted.fold((0, 0), |(silent, nodes), it| {
             (silent + usize::from(is_silent(&it)), nodes + 1)
         });
@@ -178,7 +181,7 @@ impl Patrol {
 
     /// Silent nodes that hold no volume are never asked about otherwise.
     async fn explain_silence(&self) {
-        let now = self.recovery.host.now();
+        let now = self.recovery.runtime.now();
         {
             let mut brake = lock(&self.brake);
             if brake
@@ -189,8 +192,8 @@ impl Patrol {
             }
             brake.asked_at = Some(now.instant);
         }
-        let silent: Vec<InstanceId> = (self.link.view.read().sites())
-            .filter(|it| it.pulse.is_some_and(|it| it.is_overdue(now)))
+        let silent: Vec<InstanceId> = (self.cluster.view.read().node_infos())
+            .filter(|it| it.heartbeat.is_some_and(|it| it.is_overdue(now)))
             .filter_map(|it| it.registered.id().cloned())
             .collect();
         let machines = join_all(silent.iter().map(|it| self.recovery.cloud.instance(it))).await;
@@ -199,7 +202,7 @@ impl Patrol {
             .filter_map(Lookup::found)
             .filter(|it| it.state.cannot_write());
         lock(&self.brake).off = off.map(|it| it.id.clone()).collect();
-        self.check_brake(&self.link.view.read(), self.recovery.host.now());
+        self.check_brake(&self.cluster.view.read(), self.recovery.runtime.now());
     }
 
     pub(super) async fn fence(
@@ -218,7 +221,7 @@ impl Patrol {
             return;
         }
         if fault.kind == FaultKind::Rejected || fault.kind.is_lasting() {
-            let (refusals, now) = (&mut lock(&self.brake).refusals, host::instant());
+            let (refusals, now) = (&mut lock(&self.brake).refusals, runtime::instant());
             refusals.retain(|_, (at, _)| now < *at + REFUSED_STOP_REPEAT);
             refusals.insert(announced.stamp.instance.clone(), (now, fault));
             // This may be the late answer to an earlier stop, which then does not count either.

@@ -21,10 +21,10 @@ use tokio::sync::Semaphore;
 
 use super::Recovery;
 use crate::cloud::{Budget, Rate};
-use crate::cluster::{Entry, Feature, Link};
-use crate::host::{self, before};
+use crate::cluster::{ClusterClient, Entry, Feature};
+use crate::runtime::{self, before};
 use crate::safety::limits::OVERDUE;
-use crate::safety::{AttachmentName, NodeName, Pod, Suspicion, Uid, VolumeId, Witness};
+use crate::safety::{AttachmentName, NodeName, Pod, StateSource, Suspicion, Uid, VolumeId};
 
 pub use by_hand::{ByHand, Withdrawal};
 
@@ -44,9 +44,9 @@ const NODE_READS_AT_ONCE: usize = 8;
 /// writes, and a burst of more than its 100 leaves a queue that healthy attaches must join.
 const RELEASE_BURST: Duration = Duration::from_secs(4);
 
-struct Patrol {
+struct Reconciler {
     recovery: Arc<Recovery>,
-    link: Arc<Link>,
+    cluster: Arc<ClusterClient>,
     began: Instant,
     brake: Mutex<fence::Brake>,
     /// Pods that we have tried to evict, until they are seen to go.
@@ -64,7 +64,7 @@ enum Job {
     /// A Node whose record of its out-of-service and shutdown taints is out of date.
     Taints(NodeName),
     /// An attachment that is on its way in or out, and may get stuck.
-    Escort(AttachmentName, Uid),
+    PendingAttachment(AttachmentName, Uid),
     /// An attachment that is being deleted, and whose machine may reboot before that ends.
     MountBoot(AttachmentName, Uid),
 }
@@ -72,24 +72,24 @@ enum Job {
 impl Recovery {
     /// Contends for the Lease, and runs the loop whenever we hold it. Never ends.
     pub async fn patrol(self: Arc<Self>) {
-        let Some(link) = &self.cluster else { return };
+        let Some(cluster) = &self.cluster else { return };
         let on_tick = |leading: bool, paused: bool| {
             self.metrics.leader.set(leading.into());
             self.metrics.paused.set(paused.into());
         };
         let lead = async || {
-            let patrol = Patrol::new(&self, link);
+            let patrol = Reconciler::new(&self, cluster);
             futures::join!(patrol.dispatch(), patrol.sweep());
         };
-        link.while_leading(on_tick, lead).await;
+        cluster.while_leading(on_tick, lead).await;
     }
 
     /// We have cleared a cause, and the attacher may be minutes from its next try.
     pub(super) async fn wake_attacher(&self, volume: &VolumeId) {
-        let Some(link) = self.cluster.as_ref().filter(|it| it.can(Feature::Annotate)) else {
+        let Some(cluster) = self.cluster.as_ref().filter(|it| it.can(Feature::Annotate)) else {
             return;
         };
-        let attachments = link.view.read().attachments_of(volume);
+        let attachments = cluster.view.read().attachments_of(volume);
         for attachment in attachments
             .iter()
             .filter(|it| it.is_failing() && !self.policy.dry_run)
@@ -101,13 +101,13 @@ impl Recovery {
     }
 }
 
-impl Patrol {
-    fn new(recovery: &Arc<Recovery>, link: &Arc<Link>) -> Self {
+impl Reconciler {
+    fn new(recovery: &Arc<Recovery>, cluster: &Arc<ClusterClient>) -> Self {
         let rate = (recovery.policy.release_rate).or(recovery.cloud.limits().detach_rate);
         Self {
             recovery: Arc::clone(recovery),
-            link: Arc::clone(link),
-            began: host::instant(),
+            cluster: Arc::clone(cluster),
+            began: runtime::instant(),
             brake: Mutex::default(),
             evictions: Mutex::default(),
             recording: Semaphore::new(RECORDS_AT_ONCE),
@@ -128,7 +128,7 @@ impl Patrol {
                 }
             }
             let mut news = pin!(async {
-                if before(Some(look_again), self.link.view.changed())
+                if before(Some(look_again), self.cluster.view.changed())
                     .await
                     .is_some()
                 {
@@ -147,7 +147,7 @@ impl Patrol {
             .await
             {
                 running.remove(&job);
-                settled.get_or_insert(host::instant() + SETTLE);
+                settled.get_or_insert(runtime::instant() + SETTLE);
             }
         }
     }
@@ -158,7 +158,7 @@ impl Patrol {
             Job::Node(name) => Box::pin(self.watch_node(name)).await,
             Job::Record(name) => Box::pin(self.record(name)).await,
             Job::Taints(name) => Box::pin(self.record_taints(name)).await,
-            Job::Escort(name, uid) => Box::pin(self.escort(name, uid)).await,
+            Job::PendingAttachment(name, uid) => Box::pin(self.follow_attachment(name, uid)).await,
             Job::MountBoot(name, uid) => Box::pin(self.record_mount_boot(name, uid)).await,
         }
         tokio::time::sleep(COOL_DOWN).await;
@@ -167,29 +167,31 @@ impl Patrol {
 
     /// The jobs that are called for, and when the next Lease would be overdue.
     fn survey(&self) -> (Vec<Job>, Instant) {
-        let (cache, now) = (self.link.view.read(), self.recovery.host.now());
+        let (cache, now) = (self.cluster.view.read(), self.recovery.runtime.now());
         let mut look_again = now.instant + OVERDUE;
         if cache.ready().is_err() {
             return (Vec::new(), look_again);
         }
         let mut nodes: Vec<NodeName> = cache.deleted_nodes_with_attachments().cloned().collect();
         let mut tainted = Vec::new();
-        let records_taints = self.recovery.cloud.conduct().witness != Witness::Cloud
+        let records_taints = self.recovery.cloud.capabilities().state_source != StateSource::Cloud
             && !self.recovery.policy.dry_run
             && cache.lacks(&[Feature::Taint]).is_none();
-        for site in cache.sites() {
-            let Some(pulse) = site.pulse else { continue };
-            if records_taints && site.wanted_taint_record() != site.node.taint_record {
-                tainted.push(Job::Taints(site.node.name.clone()));
+        for node_info in cache.node_infos() {
+            let Some(heartbeat) = node_info.heartbeat else {
+                continue;
+            };
+            if records_taints && node_info.wanted_taint_record() != node_info.node.taint_record {
+                tainted.push(Job::Taints(node_info.node.name.clone()));
             }
-            let holds_volumes = || cache.attachments_on(&site.node.name).next().is_some();
-            if site.node.tainted_by_us
-                || site.node.release.is_some()
-                || (site.is_suspect(now) && holds_volumes())
+            let holds_volumes = || cache.attachments_on(&node_info.node.name).next().is_some();
+            if node_info.node.tainted_by_us
+                || node_info.node.release.is_some()
+                || (node_info.is_suspect(now) && holds_volumes())
             {
-                nodes.push(site.node.name.clone());
-            } else if !pulse.is_overdue(now) {
-                look_again = look_again.min(pulse.changed_at + OVERDUE);
+                nodes.push(node_info.node.name.clone());
+            } else if !heartbeat.is_overdue(now) {
+                look_again = look_again.min(heartbeat.changed_at + OVERDUE);
             }
         }
         if self.recovery.policy.fencing.is_some() {
@@ -205,7 +207,7 @@ impl Patrol {
             .filter_map(|it| match it.is_established() {
                 true => (may_record && attachment::lacks_record(it, &cache, now))
                     .then(|| Job::Record(it.name.clone())),
-                false => Some(Job::Escort(it.name.clone(), it.uid.clone())),
+                false => Some(Job::PendingAttachment(it.name.clone(), it.uid.clone())),
             });
         (
             nodes

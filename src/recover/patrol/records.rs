@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Entry, Feature, Outcome};
-use crate::host;
+use crate::runtime;
 use crate::safety::{
-    AttachmentName, BootId, NodeEvidence, NodeName, Site, Uid, VolumeAttachment, Waits,
+    AttachmentName, BootId, NodeEvidence, NodeInfo, NodeName, Uid, VolumeAttachment, Waits,
     last_mount_boot,
 };
 
@@ -19,7 +19,7 @@ fn pause_after(outcome: &Outcome<()>) -> Duration {
     Duration::from_secs(if is_denied { 30 } else { 1 })
 }
 
-impl Patrol {
+impl Reconciler {
     /// Looks at the Node as soon as the attachment is being deleted, since its machine may be about
     /// to reboot. Writes only once the driver has had its time, which few healthy detaches need.
     pub(super) async fn record_mount_boot(&self, name: &AttachmentName, uid: &Uid) {
@@ -30,7 +30,7 @@ impl Patrol {
             let read = Box::pin(self.read_mount_boot(&attachment, known)).await;
             seen = read.clone().ok().flatten().or(seen);
             let mut outcome = read.map(drop);
-            if host::instant() >= since + self.recovery.driver_patience() {
+            if runtime::instant() >= since + self.recovery.driver_patience() {
                 let stored = Box::pin(self.store_mount_boot(&attachment, seen.clone())).await;
                 outcome = stored.and(outcome);
             }
@@ -41,7 +41,7 @@ impl Patrol {
     /// Comes before our taint goes, after which a pod may come back and hide the evidence.
     pub(super) async fn record_mount_boots(&self, evidence: &NodeEvidence) {
         let attachments = evidence.held.iter().map(|it| &it.attachment);
-        let leaving = attachments.filter(|it| it.deleting && self.link.can(Feature::Annotate));
+        let leaving = attachments.filter(|it| it.deleting && self.cluster.can(Feature::Annotate));
         join_all(leaving.map(async |attachment| {
             let boot = self.read_mount_boot(attachment, attachment.mounted_in());
             let boot = boot.await.ok().flatten();
@@ -56,13 +56,13 @@ impl Patrol {
         attachment: &VolumeAttachment,
         known: Option<&BootId>,
     ) -> Outcome<Option<BootId>> {
-        let cached = self.link.view.read().site(&attachment.node);
+        let cached = self.cluster.view.read().node_info(&attachment.node);
         let Some(((volume, _), cached)) = self.volume_of(attachment).zip(cached) else {
             return Ok(None);
         };
-        let news = |site: &Site| {
-            let now = self.recovery.host.now();
-            let boot = last_mount_boot((&volume, attachment), known, site, now);
+        let news = |node_info: &NodeInfo| {
+            let now = self.recovery.runtime.now();
+            let boot = last_mount_boot((&volume, attachment), known, node_info, now);
             boot.filter(|_| boot != known).cloned()
         };
         if news(&cached).is_none() {
@@ -70,8 +70,8 @@ impl Patrol {
         }
         // The cache may show a boot from before the deletion.
         let _turn = self.recording.acquire().await;
-        let node = self.link.api.node(&attachment.node).await?.map(Arc::new);
-        Ok(node.and_then(|node| news(&Site { node, ..cached })))
+        let node = self.cluster.api.node(&attachment.node).await?.map(Arc::new);
+        Ok(node.and_then(|node| news(&NodeInfo { node, ..cached })))
     }
 
     async fn store_mount_boot(
@@ -88,10 +88,10 @@ impl Patrol {
     }
 
     pub(super) async fn record_taints(&self, name: &NodeName) {
-        let Some(site) = self.link.view.read().site(name) else {
+        let Some(node_info) = self.cluster.view.read().node_info(name) else {
             return;
         };
-        let entry = Entry::Tainted(name.clone(), site.wanted_taint_record());
+        let entry = Entry::Tainted(name.clone(), node_info.wanted_taint_record());
         let turn = self.recording.acquire().await;
         let outcome = self.recovery.keep(entry).await;
         drop(turn);

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 
 use super::Progress;
 use crate::safety::{
-    Access, Attachment, ClusterFault, Conduct, InstanceId, Lookup, Machine, MachineEvidence, Note,
-    Now, Owner, PersistentVolume, Reason, Restraints, Site, State, Volume, VolumeAttachment,
-    VolumeId, Witness,
+    Access, Attachment, Capabilities, ClusterFault, DetachIntent, InstanceId, Lookup, Machine,
+    MachineEvidence, NodeInfo, Now, Owner, PersistentVolume, Reason, Restraints, State,
+    StateSource, Volume, VolumeAttachment, VolumeId,
 };
 
 /// A volume that should come off a machine, and why.
@@ -97,7 +97,7 @@ pub struct Context {
     /// The volume's attachments that concern the holder.
     pub attachments: Vec<Arc<VolumeAttachment>>,
     /// The node that the holder is.
-    pub site: Option<Site>,
+    pub node_info: Option<NodeInfo>,
 }
 
 impl Context {
@@ -109,7 +109,7 @@ impl Context {
     /// The times at which the cluster shows that `instance` existed.
     pub fn existed(&self, instance: &InstanceId) -> impl Iterator<Item = Timestamp> {
         let node = self
-            .site
+            .node_info
             .as_ref()
             .map(|it| &it.node)
             .filter(|it| it.provider.id() == Some(instance));
@@ -127,7 +127,7 @@ impl Context {
 #[derive(Clone, Debug)]
 pub struct DetachEvidence {
     pub case: Case,
-    pub conduct: Conduct,
+    pub capabilities: Capabilities,
     /// When the reads began.
     pub read_at: Now,
     pub volume: Lookup<Volume>,
@@ -143,7 +143,7 @@ pub struct DetachEvidence {
     pub quiet_since: Instant,
     pub progress: Progress,
     pub owner: Owner,
-    pub note: Option<Note>,
+    pub intent: Option<DetachIntent>,
     /// The step that was announced just before these reads.
     pub announced: Option<Step>,
 }
@@ -164,7 +164,7 @@ impl DetachEvidence {
                 match (volume.attachment_to(holder), volume.attachments.first()) {
                     // A driver's listing may not spell a node's ID as its calls do.
                     (None, Some(other))
-                        if self.conduct.witness != Witness::Cloud
+                        if self.capabilities.state_source != StateSource::Cloud
                             && !self.progress.seen_attached =>
                     {
                         return Err(Reason::ListedElsewhere(other.clone()));

@@ -41,14 +41,14 @@ pub fn decide_detach(evidence: &DetachEvidence, policy: &Policy, now: Now) -> Ve
 
 /// Where a plain detach is as good as a force, a Dying machine gets `--force-after` before it.
 /// For an Unpublish, the driver sends that detach anyway.
-pub(super) fn reprieve<A>(
+pub(super) fn grace_period<A>(
     evidence: &DetachEvidence,
     policy: &Policy,
     now: Now,
 ) -> Option<Verdict<A>> {
     let (machine, grace) = (evidence.holder(now)?, policy.grace());
     let until = evidence.machine.as_ref()?.unchanged_since(now) + grace;
-    let is_due = evidence.conduct.detaching == Detaching::Abrupt
+    let is_due = evidence.capabilities.detaching == Detaching::Abrupt
         && machine.state == State::Dying
         && evidence.case.cause != Cause::Unpublish
         && now.instant < until;
@@ -176,7 +176,7 @@ impl Decision<'_> {
                 Reason::PublishInFlight,
             ));
         }
-        if let Some(wait) = reprieve(evidence, self.policy, now) {
+        if let Some(wait) = grace_period(evidence, self.policy, now) {
             return Ok(wait);
         }
         let Some(plain_since) = evidence.progress.plain_since else {
@@ -186,7 +186,7 @@ impl Decision<'_> {
             (evidence.stored_plain_since(now)).map_or(plain_since, |it| it.min(plain_since));
         let (force_from, grace) = match force {
             Force::Never(reason) => return Ok(Verdict::wait(now.instant + PLAIN_GRACE, reason)),
-            _ if evidence.conduct.detaching != Detaching::Forcible => {
+            _ if evidence.capabilities.detaching != Detaching::Forcible => {
                 return Ok(self.ask_again(attachment, facts, plain_since, machine));
             }
             Force::Soon => (first_plain + PLAIN_GRACE, PLAIN_GRACE),
@@ -268,7 +268,7 @@ impl Decision<'_> {
     ) -> Result<Force, Reason> {
         use Cause::{Operator, Publish, Release, Unfinished, Unpublish};
         let shared = self.evidence.volume.found().is_some_and(|it| it.shared);
-        let abrupt = self.evidence.conduct.detaching == Detaching::Abrupt;
+        let abrupt = self.evidence.capabilities.detaching == Detaching::Abrupt;
         match (self.evidence.case.cause, machine.state) {
             (_, State::Unknown) => Err(Reason::HolderUnknown(machine.clone())),
             (Publish(access), _) if shared || access != Access::SingleNode => {
@@ -304,20 +304,21 @@ impl Decision<'_> {
     /// The mounts from before the reboot are gone, and the kubelet has made no new one.
     fn has_rebooted(&self, machine: &Machine) -> bool {
         let pair = (&self.evidence.case.volume, &machine.id);
-        (self.context.site.as_ref())
-            .is_some_and(|site| has_lost_its_mount(pair, &self.context.attachments, site, self.now))
+        (self.context.node_info.as_ref()).is_some_and(|node_info| {
+            has_lost_its_mount(pair, &self.context.attachments, node_info, self.now)
+        })
     }
 
     fn is_forgotten(&self, machine: &Machine) -> bool {
         let volume = &self.evidence.case.volume;
-        let Some(site) = &self.context.site else {
+        let Some(node_info) = &self.context.node_info else {
             return false;
         };
         // Without the PV we could not have looked for an attachment by name.
         self.context.pv().is_some()
             && self.context.attachments.is_empty()
-            && site.disowns(volume, &machine.id, self.now)
-            && !site.node.attached.contains(volume)
+            && node_info.disowns(volume, &machine.id, self.now)
+            && !node_info.node.attached.contains(volume)
     }
 
     /// A machine that boots would mount a volume that Kubernetes still has on it. A dying one is
@@ -330,17 +331,17 @@ impl Decision<'_> {
     /// A detach may land late, so it is announced first, and permitted only on reads made after that.
     fn permit(&self, step: Step, machine: Machine) -> Verdict<Detach> {
         let Self { evidence, now, .. } = *self;
-        if let Some(note) = &evidence.note
-            && let Some(until) = note.bars(&evidence.owner, &machine.id, now)
+        if let Some(intent) = &evidence.intent
+            && let Some(until) = intent.bars(&evidence.owner, &machine.id, now)
         {
-            return Verdict::wait(now.instant_of(until), note.reason());
+            return Verdict::wait(now.instant_of(until), intent.reason());
         }
         let detach = Detach {
             volume: evidence.case.volume.clone(),
             instance: machine.id.clone(),
             step,
         };
-        let covered = evidence.note.as_ref().is_some_and(|it| {
+        let covered = evidence.intent.as_ref().is_some_and(|it| {
             it.instance == machine.id && it.covers(&evidence.owner, evidence.read_at)
         });
         let reason = Reason::Permitted { step, machine };

@@ -10,7 +10,7 @@ struct Stopping {
 /// The kubelet has been silent for a minute while `i-1` runs, and the person has agreed to stop it.
 fn hung() -> Stopping {
     let mut facts = node_evidence();
-    facts.site.as_mut().unwrap().pulse = Some(pulse(MIN));
+    facts.node_info.as_mut().unwrap().heartbeat = Some(heartbeat(MIN));
     let order = StopOrder {
         watched_since: ago(12 * SEC).instant,
         local_disks: Some(false),
@@ -21,8 +21,8 @@ fn hung() -> Stopping {
 }
 
 impl Stopping {
-    fn site(&mut self) -> &mut Site {
-        self.facts.site.as_mut().unwrap()
+    fn node_info(&mut self) -> &mut NodeInfo {
+        self.facts.node_info.as_mut().unwrap()
     }
 
     fn verdict(&self) -> Verdict<Stop> {
@@ -44,18 +44,18 @@ fn only_the_agreed_machine_of_a_silent_node_is_stopped() {
         it.order.agreed = None => Prepare("fence");
         it.facts.fresh = false => Prepare("fence");
         it.order.agreed = Some(id(2)) => Refuse("unidentified");
-        it.site().pulse = Some(pulse(12 * SEC - MS)) => Refuse("node_alive");
-        it.site().pulse = None => Refuse("node_alive");
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC - MS)) => Refuse("node_alive");
+        it.node_info().heartbeat = None => Refuse("node_alive");
         it.order.watched_since = ago(11 * SEC).instant => Wait(SEC, "watching");
-        it.order.watched_since = now().instant, edit(&mut it.site().node).ready = false => Wait(12 * SEC, "watching");
+        it.order.watched_since = now().instant, edit(&mut it.node_info().node).ready = false => Wait(12 * SEC, "watching");
         it.facts.machines = vec![seen(1, Off)] => Done("watching");
         it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
         found(&mut it.facts.machines[0].lookup).running = false => Refuse("holder_may_write");
         it.disk_moves_to_another(Live) => Refuse("unidentified");
         it.disk_moves_to_another(Off) => Refuse("holder_may_write");
-        it.facts.site = None => Refuse("holder_may_write");
-        it.facts.site = None, it.facts.machines = vec![seen(1, Off)] => Done("watching");
-        edit(&mut it.site().node).control_plane = true => Refuse("fence_control_plane");
+        it.facts.node_info = None => Refuse("holder_may_write");
+        it.facts.node_info = None, it.facts.machines = vec![seen(1, Off)] => Done("watching");
+        edit(&mut it.node_info().node).control_plane = true => Refuse("fence_control_plane");
         it.facts.restraints.opted_out = Some("it".to_owned()) => Refuse("opted_out");
         it.order.local_disks = None => Refuse("fence_local_disks");
         it.order.local_disks = Some(true) => Refuse("fence_local_disks");
@@ -95,7 +95,7 @@ impl Withdrawing {
                 .context
                 .as_mut()
                 .unwrap()
-                .site
+                .node_info
                 .as_mut()
                 .unwrap()
                 .node,
@@ -132,8 +132,8 @@ fn a_pod_is_deleted_with_its_attachment_only_if_every_machine_of_the_node_is_dea
         it.node().pods[0].claims.clear() => ["delete_attachment"];
         it.node().pods[0].stage = PodStage::ForceDeleted => ["delete_attachment"];
         it.detach.context.as_mut().unwrap().attachments = vec![deleting_va()] => ["detach"];
-        it.node().site.as_mut().unwrap().registered = named(2) => ["delete_attachment"];
-        it.node().site.as_mut().unwrap().registered = named(2), it.detach.volume = disk(&[1, 2]) => ["attached_elsewhere"];
+        it.node().node_info.as_mut().unwrap().registered = named(2) => ["delete_attachment"];
+        it.node().node_info.as_mut().unwrap().registered = named(2), it.detach.volume = disk(&[1, 2]) => ["attached_elsewhere"];
         it.detach.volume = throttled() => ["cloud_unreadable"];
         found(&mut it.detach.volume).attachments[0].reserved_for_root = true => ["root_disk"];
     }
@@ -142,7 +142,7 @@ fn a_pod_is_deleted_with_its_attachment_only_if_every_machine_of_the_node_is_dea
 #[test]
 fn where_a_detach_is_abrupt_a_dying_machine_keeps_its_attachment_for_its_grace() {
     table! {
-        let it = attached_to(Dying); check { it.detach.conduct.detaching = Detaching::Abrupt; it.changes() };
+        let it = attached_to(Dying); check { it.detach.capabilities.detaching = Detaching::Abrupt; it.changes() };
         it.detach.machine = Some(watched(1, Dying, 2 * MIN - MS)) => ["still_dying"];
         it.detach.machine = Some(watched(1, Dying, MIN)), it.detach.volume = disk(&[]) => ["still_dying"];
         it.detach.machine = Some(watched(1, Dying, MIN)), it.force() => ["still_dying"];
@@ -167,10 +167,10 @@ fn a_live_machine_keeps_its_attachment_unless_the_person_overrides_it() {
 
 #[test]
 fn a_dated_lease_is_as_old_as_it_says_and_a_missing_one_is_overdue() {
-    let dated = |age| Pulse::dated(Some(ago(age).wall), now());
+    let dated = |age| Heartbeat::dated(Some(ago(age).wall), now());
     assert!(dated(12 * SEC - MS).beats(now()));
     assert_eq!(dated(MIN).silence(now()), MIN);
-    assert!(Pulse::dated(None, now()).is_overdue(now()));
+    assert!(Heartbeat::dated(None, now()).is_overdue(now()));
 }
 
 #[test]

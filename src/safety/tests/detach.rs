@@ -38,12 +38,12 @@ impl Asked {
         edit(&mut self.context().attachments[0])
     }
 
-    fn site(&mut self) -> &mut Site {
-        self.context().site.as_mut().unwrap()
+    fn node_info(&mut self) -> &mut NodeInfo {
+        self.context().node_info.as_mut().unwrap()
     }
 
     fn node(&mut self) -> &mut Node {
-        edit(&mut self.site().node)
+        edit(&mut self.node_info().node)
     }
 
     /// A plain detach began `span` ago, and a force has been announced.
@@ -53,7 +53,7 @@ impl Asked {
     }
 
     fn noted(&mut self, holder: u8, by: &str, age: Duration) {
-        self.facts.note = Some(Note::new(id(holder), owner(by), ago(age)));
+        self.facts.intent = Some(DetachIntent::new(id(holder), owner(by), ago(age)));
     }
 }
 
@@ -293,9 +293,9 @@ fn a_live_machine_is_forced_only_if_it_rebooted_and_disowns_the_volume() {
         it.va().record = Some(record(2, HOUR)), it.va().published_to = named(2) => MAY_WRITE;
         it.va().record.as_mut().unwrap().boot = None => MAY_WRITE;
         it.node().in_use = vec![vol(1)] => MAY_WRITE;
-        it.site().pulse = Some(pulse(12 * SEC)) => MAY_WRITE;
-        it.site().registered = named(2) => MAY_WRITE;
-        it.context().site = None => MAY_WRITE;
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC)) => MAY_WRITE;
+        it.node_info().registered = named(2) => MAY_WRITE;
+        it.context().node_info = None => MAY_WRITE;
         it.facts.case.cause = PUBLISH => MAY_WRITE;
     }
 }
@@ -331,8 +331,8 @@ fn a_forgotten_volume_is_reclaimed_by_opt_in_and_never_forced() {
         it.context().restraints.volumes = vec![None] => MAY_WRITE;
         it.node().in_use = vec![vol(1)] => MAY_WRITE;
         it.node().attached = vec![vol(1)] => MAY_WRITE;
-        it.site().pulse = Some(pulse(12 * SEC)) => MAY_WRITE;
-        it.context().site = None => MAY_WRITE;
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC)) => MAY_WRITE;
+        it.context().node_info = None => MAY_WRITE;
         *it.holder() = seen(1, Dying) => MAY_WRITE;
         found(&mut it.facts.volume).shared = true => Refuse("shared_volume");
     }
@@ -342,7 +342,7 @@ fn a_forgotten_volume_is_reclaimed_by_opt_in_and_never_forced() {
 fn a_detach_is_noted_and_announced_before_it_is_permitted() {
     table! {
         let it = stopped(); check outcome(it.verdict());
-        it.facts.note = None => Prepare("detach");
+        it.facts.intent = None => Prepare("detach");
         it.facts.announced = None => Prepare("detach");
         it.facts.announced = Some(Step::Force) => Prepare("detach");
         it.hung_for(MIN), it.facts.announced = Some(Step::Plain) => Prepare("force_detach");
@@ -384,7 +384,7 @@ fn only_objects_that_name_a_machine_show_that_it_existed() {
 /// A plain detach of ours began `span` ago, as the last of `tries`, in a cloud with no force.
 fn unforceable(state: State, tries: u32, span: Duration) -> Asked {
     let mut it = asked(Cause::Unpublish, state);
-    it.facts.conduct.detaching = Detaching::Polite;
+    it.facts.capabilities.detaching = Detaching::Polite;
     it.facts.progress.plain_since = Some(ago(span).instant);
     it.facts.progress.plain_tries = tries;
     it
@@ -407,7 +407,7 @@ fn with_no_force_the_plain_detach_is_repeated_ever_more_rarely() {
     table! {
         let it = unforceable(Off, 1, HOUR); check outcome(it.verdict());
         it.facts.announced = Some(Step::Force) => Prepare("detach");
-        it.facts.conduct.detaching = Detaching::Abrupt => PLAIN;
+        it.facts.capabilities.detaching = Detaching::Abrupt => PLAIN;
         *it.holder() = seen(1, Live) => MAY_WRITE;
         it.hung_for(SEC), it.facts.progress.refusal = Some(fault(FaultKind::Rejected)) => Wait(9 * SEC, "detach_refused");
     }
@@ -416,14 +416,14 @@ fn with_no_force_the_plain_detach_is_repeated_ever_more_rarely() {
 #[test]
 fn an_abrupt_detach_needs_all_that_a_force_does_unless_the_driver_sends_it_anyway() {
     let abrupt = |mut it: Asked| {
-        it.facts.conduct.detaching = Detaching::Abrupt;
+        it.facts.capabilities.detaching = Detaching::Abrupt;
         it
     };
     table! {
         let it = abrupt(asked(OPERATOR, Dying)); check outcome(it.verdict());
         *it.holder() = watched(1, Dying, 2 * MIN) => PLAIN;
         *it.holder() = watched(1, Dying, 2 * MIN - MS) => Wait(MS, "still_dying");
-        *it.holder() = watched(1, Dying, SEC), it.facts.conduct.detaching = Detaching::Polite => PLAIN;
+        *it.holder() = watched(1, Dying, SEC), it.facts.capabilities.detaching = Detaching::Polite => PLAIN;
         *it.holder() = watched(1, Dying, SEC), it.facts.case.cause = Cause::Unpublish => PLAIN;
         *it.holder() = watched(1, Dying, SEC), it.facts.case.cause = Cause::Unfinished => Wait(119 * SEC, "still_dying");
         *it.holder() = watched(1, Off, SEC) => PLAIN;
@@ -431,17 +431,17 @@ fn an_abrupt_detach_needs_all_that_a_force_does_unless_the_driver_sends_it_anywa
     table! {
         let it = abrupt(forgotten()); check outcome(it.verdict());
         => MAY_WRITE;
-        it.facts.conduct.detaching = Detaching::Polite => PLAIN;
+        it.facts.capabilities.detaching = Detaching::Polite => PLAIN;
     }
 }
 
 #[test]
 fn by_a_drivers_word_a_volume_is_detached_only_if_it_is_published_nowhere_or_was_seen_to_leave() {
-    let witness = Witness::Driver {
+    let state_source = StateSource::Driver {
         trusts_shutdown_taint: false,
     };
     table! {
-        let it = absent(); check { it.facts.conduct.witness = witness; outcome(it.verdict()) };
+        let it = absent(); check { it.facts.capabilities.state_source = state_source; outcome(it.verdict()) };
         => DETACHED;
         it.facts.volume = disk(&[2]) => Refuse("listed_elsewhere");
         it.facts.volume = disk(&[2]), it.facts.progress.seen_attached = true => DETACHED;
@@ -488,7 +488,7 @@ fn a_pod_that_is_back_stops_no_force_if_the_reboot_came_after_the_deletion() {
         it.node().attached = vec![vol(1)] => MAY_WRITE;
         it.node().boot = None => MAY_WRITE;
         it.node().provider = named(2) => MAY_WRITE;
-        it.site().pulse = Some(pulse(12 * SEC)) => MAY_WRITE;
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC)) => MAY_WRITE;
     }
 }
 

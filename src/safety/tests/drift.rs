@@ -12,8 +12,8 @@ impl Drifting {
         decide_drift(&self.facts, &self.policy, now())
     }
 
-    fn site(&mut self) -> &mut Site {
-        self.facts.site.as_mut().unwrap()
+    fn node_info(&mut self) -> &mut NodeInfo {
+        self.facts.node_info.as_mut().unwrap()
     }
 
     fn va(&mut self) -> &mut VolumeAttachment {
@@ -22,8 +22,8 @@ impl Drifting {
 
     fn drift(&self) -> Option<Drift> {
         let facts = &self.facts;
-        let (attachment, site) = (facts.attachment.as_ref()?, facts.site.as_ref()?);
-        Drift::of(attachment, &facts.first.pv, site, &facts.disk)
+        let (attachment, node_info) = (facts.attachment.as_ref()?, facts.node_info.as_ref()?);
+        Drift::of(attachment, &facts.first.pv, node_info, &facts.disk)
     }
 
     fn both_reads(&mut self, disk: Lookup<Volume>) {
@@ -33,7 +33,7 @@ impl Drifting {
 
     /// `i-2` has taken the node's name from `i-1`, which still holds the disk.
     fn replaced(&mut self, old: State) {
-        self.site().registered = named(2);
+        self.node_info().registered = named(2);
         self.facts.machines = vec![machine(2, Live), machine(1, old)];
         self.both_reads(disk(&[1]));
     }
@@ -51,13 +51,13 @@ fn one_read_shows_where_the_disk_is_instead() {
         it.facts.disk = Lookup::NotFound => Some(Drift::Deleted);
         it.facts.disk = disk(&[2]) => Some(Drift::Elsewhere(attachment(2)));
         it.facts.disk = disk(&[2]), edit(&mut it.facts.first.pv).access = Access::MultiNode => Some(Drift::Detached);
-        it.facts.disk = disk(&[1]), it.site().registered = named(2) => Some(Drift::LeftBehind(id(1)));
+        it.facts.disk = disk(&[1]), it.node_info().registered = named(2) => Some(Drift::LeftBehind(id(1)));
         it.facts.disk = disk(&[2, 1]) => None;
         it.facts.disk = throttled() => None;
         found(&mut it.facts.disk).in_use_by_nobody = true => None;
         it.va().attached = false => None;
         it.va().deleting = true => None;
-        it.site().registered = MachineRef::Foreign => None;
+        it.node_info().registered = MachineRef::Foreign => None;
     }
 }
 
@@ -103,8 +103,8 @@ fn a_person_is_told_what_would_follow_and_that_it_is_over_only_if_a_read_shows_t
 fn the_node_must_be_alive_and_ours_to_touch() {
     table! {
         let it = detached(); check outcome(it.verdict());
-        it.facts.site = None => WATCHING;
-        it.site().pulse = Some(pulse(12 * SEC)) => WATCHING;
+        it.facts.node_info = None => WATCHING;
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC)) => WATCHING;
         it.facts.machines = vec![machine(1, Dying)] => WATCHING;
         it.facts.machines = vec![machine(1, State::Unknown)] => WATCHING;
         it.facts.machines = vec![machine(2, Live)] => WATCHING;
@@ -156,7 +156,7 @@ fn an_eviction_is_retried_while_the_same_pod_stays() {
         let (broken, facts) = (pod("pg-0").uid, &it.facts);
         decide_eviction(
             (&broken, &facts.first.attachment),
-            (&facts.pods, facts.site.as_ref()),
+            (&facts.pods, facts.node_info.as_ref()),
             &facts.restraints,
             &it.policy,
             now(),
@@ -169,9 +169,9 @@ fn an_eviction_is_retried_while_the_same_pod_stays() {
         it.facts.pods[0].stage = PodStage::Waiting => Act("evict_pod");
         it.facts.pods[0].stage = PodStage::Terminating => WATCHING;
         it.facts.pods[0].uid = Uid::new("replacement") => WATCHING;
-        edit(&mut it.site().node).boot = Some(BootId::new("second")) => WATCHING;
+        edit(&mut it.node_info().node).boot = Some(BootId::new("second")) => WATCHING;
         edit(&mut it.facts.first.attachment).record = None => WATCHING;
-        edit(&mut it.facts.first.attachment).record = None, it.facts.site = None => WATCHING;
+        edit(&mut it.facts.first.attachment).record = None, it.facts.node_info = None => WATCHING;
         it.facts.restraints.paused = true => Refuse("paused");
     }
 }
@@ -181,7 +181,7 @@ fn a_drivers_listing_shows_a_shared_volume_adrift_only_if_it_is_published_nowher
     let shared = || {
         let mut it = detached();
         edit(&mut it.facts.first.pv).access = Access::MultiNode;
-        it.facts.witness = Witness::Driver {
+        it.facts.state_source = StateSource::Driver {
             trusts_shutdown_taint: false,
         };
         it
@@ -190,6 +190,6 @@ fn a_drivers_listing_shows_a_shared_volume_adrift_only_if_it_is_published_nowher
         let it = shared(); check outcome(it.verdict());
         => Act("mark_detached");
         it.facts.disk = disk(&[2]) => Refuse("listed_elsewhere");
-        it.facts.disk = disk(&[2]), it.facts.witness = Witness::Cloud => Act("mark_detached");
+        it.facts.disk = disk(&[2]), it.facts.state_source = StateSource::Cloud => Act("mark_detached");
     }
 }

@@ -62,12 +62,12 @@ fn fencing_is_off_by_default() {
 fn only_one_running_machine_that_holds_a_single_node_volume_is_fenced() {
     table! {
         let it = hung(); check outcome(it.verdict());
-        it.scene.facts.site = None => Refuse("watching");
+        it.scene.facts.node_info = None => Refuse("watching");
         it.scene.node().provider = named(2), it.scene.facts.machines.push(seen(2, Gone)) => Refuse("unidentified");
         it.scene.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
         it.scene.instance().running = false => SILENT;
         it.scene.instance().state = Dying => SILENT;
-        it.scene.site().pulse = None => SILENT;
+        it.scene.node_info().heartbeat = None => SILENT;
         *it.scene.disk() = disk(&[]) => SILENT;
         found(it.scene.disk()).shared = true => SILENT;
         it.scene.pv().access = Access::MultiNode => SILENT;

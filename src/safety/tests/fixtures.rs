@@ -133,12 +133,12 @@ pub fn disk(holders: &[u8]) -> Lookup<Volume> {
 }
 
 /// A Lease that we saw renewed `silence` ago.
-pub fn pulse(silence: Duration) -> Pulse {
+pub fn heartbeat(silence: Duration) -> Heartbeat {
     let renewal = ago(silence);
-    Pulse::first_seen(None, ago(2 * HOUR).instant).updated(Some(renewal.wall), renewal.instant)
+    Heartbeat::first_seen(None, ago(2 * HOUR).instant).updated(Some(renewal.wall), renewal.instant)
 }
 
-pub fn site() -> Site {
+pub fn node_info() -> NodeInfo {
     let node = Node {
         created: Some(ago(2 * HOUR).wall),
         provider: named(1),
@@ -147,10 +147,10 @@ pub fn site() -> Site {
         attached: vec![vol(1)],
         ..Node::bare(NodeName::new("node-1"), Version::new("1"))
     };
-    Site {
+    NodeInfo {
         node: Arc::new(node),
         registered: named(1),
-        pulse: Some(pulse(SEC)),
+        heartbeat: Some(heartbeat(SEC)),
         tainted: TaintSightings::new(),
     }
 }
@@ -176,7 +176,7 @@ pub fn pv() -> Arc<PersistentVolume> {
         access: Access::SingleNode,
         claim: Some((claim, Uid::new("claim"))),
         storage_class: Some("fast".to_owned()),
-        note: None,
+        intent: None,
         late_detaches: Vec::new(),
     })
 }
@@ -255,7 +255,7 @@ pub fn node_evidence() -> NodeEvidence {
     NodeEvidence {
         read_at: now(),
         fresh: true,
-        site: Some(site()),
+        node_info: Some(node_info()),
         held: vec![held()],
         machines: vec![seen(1, Live)],
         in_scope: true,
@@ -272,10 +272,10 @@ pub fn detach_evidence() -> DetachEvidence {
             holder: Some(id(1)),
             cause: Cause::Unpublish,
         },
-        conduct: Conduct {
+        capabilities: Capabilities {
             detaching: Detaching::Forcible,
             absence: Absence::Gone,
-            witness: Witness::Cloud,
+            state_source: StateSource::Cloud,
             sees_in_part: false,
         },
         read_at: now(),
@@ -285,14 +285,14 @@ pub fn detach_evidence() -> DetachEvidence {
         context: Ok(Context {
             restraints: restraints(),
             attachments: vec![deleting_va()],
-            site: Some(site()),
+            node_info: Some(node_info()),
         }),
         publish: PublishActivity::default(),
         asked_since: now().instant,
         quiet_since: now().instant,
         progress: Progress::default(),
         owner: owner("us"),
-        note: Some(Note::new(id(1), owner("us"), now())),
+        intent: Some(DetachIntent::new(id(1), owner("us"), now())),
         announced: Some(Step::Plain),
     }
 }
@@ -308,11 +308,11 @@ pub fn drift_evidence() -> DriftEvidence {
         },
         read_at: now(),
         attachment: Some(va()),
-        site: Some(site()),
+        node_info: Some(node_info()),
         disk: disk(&[]),
         machines: vec![machine(1, Live)],
         created: None,
-        witness: Witness::Cloud,
+        state_source: StateSource::Cloud,
         pods: vec![pod("pg-0")],
         may_evict: true,
         restraints: restraints(),

@@ -115,8 +115,8 @@ fn cause_codes_are_pinned_and_unique() {
 #[test]
 fn change_codes_are_pinned_and_unique() {
     pinned! {
-        Change::Taint(site().node, release()) => "taint",
-        Change::Untaint(site().node) => "untaint",
+        Change::Taint(node_info().node, release()) => "taint",
+        Change::Untaint(node_info().node) => "untaint",
         Change::DeletePod(pod("pg-0")) => "delete_pod",
         Change::EvictPod(pod("pg-0")) => "evict_pod",
         Change::DeleteAttachment(va()) => "delete_attachment",

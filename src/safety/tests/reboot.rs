@@ -5,17 +5,17 @@ use super::*;
 struct Leaving {
     attachment: Arc<VolumeAttachment>,
     known: Option<BootId>,
-    site: Site,
+    node_info: NodeInfo,
 }
 
 impl Leaving {
     fn node(&mut self) -> &mut Node {
-        edit(&mut self.site.node)
+        edit(&mut self.node_info.node)
     }
 
     fn boot(&self) -> Option<&str> {
         let subject = (&vol(1), &*self.attachment);
-        last_mount_boot(subject, self.known.as_ref(), &self.site, now()).map(BootId::as_str)
+        last_mount_boot(subject, self.known.as_ref(), &self.node_info, now()).map(BootId::as_str)
     }
 }
 
@@ -24,7 +24,7 @@ fn leaving() -> Leaving {
     let mut it = Leaving {
         attachment: deleting_va(),
         known: None,
-        site: site(),
+        node_info: node_info(),
     };
     it.node().boot = Some(BootId::new("second"));
     it
@@ -35,13 +35,13 @@ fn it_is_the_boot_that_the_node_shows_after_the_deletion() {
     table! {
         let it = leaving(); check it.boot();
         => Some("second");
-        it.site.pulse = Some(pulse(HOUR)) => Some("second");
+        it.node_info.heartbeat = Some(heartbeat(HOUR)) => Some("second");
         edit(&mut it.attachment).record = None => Some("second");
         it.known = Some(BootId::new("first")) => Some("first");
         it.attachment = va() => None;
         it.node().boot = None => None;
-        it.site.registered = named(2) => None;
-        it.site.registered = MachineRef::Absent => Some("second");
+        it.node_info.registered = named(2) => None;
+        it.node_info.registered = MachineRef::Absent => Some("second");
         it.node().provider = named(2) => None;
     }
 }
@@ -52,7 +52,7 @@ fn it_is_the_boot_of_the_attach_once_a_live_kubelet_has_let_the_volume_go() {
         let it = leaving(); check { it.node().in_use.clear(); it.boot() };
         => Some("first");
         it.known = Some(BootId::new("second")) => Some("first");
-        it.site.pulse = Some(pulse(12 * SEC)) => Some("second");
+        it.node_info.heartbeat = Some(heartbeat(12 * SEC)) => Some("second");
         it.node().created = Some(ago(MIN - MS).wall) => Some("second");
         it.node().created = Some(ago(MIN).wall) => Some("first");
         edit(&mut it.attachment).record = None => Some("second");

@@ -20,12 +20,12 @@ impl Releasing {
         permit(self.verdict()).action().clone()
     }
 
-    pub(super) fn site(&mut self) -> &mut Site {
-        self.facts.site.as_mut().unwrap()
+    pub(super) fn node_info(&mut self) -> &mut NodeInfo {
+        self.facts.node_info.as_mut().unwrap()
     }
 
     pub(super) fn node(&mut self) -> &mut Node {
-        edit(&mut self.site().node)
+        edit(&mut self.node_info().node)
     }
 
     pub(super) fn va(&mut self) -> &mut VolumeAttachment {
@@ -45,12 +45,13 @@ impl Releasing {
     }
 
     pub(super) fn silent_for(&mut self, span: Duration) {
-        self.site().pulse = Some(pulse(span));
+        self.node_info().heartbeat = Some(heartbeat(span));
     }
 
     /// We have just started, and find the Lease last renewed `age` ago.
     fn restarted(&mut self, age: Duration) {
-        self.site().pulse = Some(Pulse::first_seen(Some(ago(age).wall), now().instant));
+        self.node_info().heartbeat =
+            Some(Heartbeat::first_seen(Some(ago(age).wall), now().instant));
     }
 
     fn add_share_user(&mut self, stage: PodStage) {
@@ -91,7 +92,7 @@ fn tainted() -> Releasing {
 
 fn deleted() -> Releasing {
     let mut it = stopped();
-    it.facts.site = None;
+    it.facts.node_info = None;
     it.facts.pods.clear();
     it
 }
@@ -111,8 +112,8 @@ fn the_cloud_is_asked_only_about_a_suspect_node_that_holds_volumes() {
         it.silent_for(12 * SEC - MS) => false;
         it.silent_for(12 * SEC) => true;
         it.node().deleting = true => true;
-        it.facts.site = None => true;
-        it.site().pulse = None => false;
+        it.facts.node_info = None => true;
+        it.node_info().heartbeat = None => false;
         it.silent_for(HOUR), it.facts.held.clear() => false;
     }
 }
@@ -138,7 +139,7 @@ fn a_node_is_tainted_once_its_lease_is_overdue_and_its_machine_cannot_write() {
 fn one_doubt_stops_a_release() {
     table! {
         let it = stopped(); check outcome(it.verdict());
-        it.site().pulse = None => Refuse("missing_right");
+        it.node_info().heartbeat = None => Refuse("missing_right");
         it.facts.machines.clear() => Refuse("reading");
         it.facts.machines = vec![seen(2, Off)] => Refuse("reading");
         it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
@@ -168,10 +169,10 @@ fn every_identity_of_the_node_must_be_dead() {
     }
     table! {
         let it = stopped(); check { it.facts.machines.push(seen(2, Live)); outcome(it.verdict()) };
-        it.site().registered = named(2) => Refuse("node_silent");
+        it.node_info().registered = named(2) => Refuse("node_silent");
         it.node().provider = MachineRef::Foreign => UNIDENTIFIED;
         it.node().provider = MachineRef::Absent => TAINT;
-        it.node().provider = MachineRef::Absent, it.site().registered = MachineRef::Absent => UNIDENTIFIED;
+        it.node().provider = MachineRef::Absent, it.node_info().registered = MachineRef::Absent => UNIDENTIFIED;
         found(it.disk()).attachments[0].instance = None => UNIDENTIFIED;
         // Another holder of a shared disk is not this node.
         *it.disk() = disk(&[1, 2]), found(it.disk()).shared = true => TAINT;
@@ -187,8 +188,8 @@ fn an_identity_dates_from_the_oldest_object_that_names_it() {
         let it = stopped(); check it.facts.identities();
         => since(2 * HOUR);
         it.va().record = Some(record(1, 3 * HOUR)) => since(3 * HOUR);
-        it.facts.site = None, it.va().record = None => since(HOUR);
-        it.facts.site = None, it.facts.held.clear() => Err(Reason::Unidentified);
+        it.facts.node_info = None, it.va().record = None => since(HOUR);
+        it.facts.node_info = None, it.facts.held.clear() => Err(Reason::Unidentified);
     }
 }
 
@@ -207,7 +208,7 @@ fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
         it.also_holds(va()) => stuck;
         it.facts.held[0].disk = None => stuck;
         found(it.disk()).in_use_by_nobody = true => stuck;
-        it.instance().volumes = vec![vol(1)], it.facts.site = None => stuck;
+        it.instance().volumes = vec![vol(1)], it.facts.node_info = None => stuck;
         it.instance().volumes = vec![vol(9)], it.node().attached.push(vol(9)) => stuck;
         it.instance().volumes = vec![vol(9)], it.node().in_use.push(vol(9)) => stuck;
         // Its disks are not pulled for a pod that could not then move.
@@ -221,9 +222,9 @@ fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
         it.add_share_user(PodStage::Finished) => TAINT;
         it.add_share_user(PodStage::Running), it.facts.pods[1].is_daemon = true => TAINT;
         it.add_share_user(PodStage::Running), it.facts.pods[1].has_controller = false => TAINT;
-        it.add_share_user(PodStage::Running), it.facts.site = None => DELETE_PODS;
-        it.facts.site = None => DELETE_PODS;
-        it.facts.site = None, it.facts.pods[0].claims.push("other".into()) => Refuse("other_volumes");
+        it.add_share_user(PodStage::Running), it.facts.node_info = None => DELETE_PODS;
+        it.facts.node_info = None => DELETE_PODS;
+        it.facts.node_info = None, it.facts.pods[0].claims.push("other".into()) => Refuse("other_volumes");
         it.facts.held[0].pv = None, it.va().record = None => Refuse("other_volumes");
         it.node().provider = named(0), it.facts.machines.push(seen(0, Off)), *it.disk() = disk(&[1]) => stuck;
     }
@@ -232,7 +233,7 @@ fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
 #[test]
 fn the_taint_records_the_attachments_and_the_last_heartbeat() {
     let mut it = stopped();
-    let node = Arc::clone(&it.site().node);
+    let node = Arc::clone(&it.node_info().node);
     assert_eq!(it.changes(), [Change::Taint(node, release())]);
 }
 
@@ -241,7 +242,7 @@ fn pods_are_deleted_after_the_taint_on_fresh_proof_of_death() {
     table! {
         let it = tainted(); check outcome(it.verdict());
         => DELETE_PODS;
-        it.facts.site = None => DELETE_PODS;
+        it.facts.node_info = None => DELETE_PODS;
         it.node().tainted_by_us = false, it.node().foreign_taint = Some(TaintEffect::Other) => DELETE_PODS;
         it.facts.pods[0].stage = PodStage::Terminating => DELETE_PODS;
         it.facts.fresh = false => Recheck;
@@ -299,7 +300,7 @@ fn our_taint_goes_when_the_node_is_back() {
         it.instance().state = Live => UNTAINT;
         it.restarted(SEC) => UNTAINT;
         it.restarted(MIN) => RELEASED;
-        it.site().pulse = Some(Pulse::first_seen(None, now().instant)) => RELEASED;
+        it.node_info().heartbeat = Some(Heartbeat::first_seen(None, now().instant)) => RELEASED;
         it.silent_for(12 * SEC) => DELETE_PODS;
         // With no record of the last heartbeat, only one that we saw counts.
         it.node().release = None, it.silent_for(SEC) => UNTAINT;
@@ -334,7 +335,7 @@ fn our_taint_waits_a_minute_for_the_detaches_that_it_caused_and_not_for_a_pause(
         let it = tainted(); check { it.deleted_for(HOUR); outcome(it.verdict()) };
         it.restarted(SEC) => kept;
         // Its clock does not matter.
-        it.silent_for(SEC), it.site().pulse.as_mut().unwrap().renewed = Some(ago(30 * SEC).wall), it.node().release = None => UNTAINT;
+        it.silent_for(SEC), it.node_info().heartbeat.as_mut().unwrap().renewed = Some(ago(30 * SEC).wall), it.node().release = None => UNTAINT;
         it.instance().state = Live => kept;
     }
 }

@@ -4,17 +4,17 @@ use super::*;
 use DeathTaintKind::{Ours, OutOfService, Shutdown};
 
 struct Asked {
-    site: Option<Site>,
+    node_info: Option<NodeInfo>,
     trusts: bool,
 }
 
 impl Asked {
-    fn site(&mut self) -> &mut Site {
-        self.site.as_mut().unwrap()
+    fn node_info(&mut self) -> &mut NodeInfo {
+        self.node_info.as_mut().unwrap()
     }
 
     fn node(&mut self) -> &mut Node {
-        edit(&mut self.site().node)
+        edit(&mut self.node_info().node)
     }
 
     fn seen_for(&mut self, span: Duration, witnessed: bool) {
@@ -23,7 +23,7 @@ impl Asked {
 
     fn has_seen(&mut self, text: &str, span: Duration, witnessed: bool) {
         let since = ago(span).instant;
-        (self.site().tainted).insert(text.to_owned(), TaintSighting { since, witnessed });
+        (self.node_info().tainted).insert(text.to_owned(), TaintSighting { since, witnessed });
     }
 
     fn recorded(&mut self, text: &str, age: Duration) {
@@ -47,16 +47,16 @@ impl Asked {
     }
 
     fn machine(&self) -> Instance {
-        machine_by_taints(&id(1), self.site.as_ref(), self.trusts, now())
+        machine_by_taints(&id(1), self.node_info.as_ref(), self.trusts, now())
     }
 }
 
 fn out_of_service() -> Asked {
     let mut it = Asked {
-        site: Some(site()),
+        node_info: Some(node_info()),
         trusts: false,
     };
-    it.site().pulse = Some(pulse(12 * SEC));
+    it.node_info().heartbeat = Some(heartbeat(12 * SEC));
     it.node().death_taints = vec![DeathTaint {
         text: "theirs".to_owned(),
         kind: OutOfService,
@@ -70,14 +70,14 @@ fn a_machine_is_off_only_while_its_own_node_is_both_silent_and_tainted() {
     table! {
         let it = out_of_service(); check it.machine().state;
         => Off;
-        it.site().pulse = Some(pulse(12 * SEC - MS)) => Live;
-        it.site().pulse = None => State::Unknown;
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC - MS)) => Live;
+        it.node_info().heartbeat = None => State::Unknown;
         // A heartbeat that was on its way as the taint was set, and one that refutes the taint.
         it.seen_for(17 * SEC, true) => Off;
         it.seen_for(17 * SEC + MS, true) => State::Unknown;
-        it.seen_for(HOUR, true), it.site().pulse = Some(Pulse::first_seen(None, ago(MIN).instant)) => Off;
-        it.site().registered = named(2) => State::Unknown;
-        it.site = None => State::Unknown;
+        it.seen_for(HOUR, true), it.node_info().heartbeat = Some(Heartbeat::first_seen(None, ago(MIN).instant)) => Off;
+        it.node_info().registered = named(2) => State::Unknown;
+        it.node_info = None => State::Unknown;
         it.node().death_taints.clear() => State::Unknown;
         // Our own taint rests on this judgement, so it cannot support it.
         it.only(Ours) => State::Unknown;
@@ -97,8 +97,8 @@ fn an_unknown_machine_comes_with_what_is_missing() {
     };
     table! {
         let it = out_of_service(); check says(&it);
-        it.site().pulse = None => Some("heartbeats");
-        it.site = None => Some("no Node");
+        it.node_info().heartbeat = None => Some("heartbeats");
+        it.node_info = None => Some("no Node");
         it.only(Shutdown) => Some("--trust");
         it.node().death_taints.clear() => Some("taint its Node");
     }
@@ -107,7 +107,7 @@ fn an_unknown_machine_comes_with_what_is_missing() {
 /// We have run for 20 s, and found the taint and a Lease that was last renewed a minute ago.
 fn restarted() -> Asked {
     let mut it = out_of_service();
-    it.site().pulse = Some(Pulse::first_seen(
+    it.node_info().heartbeat = Some(Heartbeat::first_seen(
         Some(ago(MIN).wall),
         ago(20 * SEC).instant,
     ));
@@ -145,7 +145,11 @@ fn a_disproved_taint_gains_nothing_from_another() {
 
 #[test]
 fn a_taints_record_dates_it_by_the_nodes_own_clock_and_goes_with_it() {
-    let until = |it: &mut Asked| it.site().wanted_taint_record().map(|it| it.until["theirs"]);
+    let until = |it: &mut Asked| {
+        it.node_info()
+            .wanted_taint_record()
+            .map(|it| it.until["theirs"])
+    };
     table! {
         let it = restarted(); check until(&mut it);
         => Some(ago(55 * SEC).wall);
@@ -154,7 +158,7 @@ fn a_taints_record_dates_it_by_the_nodes_own_clock_and_goes_with_it() {
         it.recorded("theirs", HOUR), it.seen_for(SEC, true) => Some(ago(36 * SEC).wall);
         it.recorded("theirs", 41 * SEC), it.seen_for(SEC, true) => Some(ago(41 * SEC).wall);
         it.recorded("theirs", HOUR), it.gains(Shutdown) => Some(ago(HOUR).wall);
-        it.site().pulse = Some(pulse(SEC)) => Some(ago(15 * SEC).wall);
+        it.node_info().heartbeat = Some(heartbeat(SEC)) => Some(ago(15 * SEC).wall);
         it.recorded("theirs", HOUR), it.node().death_taints.clear() => None;
     }
 }

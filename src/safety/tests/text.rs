@@ -20,8 +20,8 @@ fn a_node_is_summed_up_by_its_heartbeat_and_machines() {
     table! {
         let it = Scene::of(node_evidence()); check it.facts.summary(now());
         => "last heartbeat seen 1s ago; i-1 is Live (status)";
-        it.site().pulse = None => "heartbeats cannot be read; i-1 is Live (status)";
-        it.facts.site = None, it.facts.machines[0].lookup = Lookup::NotFound
+        it.node_info().heartbeat = None => "heartbeats cannot be read; i-1 is Live (status)";
+        it.facts.node_info = None, it.facts.machines[0].lookup = Lookup::NotFound
             => "the Node is deleted; i-1 is Gone (not found)";
     }
 }

@@ -23,7 +23,7 @@ fn successor(state: State, span: Duration) -> Scene<DetachEvidence> {
 fn resumed(mut it: Scene<DetachEvidence>) -> Outcome {
     let context = it.context().clone();
     it.holder()
-        .resume(&context.attachments, context.site.as_ref(), now());
+        .resume(&context.attachments, context.node_info.as_ref(), now());
     outcome(it.verdict())
 }
 
@@ -40,8 +40,8 @@ fn a_successor_goes_on_with_the_wait_before_a_force_less_the_clocks_difference()
         => Act("force_detach");
         *it.holder() = watched(1, Off, Duration::ZERO) => Wait(10 * SEC, "plain_pending");
         found(&mut it.holder().lookup).launched = Some(ago(MIN).wall) => anew;
-        it.context().site.as_mut().unwrap().pulse = Some(pulse(MS)) => anew;
-        it.context().site.as_mut().unwrap().pulse = None => anew;
+        it.context().node_info.as_mut().unwrap().heartbeat = Some(heartbeat(MS)) => anew;
+        it.context().node_info.as_mut().unwrap().heartbeat = None => anew;
         edit(&mut it.context().attachments[0]).waits.as_mut().unwrap().instance = id(2) => anew;
     }
 }
@@ -93,7 +93,7 @@ fn a_dying_replacement_is_put_on_record_with_its_predecessors_attachment() {
 
     let resumed = |number| {
         let mut machine = watched(number, Dying, SEC);
-        machine.resume([&it.held[0].attachment], it.site.as_ref(), now());
+        machine.resume([&it.held[0].attachment], it.node_info.as_ref(), now());
         machine.unchanged_since(now())
     };
     assert_eq!(resumed(2), ago(50 * SEC).instant);

@@ -98,7 +98,7 @@ pub struct Caller {
 }
 
 /// What the cluster has in one driver's cloud.
-pub struct Estate {
+pub struct Inventory {
     pub volumes: Vec<VolumeId>,
     pub instances: Vec<InstanceId>,
 }
@@ -173,7 +173,7 @@ impl Upkeep {
         Ok(drivers.into_iter().flatten().map(|it| it.name).collect())
     }
 
-    pub async fn estate(&self, driver: &str, cloud: Arc<dyn Cloud>) -> Outcome<Estate> {
+    pub async fn inventory(&self, driver: &str, cloud: Arc<dyn Cloud>) -> Outcome<Inventory> {
         let (all, driver) = (ListParams::default, driver.to_owned());
         let translator = Translator { driver, cloud };
         let volumes = gather(self.access.all(), all(), |it| {
@@ -188,7 +188,7 @@ impl Upkeep {
         });
         let (volumes, instances, _) = futures::join!(volumes, instances, nodes);
         let (volumes, instances) = (volumes?, instances?);
-        Ok(Estate { volumes, instances })
+        Ok(Inventory { volumes, instances })
     }
 
     /// Those of `rights` that `account` lacks, or with `None` that the caller does.

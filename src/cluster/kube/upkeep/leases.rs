@@ -15,8 +15,8 @@ use crate::cluster::kube::fault::call;
 use crate::cluster::kube::lease_name::{LEASE_PREFIX, LeaseName};
 use crate::cluster::kube::write::{annotate, merge};
 use crate::cluster::kube::{NODE_LEASES, translate};
-use crate::cluster::{Control, Outcome};
-use crate::host;
+use crate::cluster::{LeaderLease, Outcome};
+use crate::runtime;
 use crate::safety::ClusterFault;
 
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
@@ -24,7 +24,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(500);
 #[derive(Clone, Debug, PartialEq)]
 pub struct OurLease {
     pub name: LeaseName,
-    pub control: Control,
+    pub state: LeaderLease,
     reference: ObjectReference,
 }
 
@@ -50,12 +50,12 @@ impl Upkeep {
 
     /// Watches for a renewal, since the holder's clock need not agree with ours.
     pub async fn is_renewed(&self, lease: &OurLease) -> Outcome<bool> {
-        let lapses = host::instant() + LEASE_LIFE;
-        while lease.control.holder.is_some() && host::instant() < lapses {
+        let lapses = runtime::instant() + LEASE_LIFE;
+        while lease.state.holder.is_some() && runtime::instant() < lapses {
             tokio::time::sleep(LOOK_AGAIN).await;
-            match self.lease(&lease.name).await?.map(|it| it.control) {
+            match self.lease(&lease.name).await?.map(|it| it.state) {
                 Some(now) if now.holder.is_none() => break,
-                Some(now) if now.renewed != lease.control.renewed => return Ok(true),
+                Some(now) if now.renewed != lease.state.renewed => return Ok(true),
                 Some(_) => {}
                 None => break,
             }
@@ -64,7 +64,7 @@ impl Upkeep {
     }
 
     pub async fn set_paused(&self, lease: &OurLease, paused: bool) -> Outcome<Switched> {
-        if lease.control.paused == paused {
+        if lease.state.paused == paused {
             return Ok(Switched::Already);
         }
         let patch = annotate(None, PAUSED, paused.then(|| "true".to_owned()));
@@ -113,7 +113,7 @@ impl Upkeep {
     /// Only if nobody has written to it since it was read.
     pub async fn delete_lease(&self, lease: &OurLease) -> Outcome<()> {
         let unchanged = DeleteParams::default().preconditions(Preconditions {
-            resource_version: Some(lease.control.version.as_str().to_owned()),
+            resource_version: Some(lease.state.version.as_str().to_owned()),
             uid: None,
         });
         let leases = self.access.within::<Lease>(&lease.name.namespace);
@@ -126,12 +126,12 @@ impl Upkeep {
 
 /// A controller of ours writes its mode whenever it takes a Lease.
 fn ours(lease: Lease) -> Option<OurLease> {
-    let (name, control) = (lease.name_any(), translate::control(&lease));
-    let is_foreign = control.holder.is_some() && annotations::text(&lease.metadata, MODE).is_none();
+    let (name, state) = (lease.name_any(), translate::lease(&lease));
+    let is_foreign = state.holder.is_some() && annotations::text(&lease.metadata, MODE).is_none();
     let namespace = lease.namespace()?;
     (name.starts_with(LEASE_PREFIX) && !is_foreign).then_some(OurLease {
         name: LeaseName { namespace, name },
-        control,
+        state,
         reference: lease.object_ref(&()),
     })
 }

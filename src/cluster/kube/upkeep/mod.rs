@@ -13,7 +13,7 @@ use super::Access;
 use super::events::{self, Notice};
 use super::list::{gather, in_turns};
 pub use departure::{Departure, Held, Stage};
-pub use installs::{Account, Caller, Estate, PodCounts, Workload};
+pub use installs::{Account, Caller, Inventory, PodCounts, Workload};
 pub use leases::{OurLease, Switched};
 pub use traces::Trace;
 

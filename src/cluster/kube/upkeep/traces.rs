@@ -19,9 +19,9 @@ use crate::cluster::kube::fault::call;
 use crate::cluster::kube::in_tree;
 use crate::cluster::kube::translate::is_our_taint;
 use crate::cluster::kube::write::merge;
-use crate::host::Host;
-use crate::safety::limits::{NOTES_EXPIRED, TAINT_GRACE};
-use crate::safety::{ClusterFault, Note, Stamp, printable};
+use crate::runtime::Runtime;
+use crate::safety::limits::{INTENTS_EXPIRED, TAINT_GRACE};
+use crate::safety::{ClusterFault, DetachIntent, Stamp, printable};
 
 /// How often an object is read again because someone else wrote to it first.
 const TRIES: usize = 5;
@@ -186,7 +186,7 @@ impl Upkeep {
         let deleting = |it: VolumeAttachment| {
             let deleted = it.metadata.deletion_timestamp.as_ref();
             let is_young =
-                deleted.is_some_and(|at| Host::system().now().is_near(at.0, TAINT_GRACE));
+                deleted.is_some_and(|at| Runtime::system().now().is_near(at.0, TAINT_GRACE));
             (it.spec.node_name == node_name && is_young).then(|| printable(&it.name_any()))
         };
         let Some(Released { release, .. }) = annotations::decode(&node.metadata, RELEASED) else {
@@ -221,10 +221,10 @@ fn on_volume(pv: &PersistentVolume, driver: Option<&str>) -> Option<Trace> {
     if !is_wanted(owner.unwrap_or_default(), driver) {
         return None;
     }
-    let now = Host::system().now();
-    let note = annotations::decode::<Note>(&pv.metadata, DETACHING);
+    let now = Runtime::system().now();
+    let intent = annotations::decode::<DetachIntent>(&pv.metadata, DETACHING);
     let late = annotations::decode::<LateDetaches>(&pv.metadata, LATE_DETACHES).unwrap_or_default();
-    let standing: Vec<_> = (note
+    let leader_state: Vec<_> = (intent
         .map(|it| (DETACHING, it.instance, it.expires))
         .into_iter())
     .chain(
@@ -232,17 +232,17 @@ fn on_volume(pv: &PersistentVolume, driver: Option<&str>) -> Option<Trace> {
             .into_iter()
             .map(|it| (LATE_DETACHES, it.instance, it.expires)),
     )
-    .filter(|(.., expires)| now.wall < *expires && now.is_near(*expires, NOTES_EXPIRED))
+    .filter(|(.., expires)| now.wall < *expires && now.is_near(*expires, INTENTS_EXPIRED))
     .collect();
     let mut keys = vec![FORCED, DETACHING, LATE_DETACHES];
-    keys.retain(|key| standing.iter().all(|(kept, ..)| kept != key));
+    keys.retain(|key| leader_state.iter().all(|(kept, ..)| kept != key));
     let forced = annotations::text(&pv.metadata, FORCED).map(|text| {
         annotations::decode::<Stamp>(&pv.metadata, FORCED).map_or_else(
             || format!("has an unreadable record of a force: {}", printable(text)),
             |it| format!("was forced from {} at {:.0}", it.instance, it.at),
         )
     });
-    let kept = standing.first().map(|(key, instance, expires)| {
+    let kept = leader_state.first().map(|(key, instance, expires)| {
         format!("{key}, since a detach from {instance} may land until {expires:.0}")
     });
     let trace = Trace {

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use futures::future::OptionFuture;
 
-use super::Patrol;
+use super::Reconciler;
 use crate::cluster::{Outcome, Read};
-use crate::host::{self, before, sleep_until};
-use crate::recover::report::{Narrator, Topic};
+use crate::recover::report::{Deduplicator, Topic};
 use crate::recover::{Phase, Request, Status};
+use crate::runtime::{self, before, sleep_until};
 use crate::safety::{
     Case, Cause, Machine, NodeEvidence, NodeName, Reason, State, Uid, VolumeId, decide_release,
 };
@@ -30,8 +30,8 @@ const RECORD_TRIES: u32 = 10;
 
 /// What one job remembers between its looks.
 #[derive(Default)]
-pub(super) struct Vigil {
-    narrator: Narrator,
+pub(super) struct NodeState {
+    deduplicator: Deduplicator,
     volumes: BTreeSet<VolumeId>,
     woken: BTreeSet<(Uid, bool)>,
     failed_records: u32,
@@ -40,14 +40,15 @@ pub(super) struct Vigil {
     releasing: Option<Instant>,
 }
 
-impl Patrol {
+impl Reconciler {
     pub(super) async fn watch_node(&self, name: &NodeName) {
-        let (since, mut vigil, mut read) = (host::instant(), Vigil::default(), Read::Cached);
+        let (since, mut node_state, mut read) =
+            (runtime::instant(), NodeState::default(), Read::Cached);
         loop {
             let seen = self.fingerprint(name);
             // Boxed, since a stalled control plane has us follow every node, mostly asleep.
             let (status, applied) =
-                Box::pin(self.look_at_node(name, read, &mut vigil, since)).await;
+                Box::pin(self.look_at_node(name, read, &mut node_state, since)).await;
             if status.phase == Phase::Done {
                 return;
             }
@@ -63,11 +64,11 @@ impl Patrol {
                 } else {
                     SLOWEST_POLL
                 };
-                let usual = ((host::instant() - since) / 8).clamp(FASTEST_POLL, slowest);
-                let due = self.next_poll(usual * self.recovery.cloud.limits().thrift);
+                let usual = ((runtime::instant() - since) / 8).clamp(FASTEST_POLL, slowest);
+                let due = self.next_poll(usual * self.recovery.cloud.limits().poll_multiplier);
                 loop {
                     sleep_until(self.next_poll(FASTEST_POLL)).await;
-                    if host::instant() >= due || self.fingerprint(name) != seen {
+                    if runtime::instant() >= due || self.fingerprint(name) != seen {
                         break;
                     }
                 }
@@ -80,14 +81,14 @@ impl Patrol {
         &self,
         name: &NodeName,
         read: Read,
-        vigil: &mut Vigil,
+        node_state: &mut NodeState,
         since: Instant,
     ) -> (Status, Option<Outcome<()>>) {
         match self.observe_node(name, read).await {
-            Ok(evidence) => Box::pin(self.act_on_node(name, evidence, vigil, since)).await,
+            Ok(evidence) => Box::pin(self.act_on_node(name, evidence, node_state, since)).await,
             Err(fault) => {
                 let status = Status::new(Phase::Refused, Reason::ClusterUnreadable(fault));
-                if vigil.narrator.is_news(&status) {
+                if node_state.deduplicator.is_news(&status) {
                     self.tell(
                         Topic {
                             cause: "node",
@@ -106,32 +107,32 @@ impl Patrol {
         &self,
         name: &NodeName,
         evidence: NodeEvidence,
-        vigil: &mut Vigil,
+        node_state: &mut NodeState,
         since: Instant,
     ) -> (Status, Option<Outcome<()>>) {
         let recovery = &self.recovery;
         if let Err(fault) = self.record_stop(&evidence).await {
             tracing::debug!(node = %name, %fault, "cannot record the boot before a stop");
-            vigil.failed_records += 1;
-            if vigil.failed_records <= RECORD_TRIES && !fault.is_lasting() {
+            node_state.failed_records += 1;
+            if node_state.failed_records <= RECORD_TRIES && !fault.is_lasting() {
                 return (Status::reading(), None);
             }
         }
         let (mut status, granted) = self.weigh(decide_release(
             &evidence,
             &recovery.policy,
-            recovery.host.now(),
+            recovery.runtime.now(),
         ));
         if status.reason == Reason::Reading && !evidence.fresh {
-            self.await_turn(name, &evidence, vigil).await;
+            self.await_turn(name, &evidence, node_state).await;
         }
         let mut stop = None;
         if matches!(status.reason, Reason::NodeSilent(_)) && recovery.policy.fencing.is_some() {
             (status, stop) = Box::pin(self.consider_fence(name, &evidence)).await;
         }
-        self.account(vigil, &evidence, &status, since);
+        self.account(node_state, &evidence, &status, since);
         let topic = || self.node_topic(name, &evidence, &status);
-        if vigil.narrator.is_news(&status) {
+        if node_state.deduplicator.is_news(&status) {
             self.tell(topic(), &status);
         }
         if let Some(fence) = stop {
@@ -142,14 +143,14 @@ impl Patrol {
             Reason::Leaving(machine)
             | Reason::StillDying { machine, .. }
             | Reason::PodsLeft { machine, .. } => {
-                self.wake_once(vigil, &evidence, machine).await;
+                self.wake_once(node_state, &evidence, machine).await;
             }
             Reason::Untaint => Box::pin(self.record_mount_boots(&evidence)).await,
             _ => {}
         }
         // A change of ours needs the attachments to stay as they were read.
         if granted.is_none() {
-            let waits = evidence.waits_to_store(recovery.host.now());
+            let waits = evidence.waits_to_store(recovery.runtime.now());
             Box::pin(recovery.store_waits(waits)).await;
         }
         let applied = OptionFuture::from(granted.map(|it| self.apply(Some(it), topic)));
@@ -160,18 +161,24 @@ impl Patrol {
     /// Releasing faster than the cloud detaches frees nothing sooner. It gets the driver throttled,
     /// and fills the attacher's workers while healthy attaches queue. The wait comes before the
     /// reads that permit the release, so that no evidence ages in it.
-    async fn await_turn(&self, name: &NodeName, evidence: &NodeEvidence, vigil: &mut Vigil) {
-        let is_first_step = evidence.needs_cloud(self.recovery.host.now())
-            && (evidence.site.as_ref()).is_none_or(|it| !it.node.tainted_by_us)
+    async fn await_turn(
+        &self,
+        name: &NodeName,
+        evidence: &NodeEvidence,
+        node_state: &mut NodeState,
+    ) {
+        let is_first_step = evidence.needs_cloud(self.recovery.runtime.now())
+            && (evidence.node_info.as_ref()).is_none_or(|it| !it.node.tainted_by_us)
             && evidence.restraints.check(&self.recovery.policy).is_ok();
-        let Some(releases) = (self.releases.as_ref()).filter(|_| is_first_step && !vigil.had_turn)
+        let Some(releases) =
+            (self.releases.as_ref()).filter(|_| is_first_step && !node_state.had_turn)
         else {
             return;
         };
-        vigil.had_turn = true;
+        node_state.had_turn = true;
         let volumes = u32::try_from(evidence.held.len()).unwrap_or(u32::MAX);
         let mut turn = pin!(releases.spend_on(volumes));
-        if before(Some(host::instant() + FASTEST_POLL), &mut turn)
+        if before(Some(runtime::instant() + FASTEST_POLL), &mut turn)
             .await
             .is_none()
         {
@@ -194,7 +201,12 @@ impl Patrol {
     }
 
     /// The sidecar may have refused this volume's call while the machine was still Live.
-    async fn wake_once(&self, vigil: &mut Vigil, evidence: &NodeEvidence, machine: &Machine) {
+    async fn wake_once(
+        &self,
+        node_state: &mut NodeState,
+        evidence: &NodeEvidence,
+        machine: &Machine,
+    ) {
         for held in evidence
             .held
             .iter()
@@ -203,7 +215,7 @@ impl Patrol {
             let occasion = (held.attachment.uid.clone(), machine.state == State::Dying);
             if let Some(volume) = held
                 .volume()
-                .filter(|_| !evidence.restraints.paused && vigil.woken.insert(occasion))
+                .filter(|_| !evidence.restraints.paused && node_state.woken.insert(occasion))
             {
                 self.recovery.wake_attacher(volume).await;
             }
@@ -212,19 +224,19 @@ impl Patrol {
 
     /// Whatever in the cache could change the verdict.
     fn fingerprint(&self, name: &NodeName) -> impl PartialEq + use<> {
-        let cache = self.link.view.read();
+        let cache = self.cluster.view.read();
         let attachments: Vec<_> = cache.attachments_on(name).map(Arc::clone).collect();
         (
-            cache.site(name),
+            cache.node_info(name),
             attachments,
-            self.link.last_control().map(|it| it.paused),
+            self.cluster.last_lease().map(|it| it.paused),
         )
     }
 
     /// Polls fall on a common grid of doubling steps, so that many nodes share each request.
     fn next_poll(&self, about: Duration) -> Instant {
         let step = 1 << about.as_secs().max(1).ilog2();
-        let elapsed = (host::instant() - self.began).as_secs();
+        let elapsed = (runtime::instant() - self.began).as_secs();
         self.began + Duration::from_secs((elapsed / step + 1) * step)
     }
 }

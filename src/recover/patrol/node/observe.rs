@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use futures::future::{OptionFuture, join_all};
 
 use crate::cluster::{Affected, Feature, Outcome, Read};
-use crate::recover::patrol::Patrol;
+use crate::recover::patrol::Reconciler;
 use crate::safety::{AttachmentName, Held, Lookup, NodeEvidence, NodeName, Restraints};
 
-impl Patrol {
+impl Reconciler {
     pub(in crate::recover::patrol) async fn observe_node(
         &self,
         name: &NodeName,
@@ -16,7 +16,7 @@ impl Patrol {
     ) -> Outcome<NodeEvidence> {
         // Boxed, since thousands of nodes may wait here for the cloud at once.
         let mut evidence = Box::pin(self.ask_cluster(name, read)).await?;
-        if evidence.needs_cloud(self.recovery.host.now()) {
+        if evidence.needs_cloud(self.recovery.runtime.now()) {
             self.ask_cloud(&mut evidence).await;
             evidence.fresh = evidence.fresh && !self.has_spoken_since(name, &evidence).await?;
         }
@@ -25,21 +25,26 @@ impl Patrol {
 
     /// A new machine may have taken the node's name while the cloud was slow to answer.
     async fn has_spoken_since(&self, name: &NodeName, evidence: &NodeEvidence) -> Outcome<bool> {
-        let Some(site) = &evidence.site else {
-            return Ok(self.link.api.node(name).await?.is_some());
+        let Some(node_info) = &evidence.node_info else {
+            return Ok(self.cluster.api.node(name).await?.is_some());
         };
-        let latest = self.link.view.read().pulse(name).and_then(|it| it.renewed);
-        Ok(latest > site.pulse.and_then(|it| it.renewed))
+        let latest = self
+            .cluster
+            .view
+            .read()
+            .heartbeat(name)
+            .and_then(|it| it.renewed);
+        Ok(latest > node_info.heartbeat.and_then(|it| it.renewed))
     }
 
     async fn ask_cluster(&self, name: &NodeName, read: Read) -> Outcome<NodeEvidence> {
-        let (recovery, link) = (&self.recovery, &self.link);
+        let (recovery, cluster) = (&self.recovery, &self.cluster);
         let _turn = OptionFuture::from((read == Read::Fresh).then(|| self.reading.acquire())).await;
-        let read_at = recovery.host.now();
+        let read_at = recovery.runtime.now();
         let names: BTreeSet<AttachmentName> = {
-            let cache = link.view.read();
+            let cache = cluster.view.read();
             let released = cache
-                .site(name)
+                .node_info(name)
                 .and_then(|it| it.node.release.clone())
                 .map(|it| it.attachments);
             cache
@@ -48,21 +53,24 @@ impl Patrol {
                 .chain(released.unwrap_or_default())
                 .collect()
         };
-        let wants_pods = read == Read::Fresh && link.can(Feature::Pods);
+        let wants_pods = read == Read::Fresh && cluster.can(Feature::Pods);
         let pods = async {
             if wants_pods {
-                link.api.pods(name).await
+                cluster.api.pods(name).await
             } else {
                 Ok(Vec::new())
             }
         };
-        let (site, attachments, pods) =
-            futures::try_join!(link.site(name, read), link.attachments(&names, read), pods)?;
+        let (node_info, attachments, pods) = futures::try_join!(
+            cluster.node_info(name, read),
+            cluster.attachments(&names, read),
+            pods
+        )?;
         let held = attachments.into_iter().map(|attachment| {
             let pv = attachment
                 .pv
                 .as_ref()
-                .and_then(|it| link.view.read().volume(it).cloned());
+                .and_then(|it| cluster.view.read().volume(it).cloned());
             Held {
                 attachment,
                 pv,
@@ -72,25 +80,25 @@ impl Patrol {
         let mut evidence = NodeEvidence {
             read_at,
             fresh: read == Read::Fresh,
-            site,
+            node_info,
             held: held.collect(),
             machines: Vec::new(),
             in_scope: false,
             pods,
             restraints: Restraints::default(),
         };
-        let removal = if evidence.site.is_some() {
+        let removal = if evidence.node_info.is_some() {
             Feature::Taint
         } else {
             Feature::DeleteAttachments
         };
         let needs = [Feature::Lead, Feature::Pods, Feature::DeletePods, removal];
         let volumes = evidence.held.iter().map(|it| it.pv.clone()).collect();
-        evidence.restraints = link
+        evidence.restraints = cluster
             .restraints(
                 &needs,
                 Affected {
-                    site: evidence.site.as_ref(),
+                    node_info: evidence.node_info.as_ref(),
                     volumes,
                     pods: &evidence.pods,
                 },
@@ -127,7 +135,11 @@ impl Patrol {
         .await;
         for machine in &mut evidence.machines {
             let attachments = evidence.held.iter().map(|it| &it.attachment);
-            machine.resume(attachments, evidence.site.as_ref(), recovery.host.now());
+            machine.resume(
+                attachments,
+                evidence.node_info.as_ref(),
+                recovery.runtime.now(),
+            );
         }
         let mut machines = evidence.machines.iter().map(|it| &it.lookup);
         let is_missing = machines.clone().any(|it| *it == Lookup::NotFound);

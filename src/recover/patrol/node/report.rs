@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use super::Vigil;
+use super::NodeState;
 use crate::cluster::Subject;
-use crate::host;
 use crate::recover::Status;
-use crate::recover::patrol::Patrol;
+use crate::recover::patrol::Reconciler;
 use crate::recover::report::Topic;
+use crate::runtime;
 use crate::safety::{NodeEvidence, NodeName, Pod, Reason, VolumeId};
 
-impl Patrol {
+impl Reconciler {
     pub(super) fn node_topic<'a>(
         &self,
         name: &'a NodeName,
@@ -44,7 +44,7 @@ impl Patrol {
                     .map(Subject::from),
             );
         }
-        let evidence = Some(evidence.summary(self.recovery.host.now()));
+        let evidence = Some(evidence.summary(self.recovery.runtime.now()));
         Topic {
             cause: "node",
             node: Some(name),
@@ -57,7 +57,7 @@ impl Patrol {
     /// Keeps the count of stuck volumes, and times those that we have freed.
     pub(super) fn account(
         &self,
-        vigil: &mut Vigil,
+        node_state: &mut NodeState,
         evidence: &NodeEvidence,
         status: &Status,
         since: Instant,
@@ -68,23 +68,23 @@ impl Patrol {
             Reason::Taint(_) | Reason::DeletePods(_) | Reason::DeleteAttachments(_)
         ) {
             let last_heartbeat = evidence
-                .site
+                .node_info
                 .as_ref()
-                .and_then(|it| it.pulse)
+                .and_then(|it| it.heartbeat)
                 .map(|it| it.changed_at);
-            vigil
+            node_state
                 .releasing
                 .get_or_insert(last_heartbeat.unwrap_or(since));
         }
         let held: BTreeSet<VolumeId> = evidence.volumes().cloned().collect();
-        for left in vigil.volumes.difference(&held) {
+        for left in node_state.volumes.difference(&held) {
             metrics.stuck.clear(left);
-            vigil
+            node_state
                 .releasing
-                .inspect(|since| metrics.recovered(host::instant() - *since));
+                .inspect(|since| metrics.recovered(runtime::instant() - *since));
         }
         held.iter()
             .for_each(|it| self.recovery.mark_stuck(it, status));
-        vigil.volumes = held;
+        node_state.volumes = held;
     }
 }

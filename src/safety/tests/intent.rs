@@ -2,8 +2,8 @@
 
 use super::*;
 
-fn ours(age: Duration) -> Note {
-    Note::new(id(1), owner("us"), ago(age))
+fn ours(age: Duration) -> DetachIntent {
+    DetachIntent::new(id(1), owner("us"), ago(age))
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_drivers_late_detach_holds_publishes_to_its_machine_until_it_has_landed_on_a
 
 #[test]
 fn notes_that_cannot_be_read_hold_an_attach_only_where_there_can_be_one() {
-    let unread = UnreadNotes {
+    let unread = UnreadIntents {
         unlisted_for: None,
         was_there: true,
         left_cleanly: false,

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-pub struct Fading<K, V> {
+pub struct ExpiringMap<K, V> {
     pub entries: BTreeMap<K, V>,
     next_sweep: Option<Instant>,
 }
 
-impl<K, V> Default for Fading<K, V> {
+impl<K, V> Default for ExpiringMap<K, V> {
     fn default() -> Self {
         Self {
             entries: BTreeMap::new(),
@@ -17,8 +17,8 @@ impl<K, V> Default for Fading<K, V> {
     }
 }
 
-impl<K: Ord, V> Fading<K, V> {
-    pub fn fade(&mut self, now: Instant, keep: impl Fn(&V) -> bool) {
+impl<K: Ord, V> ExpiringMap<K, V> {
+    pub fn expire(&mut self, now: Instant, keep: impl Fn(&V) -> bool) {
         if self.next_sweep.is_none_or(|at| now >= at) {
             self.entries.retain(|_, value| keep(value));
             self.next_sweep = Some(now + Duration::from_secs(60));

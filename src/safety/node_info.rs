@@ -11,14 +11,14 @@ use super::{InstanceId, MachineRef, Node, Now, VolumeId};
 
 /// A node's Lease. Silence is measured on our own clock, since the node's may be wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pulse {
+pub struct Heartbeat {
     pub renewed: Option<Timestamp>,
     /// When we last saw it change, or first saw it at all.
     pub changed_at: Instant,
     witnessed: bool,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn first_seen(renewed: Option<Timestamp>, now: Instant) -> Self {
         Self {
             renewed,
@@ -78,12 +78,12 @@ impl Pulse {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Site {
+pub struct NodeInfo {
     pub node: Arc<Node>,
     /// The machine that the driver registered from, in the CSINode.
     pub registered: MachineRef,
     /// `None` if we may not read Leases.
-    pub pulse: Option<Pulse>,
+    pub heartbeat: Option<Heartbeat>,
     pub tainted: TaintSightings,
 }
 
@@ -98,14 +98,14 @@ pub struct TaintSighting {
     pub witnessed: bool,
 }
 
-impl Site {
+impl NodeInfo {
     pub fn beats(&self, now: Now) -> bool {
-        self.pulse.is_some_and(|it| it.beats(now))
+        self.heartbeat.is_some_and(|it| it.beats(now))
     }
 
     /// Whether the cloud is worth asking about it.
     pub fn is_suspect(&self, now: Now) -> bool {
-        self.node.deleting || self.pulse.is_some_and(|it| it.is_overdue(now))
+        self.node.deleting || self.heartbeat.is_some_and(|it| it.is_overdue(now))
     }
 
     /// The machine that is this node now. A Node keeps its first provider ID for good.

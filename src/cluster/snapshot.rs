@@ -8,16 +8,16 @@ use jiff::Timestamp;
 use crate::safety::{AttachmentName, ClaimName, NodeName, Pod, PvName, Uid, VolumeId};
 
 #[derive(Clone, Debug, Default)]
-pub struct Census {
-    pub nodes: BTreeMap<NodeName, Arc<NodeSheet>>,
-    pub volumes: BTreeMap<PvName, Arc<VolumeSheet>>,
-    pub attachments: Vec<Arc<AttachmentSheet>>,
+pub struct Snapshot {
+    pub nodes: BTreeMap<NodeName, Arc<NodeDetails>>,
+    pub volumes: BTreeMap<PvName, Arc<VolumeDetails>>,
+    pub attachments: Vec<Arc<AttachmentDetails>>,
     /// The drivers whose volumes are never attached; `None` if we may not know.
     pub attachless: Option<BTreeSet<String>>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct NodeSheet {
+pub struct NodeDetails {
     /// `None` if the kubelet has not said, or Kubernetes has given up on it.
     pub ready: Option<bool>,
     pub heartbeat: Option<Timestamp>,
@@ -36,7 +36,7 @@ pub struct Registration {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct VolumeSheet {
+pub struct VolumeDetails {
     /// For an in-tree volume, the driver that Kubernetes hands it to, if any.
     pub driver: Option<String>,
     pub handle: String,
@@ -59,7 +59,7 @@ pub struct Requirement {
 }
 
 #[derive(Clone, Debug)]
-pub struct AttachmentSheet {
+pub struct AttachmentDetails {
     pub name: AttachmentName,
     pub driver: String,
     pub node: NodeName,
@@ -83,7 +83,7 @@ pub enum AttachmentStage {
 }
 
 #[derive(Clone, Debug)]
-pub struct PodSheet {
+pub struct PodDetails {
     pub pod: Pod,
     pub node: Option<NodeName>,
     /// Whether it has yet to start, which a pod between two crashes has not.
@@ -97,7 +97,7 @@ pub struct PodSheet {
 
 /// An Event of ours that says that a pod needs a restart.
 #[derive(Clone, Debug)]
-pub struct Complaint {
+pub struct RestartEvent {
     pub pod: Uid,
     pub namespace: String,
     pub message: String,
@@ -106,7 +106,7 @@ pub struct Complaint {
     pub last: Timestamp,
 }
 
-impl Complaint {
+impl RestartEvent {
     pub fn is_about(&self, volume: &str) -> bool {
         let rest = self.message.strip_prefix(volume);
         rest.is_some_and(|it| it.starts_with(": "))
@@ -128,14 +128,14 @@ mod tests {
 
     #[test]
     fn a_complaint_is_about_the_volume_that_it_names_in_full() {
-        let complaint = Complaint {
+        let restart_event = RestartEvent {
             pod: Uid::new("uid"),
             namespace: String::new(),
             message: "data-10: the pod needs a restart".to_owned(),
             first: Timestamp::UNIX_EPOCH,
             last: Timestamp::UNIX_EPOCH,
         };
-        let is_about = ["data-10", "data-1", ""].map(|it| complaint.is_about(it));
+        let is_about = ["data-10", "data-1", ""].map(|it| restart_event.is_about(it));
         assert_eq!(is_about, [true, false, false]);
     }
 }

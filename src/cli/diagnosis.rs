@@ -10,12 +10,12 @@ use super::flags::{CloudFlags, FORCE_AFTER, LEASE_NAMESPACE, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::{Failure, program};
 use crate::cluster::{Access, Listing};
-use crate::diagnose::{Diagnosis, Dossier, Inquiry, Invocation, shell_word};
-use crate::host::Host;
+use crate::diagnose::{Diagnosis, Inquiry, Invocation, VolumeInfo, shell_word};
+use crate::runtime::Runtime;
 use crate::safety::{Machine, NodeName, Policy, PvName, VolumeId};
 
 #[derive(clap::Args)]
-pub struct InquestFlags {
+pub struct DiagnosisFlags {
     #[command(flatten)]
     cloud: CloudFlags,
 
@@ -34,25 +34,25 @@ pub struct InquestFlags {
     kube: KubeFlags,
 }
 
-impl InquestFlags {
+impl DiagnosisFlags {
     pub async fn open(&self) -> Result<(Access, Inquiry), Failure> {
-        let (access, host) = (self.kube.connect().await?, Host::system());
-        let listing = Listing::take(&access, &host, &self.kube.lease_namespace).await?;
+        let (access, runtime) = (self.kube.connect().await?, Runtime::system());
+        let listing = Listing::take(&access, &runtime, &self.kube.lease_namespace).await?;
         let policy = Policy {
             force_after: self.force_after,
             dry_run: true,
             ..Policy::default()
         };
         let opened = RefCell::new(Vec::new());
-        let mut inquiry = Inquiry::new(listing, &host, policy, |driver| {
-            let cloud = self.cloud.open(driver, &host);
+        let mut inquiry = Inquiry::new(listing, &runtime, policy, |driver| {
+            let cloud = self.cloud.open(driver, &runtime);
             opened.borrow_mut().extend(cloud.clone());
             cloud
         });
         for cloud in opened.into_inner() {
             inquiry.listing.locate_nodes(&*cloud);
         }
-        inquiry.complaints = inquiry.listing.complaints().await?;
+        inquiry.restart_events = inquiry.listing.restart_events().await?;
         Ok((access, inquiry))
     }
 
@@ -119,7 +119,7 @@ pub struct FindingReport {
 }
 
 impl VolumeReport {
-    pub fn new(dossier: &Dossier, diagnoses: &[Diagnosis]) -> Self {
+    pub fn new(info: &VolumeInfo, diagnoses: &[Diagnosis]) -> Self {
         let finding = |Diagnosis {
                            finding,
                            judgement,
@@ -129,23 +129,23 @@ impl VolumeReport {
             message: finding.problem.to_string(),
             stuck: !finding.is_note,
             node: finding.node.clone(),
-            instance: dossier.machine_behind(finding).cloned(),
+            instance: info.machine_behind(finding).cloned(),
             since: finding.since,
             verdict: judgement.as_ref().map(|it| it.phase.code()),
             reason: judgement.as_ref().map(|it| it.reason.code()),
             next: next.clone(),
         };
-        let volume = dossier.volume.as_ref();
+        let volume = info.volume.as_ref();
         Self {
-            persistent_volume: dossier.name.clone(),
+            persistent_volume: info.name.clone(),
             claim: volume
                 .and_then(|it| it.claim.as_ref())
                 .map(ToString::to_string),
-            driver: dossier.driver.clone(),
-            volume: dossier.id.clone().or(volume
+            driver: info.driver.clone(),
+            volume: info.id.clone().or(volume
                 .filter(|it| !it.handle.is_empty())
                 .map(|it| VolumeId::new(&it.handle))),
-            pods: dossier.pods.iter().map(|it| it.pod.to_string()).collect(),
+            pods: info.pods.iter().map(|it| it.pod.to_string()).collect(),
             findings: diagnoses.iter().map(finding).collect(),
         }
     }

@@ -11,35 +11,35 @@ use tokio_util::task::TaskTracker;
 
 use super::Recovery;
 use crate::cluster::{Entry, Feature, Outcome, Read};
-use crate::host::lock;
-use crate::safety::limits::NOTE_LIFE;
+use crate::runtime::lock;
+use crate::safety::limits::INTENT_LIFE;
 use crate::safety::{
-    ClusterFault, Detach, InstanceId, LateDetach, Note, Owner, PersistentVolume, Reason, Stamp,
-    VolumeId, WaitsUpdate,
+    ClusterFault, Detach, DetachIntent, InstanceId, LateDetach, Owner, PersistentVolume, Reason,
+    Stamp, VolumeId, WaitsUpdate,
 };
 
 #[derive(Default)]
-pub struct Notes {
-    standing: Mutex<BTreeMap<VolumeId, Note>>,
+pub struct Intents {
+    leader_state: Mutex<BTreeMap<VolumeId, DetachIntent>>,
     removals: TaskTracker,
 }
 
 pub struct Announced {
-    pub note: Note,
+    pub intent: DetachIntent,
     /// Until when a detach by the note's previous owner may still land.
     pub inherited: Option<Timestamp>,
 }
 
 impl Recovery {
-    pub(super) fn own_note(&self, volume: &VolumeId) -> Option<Note> {
-        lock(&self.notes.standing).get(volume).cloned()
+    pub(super) fn own_intent(&self, volume: &VolumeId) -> Option<DetachIntent> {
+        lock(&self.intents.leader_state).get(volume).cloned()
     }
 
     /// The note on `pv`, lasting no longer than a note can.
-    pub(super) fn note_on(&self, pv: &PersistentVolume) -> Option<Note> {
-        let note = pv.note.clone()?;
-        let expires = self.latest_expiry(note.expires);
-        Some(Note { expires, ..note })
+    pub(super) fn intent_on(&self, pv: &PersistentVolume) -> Option<DetachIntent> {
+        let intent = pv.intent.clone()?;
+        let expires = self.latest_expiry(intent.expires);
+        Some(DetachIntent { expires, ..intent })
     }
 
     /// Those on `pv`, on the same terms.
@@ -51,7 +51,7 @@ impl Recovery {
 
     fn latest_expiry(&self, stored: Timestamp) -> Timestamp {
         self.memory
-            .cap_stored_time(stored, NOTE_LIFE, self.host.now())
+            .cap_stored_time(stored, INTENT_LIFE, self.runtime.now())
     }
 
     pub(super) async fn announce(
@@ -64,31 +64,32 @@ impl Recovery {
             .noticeboard(volume)
             .await
             .map_err(Reason::ClusterUnreadable)?;
-        let now = self.host.now();
+        let now = self.runtime.now();
         let known = [
-            self.own_note(volume),
-            pv.as_ref().and_then(|it| self.note_on(it)),
+            self.own_intent(volume),
+            pv.as_ref().and_then(|it| self.intent_on(it)),
         ];
         let foreign = known
             .iter()
             .flatten()
             .filter(|it| it.owner != *owner && it.stands(now));
-        if let Some(note) = foreign
+        if let Some(intent) = foreign
             .clone()
             .find(|it| it.bars(owner, instance, now).is_some())
         {
-            return Err(note.reason());
+            return Err(intent.reason());
         }
         let inherited = foreign.map(|it| it.expires).max();
-        let note = Note::new(instance.clone(), owner.clone(), now);
+        let intent = DetachIntent::new(instance.clone(), owner.clone(), now);
         if let Some(pv) = pv {
-            let entry = Entry::Note(pv.name.clone(), pv.version.clone(), Some(note.clone()));
+            let entry =
+                Entry::DetachIntent(pv.name.clone(), pv.version.clone(), Some(intent.clone()));
             self.keep(entry)
                 .await
                 .map_err(|fault| Reason::ChangeFailed(fault.to_string()))?;
         }
-        lock(&self.notes.standing).insert(volume.clone(), note.clone());
-        Ok(Announced { note, inherited })
+        lock(&self.intents.leader_state).insert(volume.clone(), intent.clone());
+        Ok(Announced { intent, inherited })
     }
 
     /// Comes before the force, so that none goes unrecorded.
@@ -98,23 +99,28 @@ impl Recovery {
         };
         let stamp = Stamp {
             instance: detach.instance.clone(),
-            at: self.host.now().wall,
+            at: self.runtime.now().wall,
         };
         self.keep(Entry::Forced(pv.name.clone(), stamp)).await
     }
 
     /// A note that we fail to take down only holds a Publish until it expires.
-    pub(super) async fn remove_note(&self, volume: &VolumeId, owner: &Owner) {
+    pub(super) async fn remove_intent(&self, volume: &VolumeId, owner: &Owner) {
         const ATTEMPTS: usize = 3;
-        lock(&self.notes.standing).retain(|noted, note| noted != volume || note.owner != *owner);
-        let _busy = self.notes.removals.token();
+        lock(&self.intents.leader_state)
+            .retain(|noted, intent| noted != volume || intent.owner != *owner);
+        let _busy = self.intents.removals.token();
         for _ in 0..ATTEMPTS {
             let Ok(Some(pv)) = self.noticeboard(volume).await else {
                 return;
             };
-            if pv.note.as_ref().is_none_or(|it| it.owner != *owner)
+            if pv.intent.as_ref().is_none_or(|it| it.owner != *owner)
                 || self
-                    .keep(Entry::Note(pv.name.clone(), pv.version.clone(), None))
+                    .keep(Entry::DetachIntent(
+                        pv.name.clone(),
+                        pv.version.clone(),
+                        None,
+                    ))
                     .await
                     != Err(ClusterFault::Conflict)
             {
@@ -127,7 +133,8 @@ impl Recovery {
     pub async fn wind_down(&self) {
         const STEP: Duration = Duration::from_millis(100);
         const STEPS: usize = 20;
-        let is_clear = || lock(&self.notes.standing).is_empty() && self.notes.removals.is_empty();
+        let is_clear =
+            || lock(&self.intents.leader_state).is_empty() && self.intents.removals.is_empty();
         for _ in 0..STEPS {
             if self.cluster.is_none() || is_clear() {
                 return;
@@ -142,7 +149,11 @@ impl Recovery {
         volume: &VolumeId,
     ) -> Outcome<Option<Arc<PersistentVolume>>> {
         match &self.cluster {
-            Some(link) => Ok(link.volumes(volume, Read::Fresh).await?.into_iter().next()),
+            Some(cluster) => Ok(cluster
+                .volumes(volume, Read::Fresh)
+                .await?
+                .into_iter()
+                .next()),
             None => Ok(None),
         }
     }
@@ -156,11 +167,11 @@ impl Recovery {
     }
 
     pub(super) async fn keep(&self, entry: Entry) -> Outcome<()> {
-        let Some(link) = self.cluster.as_ref().filter(|_| !self.policy.dry_run) else {
+        let Some(cluster) = self.cluster.as_ref().filter(|_| !self.policy.dry_run) else {
             return Ok(());
         };
         let (annotation, object) = entry.describe();
-        let result = link.api.keep(entry).await;
+        let result = cluster.api.keep(entry).await;
         if result.is_ok() {
             tracing::info!(annotation, object, "annotated");
         }

@@ -1,10 +1,10 @@
 //! How a cloud behaves, as far as the rules must know. Each cloud's module declares its own.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Conduct {
+pub struct Capabilities {
     pub detaching: Detaching,
     pub absence: Absence,
-    pub witness: Witness,
+    pub state_source: StateSource,
     /// Whether one cluster may span zones or sites of which our settings show only some. Then to
     /// see a part of the cluster does not vouch for a "not found" in another part.
     pub sees_in_part: bool,
@@ -34,7 +34,7 @@ pub enum Absence {
 
 /// Who tells us about disks and machines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Witness {
+pub enum StateSource {
     Cloud,
     /// The driver tells where its volumes are, and the taints on a Node that its machine is off.
     Driver {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::limits::{
-    CLOCK_SKEW, LATE_LANDING, NOTE_COURTESY, NOTE_LIFE, NOTES_EXPIRED, PERMIT_LIFE,
+    CLOCK_SKEW, INTENT_COURTESY, INTENT_LIFE, INTENTS_EXPIRED, LATE_LANDING, PERMIT_LIFE,
 };
 use super::{InstanceId, Now, Reason};
 
@@ -18,17 +18,17 @@ pub struct Owner(pub String);
 /// While it stands, no Publish of the volume to `instance` goes to the driver: a detach that
 /// landed after that Publish would pull the disk from a live writer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Note {
+pub struct DetachIntent {
     pub instance: InstanceId,
     pub expires: Timestamp,
     pub owner: Owner,
 }
 
-impl Note {
+impl DetachIntent {
     pub fn new(instance: InstanceId, owner: Owner, now: Now) -> Self {
         Self {
             instance,
-            expires: (now + NOTE_LIFE).wall,
+            expires: (now + INTENT_LIFE).wall,
             owner,
         }
     }
@@ -62,7 +62,9 @@ impl Note {
             return None;
         }
         let until = if self.instance == *instance {
-            self.expires.checked_sub(NOTE_LIFE - NOTE_COURTESY).ok()?
+            self.expires
+                .checked_sub(INTENT_LIFE - INTENT_COURTESY)
+                .ok()?
         } else {
             self.expires
         };
@@ -71,7 +73,7 @@ impl Note {
 }
 
 /// An Unpublish that ended with no sure result, so the driver's own detach may still land. It
-/// holds a Publish as a [`Note`] does, but has no owner: nothing shows early that it has landed.
+/// holds a Publish as a [`DetachIntent`] does, but has no owner: nothing shows early that it has landed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LateDetach {
     pub instance: InstanceId,
@@ -98,11 +100,11 @@ impl LateDetach {
 
 /// What is known of a volume and a machine when the notes on the PV cannot be read.
 #[derive(Clone, Copy, Debug)]
-pub struct UnreadNotes {
+pub struct UnreadIntents {
     /// For how long this process has run without a first listing of the cluster, if it has none.
     pub unlisted_for: Option<Duration>,
     /// Whether our watches last showed the volume on that machine, or saw it leave within
-    /// [`NOTES_EXPIRED`].
+    /// [`INTENTS_EXPIRED`].
     pub was_there: bool,
     /// Whether the driver took it off that machine at the first call, and through us.
     pub left_cleanly: bool,
@@ -110,13 +112,13 @@ pub struct UnreadNotes {
     pub unread_for: Duration,
 }
 
-impl UnreadNotes {
+impl UnreadIntents {
     /// Whether there can be a note for them that our watches have not shown. A note from before
     /// the Publish runs out, and the VolumeAttachment behind the Publish stops any later detach.
     pub fn may_hold(self) -> bool {
         match self.unlisted_for {
-            Some(age) => age < NOTES_EXPIRED,
-            None => self.was_there && !self.left_cleanly && self.unread_for < NOTES_EXPIRED,
+            Some(age) => age < INTENTS_EXPIRED,
+            None => self.was_there && !self.left_cleanly && self.unread_for < INTENTS_EXPIRED,
         }
     }
 }

@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 use crate::safety::Now;
 
 #[derive(Clone)]
-pub struct Host {
+pub struct Runtime {
     wall_clock: Arc<dyn Fn() -> Timestamp + Send + Sync>,
     stopped: CancellationToken,
 }
 
-impl Host {
+impl Runtime {
     pub fn system() -> Self {
         Self::with_wall_clock(Timestamp::now)
     }

@@ -8,8 +8,8 @@ use kube::ResourceExt;
 use super::in_tree;
 use super::{annotations, translate};
 use crate::cluster::{
-    AttachmentSheet, AttachmentStage, Complaint, NodeSheet, PodSheet, Registration, Requirement,
-    VolumeSheet,
+    AttachmentDetails, AttachmentStage, NodeDetails, PodDetails, Registration, Requirement,
+    RestartEvent, VolumeDetails,
 };
 use crate::safety::{AttachRecord, AttachmentName, ClaimName, NodeName, Uid};
 
@@ -17,7 +17,7 @@ pub fn node(
     node: &core::Node,
     registration: Option<&storage::CSINode>,
     heartbeat: Option<Timestamp>,
-) -> NodeSheet {
+) -> NodeDetails {
     let status = node.status.as_ref();
     let mut conditions = status.iter().flat_map(|it| it.conditions.iter().flatten());
     let ready = conditions
@@ -42,7 +42,7 @@ pub fn node(
                 },
             )
         });
-    NodeSheet {
+    NodeDetails {
         ready: ready.map(|it| it.status == "True"),
         heartbeat,
         provider_id: node.spec.as_ref().and_then(|it| it.provider_id.clone()),
@@ -57,9 +57,9 @@ pub fn node(
     }
 }
 
-pub fn volume(pv: &core::PersistentVolume) -> VolumeSheet {
+pub fn volume(pv: &core::PersistentVolume) -> VolumeDetails {
     let Some(spec) = &pv.spec else {
-        return VolumeSheet::default();
+        return VolumeDetails::default();
     };
     let source = in_tree::source(pv);
     let terms = spec
@@ -82,7 +82,7 @@ pub fn volume(pv: &core::PersistentVolume) -> VolumeSheet {
     };
     let phase = pv.status.as_ref().and_then(|it| it.phase.as_deref());
     let mut modes = spec.access_modes.iter().flatten();
-    VolumeSheet {
+    VolumeDetails {
         listed_as: source.as_ref().map(translate::listed_as),
         driver: source.as_ref().map(|it| it.driver.to_owned()),
         in_tree: source
@@ -115,7 +115,7 @@ fn unserved_kind(spec: &core::PersistentVolumeSpec) -> &'static str {
     kinds.iter().find(|it| it.1).map_or("not csi", |it| it.0)
 }
 
-pub fn attachment(attachment: &storage::VolumeAttachment) -> AttachmentSheet {
+pub fn attachment(attachment: &storage::VolumeAttachment) -> AttachmentDetails {
     let (meta, status) = (&attachment.metadata, attachment.status.as_ref());
     let (stage, error) = match (&meta.deletion_timestamp, status) {
         (Some(_), _) => (
@@ -128,7 +128,7 @@ pub fn attachment(attachment: &storage::VolumeAttachment) -> AttachmentSheet {
             status.and_then(|it| it.attach_error.as_ref()),
         ),
     };
-    AttachmentSheet {
+    AttachmentDetails {
         name: AttachmentName::new(&attachment.name_any()),
         driver: attachment.spec.attacher.clone(),
         node: NodeName::new(&attachment.spec.node_name),
@@ -146,7 +146,7 @@ pub fn attachment(attachment: &storage::VolumeAttachment) -> AttachmentSheet {
     }
 }
 
-pub fn pod(pod: &core::Pod) -> PodSheet {
+pub fn pod(pod: &core::Pod) -> PodDetails {
     let status = pod.status.as_ref();
     let mut conditions = status.iter().flat_map(|it| it.conditions.iter().flatten());
     let unplaced = conditions.find(|it| it.type_ == "PodScheduled" && it.status == "False");
@@ -155,7 +155,7 @@ pub fn pod(pod: &core::Pod) -> PodSheet {
         .flat_map(|it| it.container_statuses.iter().flatten());
     let starts =
         containers.filter_map(|it| it.state.as_ref()?.running.as_ref()?.started_at.as_ref());
-    PodSheet {
+    PodDetails {
         pod: translate::pod(pod),
         node: pod
             .spec
@@ -171,8 +171,8 @@ pub fn pod(pod: &core::Pod) -> PodSheet {
     }
 }
 
-pub fn complaint(event: &core::Event) -> Option<Complaint> {
-    Some(Complaint {
+pub fn restart_event(event: &core::Event) -> Option<RestartEvent> {
+    Some(RestartEvent {
         pod: Uid::new(event.involved_object.uid.as_deref()?),
         namespace: event.involved_object.namespace.clone()?,
         message: event.message.clone()?,

@@ -8,22 +8,22 @@ use super::events::Recorder;
 use super::fault::call;
 use super::{Access, annotations, pods_on, translate, write};
 use crate::cluster::{Event, Outcome};
-use crate::host::Host;
+use crate::runtime::Runtime;
 use crate::safety::{Container, Evict, NodeName, Now, Permit, Tenant, Uid};
 
-pub struct Tenants {
+pub struct PodClient {
     access: Access,
-    host: Host,
+    runtime: Runtime,
     events: Recorder,
 }
 
 /// The pods of one node.
-pub struct Residents {
+pub struct NodePods {
     pods: Vec<core::Pod>,
     read_at: Now,
 }
 
-impl Residents {
+impl NodePods {
     pub fn has(&self, uid: &Uid) -> bool {
         self.find(uid).is_some()
     }
@@ -34,29 +34,29 @@ impl Residents {
     }
 }
 
-impl Tenants {
-    pub fn new(access: &Access, host: &Host) -> Self {
+impl PodClient {
+    pub fn new(access: &Access, runtime: &Runtime) -> Self {
         Self {
             access: access.clone(),
-            host: host.clone(),
-            events: Recorder::start(access.clone(), host, || true),
+            runtime: runtime.clone(),
+            events: Recorder::start(access.clone(), runtime, || true),
         }
     }
 
-    pub async fn on(&self, node: &NodeName) -> Outcome<Residents> {
-        let read_at = self.host.now();
+    pub async fn on(&self, node: &NodeName) -> Outcome<NodePods> {
+        let read_at = self.runtime.now();
         let pods = pods_on(&self.access, node).await?;
-        Ok(Residents { pods, read_at })
+        Ok(NodePods { pods, read_at })
     }
 
     /// `volume` is the name of a PersistentVolume, or of one of the pod's inline volumes.
     pub async fn of(
         &self,
-        residents: &Residents,
+        node_pods: &NodePods,
         uid: &Uid,
         volume: &str,
     ) -> Outcome<Option<Tenant>> {
-        let Some(pod) = residents.find(uid) else {
+        let Some(pod) = node_pods.find(uid) else {
             return Ok(None);
         };
         let summary = translate::pod(pod);
@@ -82,12 +82,12 @@ impl Tenants {
             containers: running_on(pod, &names).unwrap_or_default(),
             pod: summary,
             opted_out,
-            read_at: residents.read_at,
+            read_at: node_pods.read_at,
         }))
     }
 
     pub async fn evict(&self, permit: Permit<Evict>) -> Outcome<()> {
-        write::unexpired(&self.host, &permit)?;
+        write::unexpired(&self.runtime, &permit)?;
         write::evict(&self.access, &permit.action().0).await
     }
 

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::problem::{Finding, Problem};
-use crate::cluster::{AttachmentSheet, Complaint, NodeSheet, PodSheet, Registration, VolumeSheet};
+use crate::cluster::{
+    AttachmentDetails, NodeDetails, PodDetails, Registration, RestartEvent, VolumeDetails,
+};
 use crate::safety::limits::OVERDUE;
 use crate::safety::{InstanceId, Lookup, Machine, NodeName, Now, PvName, State, Volume, VolumeId};
 
@@ -13,17 +15,17 @@ use crate::safety::{InstanceId, Lookup, Machine, NodeName, Now, PvName, State, V
 const LONG_SILENCE: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Debug, Default)]
-pub struct Dossier {
+pub struct VolumeInfo {
     pub name: Option<PvName>,
     /// `None` if an attachment has outlived its PV.
-    pub volume: Option<Arc<VolumeSheet>>,
+    pub volume: Option<Arc<VolumeDetails>>,
     pub driver: Option<String>,
     /// `None` if we know no cloud for it.
     pub id: Option<VolumeId>,
     pub needs_attach: bool,
-    pub bonds: Vec<Bond>,
-    pub pods: Vec<Arc<PodSheet>>,
-    pub complaints: Vec<Complaint>,
+    pub bonds: Vec<NodeAttachment>,
+    pub pods: Vec<Arc<PodDetails>>,
+    pub restart_events: Vec<RestartEvent>,
     /// The nodes of its attachments and its pods.
     pub places: BTreeMap<NodeName, Place>,
     /// `None` if the cloud was not asked.
@@ -32,8 +34,8 @@ pub struct Dossier {
 }
 
 #[derive(Clone, Debug)]
-pub struct Bond {
-    pub sheet: Arc<AttachmentSheet>,
+pub struct NodeAttachment {
+    pub details: Arc<AttachmentDetails>,
     /// The machine that it was published to.
     pub instance: Option<InstanceId>,
 }
@@ -41,7 +43,7 @@ pub struct Bond {
 #[derive(Clone, Debug, Default)]
 pub struct Place {
     /// `None` if the Node is deleted.
-    pub node: Option<Arc<NodeSheet>>,
+    pub node: Option<Arc<NodeDetails>>,
     pub registered: Option<InstanceId>,
     pub provider: Option<InstanceId>,
     /// How many of this driver's volumes are attached to it.
@@ -58,7 +60,7 @@ impl Place {
     }
 }
 
-impl Dossier {
+impl VolumeInfo {
     pub fn registration(&self, node: &NodeName) -> Option<&Registration> {
         self.places
             .get(node)?
@@ -68,13 +70,13 @@ impl Dossier {
             .get(self.driver.as_ref()?)
     }
 
-    pub fn bond_on(&self, node: &NodeName) -> Option<&Bond> {
-        self.bonds.iter().find(|it| it.sheet.node == *node)
+    pub fn attachment_on(&self, node: &NodeName) -> Option<&NodeAttachment> {
+        self.bonds.iter().find(|it| it.details.node == *node)
     }
 
     /// The machine that `node` is, or was when the volume was published to it.
     pub fn instance_of(&self, node: &NodeName) -> Option<&InstanceId> {
-        let published = || self.bond_on(node)?.instance.as_ref();
+        let published = || self.attachment_on(node)?.instance.as_ref();
         self.places.get(node)?.instance().or_else(published)
     }
 
@@ -87,7 +89,7 @@ impl Dossier {
         let node = finding.node.as_ref()?;
         match (
             &finding.problem,
-            self.bond_on(node).and_then(|it| it.instance.as_ref()),
+            self.attachment_on(node).and_then(|it| it.instance.as_ref()),
         ) {
             (Problem::HeldElsewhere(holder), _) | (Problem::DetachStuck(_), Some(holder)) => {
                 self.machines.get(holder)
@@ -120,7 +122,7 @@ impl Dossier {
     }
 
     pub fn is_down(&self, node: &NodeName, now: Now) -> bool {
-        let Some((place, sheet)) = self
+        let Some((place, details)) = self
             .places
             .get(node)
             .and_then(|it| Some((it, it.node.as_ref()?)))
@@ -130,6 +132,8 @@ impl Dossier {
         let stopped = self
             .machine_of(node)
             .is_some_and(|it| !matches!(it.state, State::Live | State::Unknown));
-        stopped || sheet.ready.is_none() || place.silence(now).is_some_and(|it| it >= LONG_SILENCE)
+        stopped
+            || details.ready.is_none()
+            || place.silence(now).is_some_and(|it| it >= LONG_SILENCE)
     }
 }

@@ -6,12 +6,12 @@ use std::sync::{Arc, Mutex};
 use futures::future::try_join_all;
 use tokio::sync::Notify;
 
-use super::election::Standing;
-use super::{Cluster, Control, Feature, Mandate, Outcome, Role, Update, View};
-use crate::host::{self, lock};
+use super::election::LeaderState;
+use super::{Cluster, Feature, LeaderLease, NamedTarget, Outcome, Role, Update, View};
+use crate::runtime::{self, lock};
 use crate::safety::{
-    AttachmentName, ClaimName, NodeName, PersistentVolume, Pod, Restraints, Site, VolumeAttachment,
-    VolumeId,
+    AttachmentName, ClaimName, NodeInfo, NodeName, PersistentVolume, Pod, Restraints,
+    VolumeAttachment, VolumeId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,28 +22,28 @@ pub enum Read {
 
 /// What an action would touch.
 pub struct Affected<'a> {
-    pub site: Option<&'a Site>,
+    pub node_info: Option<&'a NodeInfo>,
     /// `None` for a volume whose PV we do not have.
     pub volumes: Vec<Option<Arc<PersistentVolume>>>,
     pub pods: &'a [Pod],
 }
 
-pub struct Link {
+pub struct ClusterClient {
     pub api: Arc<dyn Cluster>,
     pub view: Arc<View>,
     pub role: Role,
-    pub(super) standing: Mutex<Standing>,
-    pub(super) standing_changed: Notify,
+    pub(super) leader_state: Mutex<LeaderState>,
+    pub(super) leader_state_changed: Notify,
 }
 
-impl Link {
+impl ClusterClient {
     pub fn new(api: Arc<dyn Cluster>, view: Arc<View>, role: Role) -> Arc<Self> {
         Arc::new(Self {
             api,
             view,
             role,
-            standing: Mutex::default(),
-            standing_changed: Notify::new(),
+            leader_state: Mutex::default(),
+            leader_state_changed: Notify::new(),
         })
     }
 
@@ -52,34 +52,34 @@ impl Link {
     }
 
     /// Our Lease, as last read.
-    pub fn last_control(&self) -> Option<Control> {
-        lock(&self.standing).control.clone()
+    pub fn last_lease(&self) -> Option<LeaderLease> {
+        lock(&self.leader_state).lease.clone()
     }
 
-    pub async fn site(&self, name: &NodeName, read: Read) -> Outcome<Option<Site>> {
+    pub async fn node_info(&self, name: &NodeName, read: Read) -> Outcome<Option<NodeInfo>> {
         if read == Read::Cached {
-            return Ok(self.view.read().site(name));
+            return Ok(self.view.read().node_info(name));
         }
-        let pulse = self.view.read().pulse(name);
+        let heartbeat = self.view.read().heartbeat(name);
         let tainted = self.view.read().tainted(name);
-        let heartbeat = async {
-            if pulse.is_some() {
+        let renewed = async {
+            if heartbeat.is_some() {
                 self.api.heartbeat(name).await
             } else {
                 Ok(None)
             }
         };
         let (node, registered, renewed) =
-            futures::try_join!(self.api.node(name), self.api.registration(name), heartbeat)?;
+            futures::try_join!(self.api.node(name), self.api.registration(name), renewed)?;
         // Kept, or a stalled watch would make the same heartbeat look new at every read.
         if renewed.is_some() {
             self.view.apply(Update::Heartbeat(name.clone(), renewed));
         }
-        let pulse = pulse.map(|it| it.updated(renewed, host::instant()));
-        Ok(node.map(|node| Site {
+        let heartbeat = heartbeat.map(|it| it.updated(renewed, runtime::instant()));
+        Ok(node.map(|node| NodeInfo {
             node: Arc::new(node),
             registered,
-            pulse,
+            heartbeat,
             tainted,
         }))
     }
@@ -131,16 +131,16 @@ impl Link {
         &self,
         needs: &[Feature],
         Affected {
-            site,
+            node_info,
             volumes,
             pods,
         }: Affected<'_>,
         read: Read,
     ) -> Outcome<Restraints> {
-        let mut opted_out = site
+        let mut opted_out = node_info
             .filter(|it| it.node.opted_out)
             .map(|it| format!("Node {}", it.node.name));
-        let mut control = self.last_control();
+        let mut lease = self.last_lease();
         if read == Read::Fresh {
             let bound = volumes
                 .iter()
@@ -154,22 +154,22 @@ impl Link {
             });
             let claims: BTreeSet<ClaimName> = bound.chain(mounted).collect();
             let marks = try_join_all(claims.iter().map(|it| self.api.is_opted_out(it)));
-            let (marks, fresh) = futures::try_join!(marks, self.control())?;
-            control = fresh;
+            let (marks, fresh) = futures::try_join!(marks, self.lease())?;
+            lease = fresh;
             let claim = claims.iter().zip(marks).find(|(_, marked)| *marked);
             opted_out = opted_out.or(claim.map(|(it, _)| format!("PersistentVolumeClaim {it}")));
         }
         let (missing_right, deposed) = (self.view.read().lacks(needs), !self.leads());
-        let standing = lock(&self.standing);
+        let leader_state = lock(&self.leader_state);
         Ok(Restraints {
             missing_right,
-            paused: self.role.mandate.is_none() && control.is_some_and(|it| it.paused),
+            paused: self.role.named_target.is_none() && lease.is_some_and(|it| it.paused),
             standalone_active: self.role.contends()
-                && standing
+                && leader_state
                     .rival(&self.role.identity)
                     .is_some_and(|it| it.standalone),
             deposed: deposed && needs.contains(&Feature::Lead),
-            opted_out: opted_out.filter(|_| self.role.mandate != Some(Mandate::Volume)),
+            opted_out: opted_out.filter(|_| self.role.named_target != Some(NamedTarget::Volume)),
             volumes,
         })
     }
