@@ -16,6 +16,7 @@
     allow(dead_code)
 )]
 
+mod admin;
 mod cli;
 mod cloud;
 mod cluster;

@@ -9,7 +9,7 @@ use super::Failure;
 use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, Tone, consents, warn};
 use super::record::on_record;
-use crate::cluster::upkeep::{OurLease, Trace, Upkeep};
+use crate::admin::{OurLease, Trace, Upkeep};
 use crate::safety::printable;
 
 const EXAMPLES: &str = "\

@@ -1,20 +1,19 @@
 //! The command line. Flags are parsed once, into types that are valid.
 
-mod check;
 mod cleanup;
 mod controller;
 mod detach;
 mod diagnosis;
 mod explain;
 mod failure;
-mod flags;
+pub mod flags;
 mod inject;
 mod install_binary;
 mod invocation;
 mod node;
 mod panics;
 mod pause;
-mod person;
+pub mod person;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod record;
@@ -30,7 +29,8 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use failure::Failure;
+use crate::admin::check;
+pub use failure::Failure;
 use invocation::program;
 
 /// Frees stuck Kubernetes volumes, and never acts without proof.

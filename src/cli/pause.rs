@@ -6,8 +6,8 @@ use super::Failure;
 use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
+use crate::admin::{Switched, Upkeep};
 use crate::cluster::LeaseName;
-use crate::cluster::upkeep::{Switched, Upkeep};
 
 pub const PAUSE_EXAMPLES: &str = "\
 Examples:

@@ -3,7 +3,7 @@
 mod client;
 mod election;
 mod index;
-mod kube;
+pub mod kube;
 mod rights;
 mod snapshot;
 mod view;
@@ -20,11 +20,11 @@ use crate::safety::{
 };
 
 pub use client::{Affected, ClusterClient, Read};
-pub use election::{LeaderLease, NamedTarget, Role};
+pub use election::{LEASE_LIFE, LeaderLease, NamedTarget, Role};
+pub use kube::AccessError;
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
 pub use kube::{Access, Kube, LeaseName, Listing, NodePods, PodClient};
-pub use kube::{AccessError, upkeep};
 pub use rights::{Feature, NODE_RIGHTS, Place, RIGHTS, Right};
 pub use snapshot::*;
 pub use view::{Cache, Kind, Update, View};

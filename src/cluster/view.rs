@@ -289,7 +289,7 @@ impl Cache {
                 replace(&mut self.heartbeats, &name, heartbeat.filter(|_| is_needed));
             }
             Update::DatedHeartbeat(name, heartbeat) => {
-                drop(self.heartbeats.insert(name, heartbeat))
+                self.heartbeats.insert(name, heartbeat);
             }
             Update::Volume(name, pv) => {
                 let (old, new) = replace(&mut self.volumes, &name, pv.map(Arc::new));

@@ -14,7 +14,7 @@ use clap::builder::BoolishValueParser;
 use super::Failure;
 use super::flags::{duration, object_name};
 use super::person::{KubeFlags, OutputFlag, warn};
-use crate::cluster::upkeep::Departure;
+use crate::admin::Departure;
 use crate::cluster::{Access, AccessError};
 use crate::safety::{NodeName, printable};
 use wait::Wait;

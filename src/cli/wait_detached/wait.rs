@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::Args;
+use crate::admin::{Departure, Held, Stage};
 use crate::cli::person::warn;
 use crate::cluster::Outcome;
-use crate::cluster::upkeep::{Departure, Held, Stage};
 use crate::runtime::{before, instant, sleep_until};
 use crate::safety::{ClusterFault, NodeName, Span};
 

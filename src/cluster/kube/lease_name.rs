@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-pub(super) const LEASE_PREFIX: &str = "csi-unstick-";
+pub const LEASE_PREFIX: &str = "csi-unstick-";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaseName {

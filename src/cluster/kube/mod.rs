@@ -1,23 +1,22 @@
 //! The real API server, through kube-rs.
 
 mod access;
-mod annotations;
+pub mod annotations;
 mod details;
-mod events;
-mod fault;
-mod in_tree;
+pub mod events;
+pub mod fault;
+pub mod in_tree;
 mod lean;
-mod lease_name;
-mod list;
+pub mod lease_name;
+pub mod list;
 mod listing;
 mod pod_client;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
-mod review;
-mod translate;
-pub mod upkeep;
+pub mod review;
+pub mod translate;
 mod watch;
-mod write;
+pub mod write;
 
 use std::sync::Arc;
 
@@ -44,7 +43,7 @@ pub use listing::Listing;
 pub use pod_client::{NodePods, PodClient};
 use translate::Translator;
 
-const NODE_LEASES: &str = "kube-node-lease";
+pub const NODE_LEASES: &str = "kube-node-lease";
 
 pub struct Kube {
     access: Access,
@@ -181,7 +180,7 @@ async fn lease(access: &Access, lease: &LeaseName) -> Outcome<Option<LeaderLease
     Ok(found.as_ref().map(translate::lease))
 }
 
-fn attachment_name(handle: &str, driver: &str, node: &NodeName) -> AttachmentName {
+pub fn attachment_name(handle: &str, driver: &str, node: &NodeName) -> AttachmentName {
     AttachmentName::new(&format!("csi-{}", digest(&[handle, driver, node.as_str()])))
 }
 
@@ -189,7 +188,7 @@ fn on_node(node: &NodeName) -> ListParams {
     ListParams::default().fields(&format!("spec.nodeName={}", node.as_str()))
 }
 
-async fn pods_on(access: &Access, node: &NodeName) -> Outcome<Vec<core::Pod>> {
+pub async fn pods_on(access: &Access, node: &NodeName) -> Outcome<Vec<core::Pod>> {
     Ok(call(access.all().list(&on_node(node))).await?.items)
 }
 

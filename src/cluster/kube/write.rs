@@ -239,7 +239,7 @@ pub(super) fn unexpired<A>(runtime: &Runtime, permit: &Permit<A>) -> Outcome<()>
 }
 
 /// A merge patch that sets one annotation, or with `None` removes it.
-pub(super) fn annotate(version: Option<&Version>, key: &str, value: Option<String>) -> Value {
+pub fn annotate(version: Option<&Version>, key: &str, value: Option<String>) -> Value {
     let mut patch = json!({ "metadata": { "annotations": { key: value } } });
     if let Some(version) = version {
         patch["metadata"]["resourceVersion"] = version.as_str().into();
@@ -247,7 +247,7 @@ pub(super) fn annotate(version: Option<&Version>, key: &str, value: Option<Strin
     patch
 }
 
-pub(super) async fn merge<K: Clone + Debug + DeserializeOwned>(
+pub async fn merge<K: Clone + Debug + DeserializeOwned>(
     api: &Api<K>,
     name: &str,
     patch: Value,

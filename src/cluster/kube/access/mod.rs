@@ -135,17 +135,17 @@ impl Access {
     }
 
     /// Who the API server takes us for.
-    pub(super) async fn user(&self) -> Outcome<UserInfo> {
+    pub async fn user(&self) -> Outcome<UserInfo> {
         let (params, question) = (PostParams::default(), SelfSubjectReview::default());
         let review = call(self.all::<SelfSubjectReview>().create(&params, &question)).await?;
         Ok((review.status.and_then(|it| it.user_info)).unwrap_or_default())
     }
 
-    pub(super) fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
+    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
         Api::all(self.client.clone())
     }
 
-    pub(super) fn within<K>(&self, namespace: &str) -> Api<K>
+    pub fn within<K>(&self, namespace: &str) -> Api<K>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {
@@ -153,7 +153,7 @@ impl Access {
     }
 
     /// With `None`, in every namespace.
-    pub(super) fn scoped<K>(&self, namespace: Option<&str>) -> Api<K>
+    pub fn scoped<K>(&self, namespace: Option<&str>) -> Api<K>
     where
         K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
     {

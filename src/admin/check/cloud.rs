@@ -1,8 +1,8 @@
 //! Whether the caller's cloud credentials can do what a controller must. Nothing is changed.
 
 use super::findings::Finding;
+use crate::admin::Inventory;
 use crate::cloud::{Answers, Cloud, DryRun, DryRunResult};
-use crate::cluster::upkeep::Inventory;
 use crate::safety::{CloudFault, FaultKind, Instance, Lookup, Volume};
 
 pub const CREDENTIALS: &str = "cloud_credentials";

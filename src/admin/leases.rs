@@ -9,7 +9,7 @@ use kube::core::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
 use super::{Upkeep, gather};
-use crate::cluster::election::LEASE_LIFE;
+use crate::cluster::LEASE_LIFE;
 use crate::cluster::kube::annotations::{self, MODE, PAUSED};
 use crate::cluster::kube::fault::call;
 use crate::cluster::kube::lease_name::{LEASE_PREFIX, LeaseName};

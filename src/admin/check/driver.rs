@@ -3,11 +3,11 @@
 use super::findings::Finding;
 use super::install::Install;
 use super::{Args, cloud};
+use crate::admin::Upkeep;
 use crate::cli::flags::{CloudChoice, CloudFlags, Trust};
 use crate::cloud::Provider;
 use crate::cluster::LeaseName;
 use crate::cluster::Outcome;
-use crate::cluster::upkeep::Upkeep;
 use crate::inject::CONTAINER;
 use crate::runtime::Runtime;
 use crate::safety::{Absence, ClusterFault, printable};

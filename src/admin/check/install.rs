@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::findings::Finding;
+use crate::admin::{Account, PodCounts, Workload};
 use crate::cli::flags::{CloudChoice, Trust, driver_name, object_name};
-use crate::cluster::upkeep::{Account, PodCounts, Workload};
 use crate::inject::{CONTAINER, Cause, Container, Pod, expand, list, text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -16,10 +16,10 @@ use super::{Upkeep, gather, in_turns};
 use crate::cloud::Cloud;
 use crate::cluster::LeaseName;
 use crate::cluster::Outcome;
+use crate::cluster::Right;
 use crate::cluster::kube::fault::call;
 use crate::cluster::kube::review;
 use crate::cluster::kube::translate::Translator;
-use crate::cluster::rights::Right;
 use crate::inject::CONTAINER;
 use crate::safety::{InstanceId, VolumeId, printable};
 

@@ -1,6 +1,7 @@
 //! The API calls of `check`, `pause`, `resume`, `cleanup` and `wait-detached`. They keep no cache
 //! and need no cloud.
 
+pub mod check;
 mod departure;
 mod installs;
 mod leases;
@@ -9,9 +10,9 @@ mod traces;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use super::Access;
-use super::events::{self, Notice};
-use super::list::{gather, in_turns};
+use crate::cluster::kube::Access;
+use crate::cluster::kube::events::{self, Notice};
+use crate::cluster::kube::list::{gather, in_turns};
 pub use departure::{Departure, Held, Stage};
 pub use installs::{Account, Caller, Inventory, PodCounts, Workload};
 pub use leases::{OurLease, Switched};

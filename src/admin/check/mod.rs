@@ -11,11 +11,11 @@ use std::collections::BTreeSet;
 
 use futures::stream::{FuturesOrdered, StreamExt};
 
-use super::Failure;
-use super::flags::{CloudFlags, driver_name, object_name};
-use super::person::{KubeFlags, OutputFlag};
+use crate::admin::{Caller, Upkeep, Workload};
+use crate::cli::Failure;
+use crate::cli::flags::{CloudFlags, driver_name, object_name};
+use crate::cli::person::{KubeFlags, OutputFlag};
 use crate::cloud::Provider;
-use crate::cluster::upkeep::{Caller, Upkeep, Workload};
 use crate::safety::ClusterFault;
 use driver::Driver;
 use findings::{Finding, Findings};

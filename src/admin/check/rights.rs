@@ -2,8 +2,8 @@
 
 use super::findings::Finding;
 use super::install::Side;
+use crate::admin::{Account, Caller, Upkeep};
 use crate::cluster::LeaseName;
-use crate::cluster::upkeep::{Account, Caller, Upkeep};
 use crate::cluster::{Feature, NODE_RIGHTS, Place, RIGHTS, Right};
 use crate::safety::ClusterFault;
 
