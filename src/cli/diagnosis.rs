@@ -10,7 +10,7 @@ use super::flags::{CloudFlags, FORCE_AFTER, LEASE_NAMESPACE, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::{Failure, program};
 use crate::cluster::{Access, Listing};
-use crate::diagnose::{Diagnosis, Inquiry, Invocation, VolumeInfo, shell_word};
+use crate::diagnose::{Diagnoser, Diagnosis, Invocation, VolumeInfo, shell_word};
 use crate::runtime::Runtime;
 use crate::safety::{Machine, NodeName, Policy, PvName, VolumeId};
 
@@ -35,7 +35,7 @@ pub struct DiagnosisFlags {
 }
 
 impl DiagnosisFlags {
-    pub async fn open(&self) -> Result<(Access, Inquiry), Failure> {
+    pub async fn open(&self) -> Result<(Access, Diagnoser), Failure> {
         let (access, runtime) = (self.kube.connect().await?, Runtime::system());
         let listing = Listing::take(&access, &runtime, &self.kube.lease_namespace).await?;
         let policy = Policy {
@@ -44,16 +44,16 @@ impl DiagnosisFlags {
             ..Policy::default()
         };
         let opened = RefCell::new(Vec::new());
-        let mut inquiry = Inquiry::new(listing, &runtime, policy, |driver| {
+        let mut diagnoser = Diagnoser::new(listing, &runtime, policy, |driver| {
             let cloud = self.cloud.open(driver, &runtime);
             opened.borrow_mut().extend(cloud.clone());
             cloud
         });
         for cloud in opened.into_inner() {
-            inquiry.listing.locate_nodes(&*cloud);
+            diagnoser.listing.locate_nodes(&*cloud);
         }
-        inquiry.restart_events = inquiry.listing.restart_events().await?;
-        Ok((access, inquiry))
+        diagnoser.restart_events = diagnoser.listing.restart_events().await?;
+        Ok((access, diagnoser))
     }
 
     pub fn invocation(&self) -> Invocation {
@@ -79,11 +79,11 @@ impl DiagnosisFlags {
 }
 
 /// Says on standard error, and gives for JSON, why a cloud had no say.
-pub fn warnings(inquiry: &Inquiry) -> Vec<String> {
-    let faults = inquiry.cloud_faults().into_iter();
+pub fn warnings(diagnoser: &Diagnoser) -> Vec<String> {
+    let faults = diagnoser.cloud_faults().into_iter();
     let warnings = faults
         .map(|it| format!("no word from the cloud, so this is what the cluster alone tells: {it}"));
-    let unread = inquiry.unread_disks();
+    let unread = diagnoser.unread_disks();
     let partly = (unread.first()).map(|it| {
         format!(
             "no word from the cloud on {} of the disks: {it}",

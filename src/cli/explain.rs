@@ -10,7 +10,7 @@ use super::person::Tone;
 use super::subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of};
 use super::table::aligned;
 use crate::cluster::PodScope;
-use crate::diagnose::{Diagnosis, Inquiry, Key, Row, RowKind, VolumeInfo, chain};
+use crate::diagnose::{Diagnoser, Diagnosis, Row, RowKind, VolumeInfo, VolumeKey, chain};
 use crate::safety::{ClaimName, printable};
 
 const EXAMPLES: &str = "\
@@ -54,19 +54,19 @@ struct Explained {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     let (flags, mut notes) = (&args.flags, Vec::new());
-    let (access, mut inquiry) = flags.open().await?;
+    let (access, mut diagnoser) = flags.open().await?;
     let namespace = args.namespace.resolve(&access);
-    let keys = find(&mut inquiry, &args.subject, namespace, &mut notes).await?;
+    let keys = find(&mut diagnoser, &args.subject, namespace, &mut notes).await?;
 
     let claims =
-        (inquiry.volume_infos(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
-    inquiry
+        (diagnoser.volume_infos(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
+    diagnoser
         .read_pods(claims.map(|it| PodScope::In(it.namespace)).collect())
         .await?;
-    let mut volume_infos = inquiry.volume_infos(&keys);
-    inquiry.read_disks(&mut volume_infos, |_| true).await;
-    inquiry.read_machines(&mut volume_infos).await;
-    let diagnoses = inquiry
+    let mut volume_infos = diagnoser.volume_infos(&keys);
+    diagnoser.read_disks(&mut volume_infos, |_| true).await;
+    diagnoser.read_machines(&mut volume_infos).await;
+    let diagnoses = diagnoser
         .diagnose(&volume_infos, flags.stuck_after, &flags.invocation())
         .await;
 
@@ -75,14 +75,14 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         chain: chain(
             info,
             &Vec::from_iter(diagnoses.iter().map(|it| &it.finding)),
-            inquiry.now(),
+            diagnoser.now(),
         ),
     };
     let volumes = volume_infos.iter().zip(&diagnoses).map(explain).collect();
     let report = Report {
         volumes,
         notes,
-        warnings: warnings(&inquiry),
+        warnings: warnings(&diagnoser),
     };
     if flags.output.is_json() {
         return flags.output.json(&report);
@@ -104,17 +104,17 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 }
 
 async fn find(
-    inquiry: &mut Inquiry,
+    diagnoser: &mut Diagnoser,
     subject: &Subject,
     namespace: String,
     notes: &mut Vec<String>,
-) -> Result<BTreeSet<Key>, Failure> {
+) -> Result<BTreeSet<VolumeKey>, Failure> {
     let unbound =
         |claim| format!("The claim {claim} is not bound to a volume yet: see its Events.");
-    let mut keys = inquiry.keys();
+    let mut keys = diagnoser.keys();
     match subject {
         Subject::Volume(name) => {
-            keys.retain(|it| *it == Key::Volume(name.clone()));
+            keys.retain(|it| *it == VolumeKey::Volume(name.clone()));
             keys.first().ok_or_else(|| no_such_volume(name))?;
         }
         Subject::Claim(name) => {
@@ -122,11 +122,15 @@ async fn find(
                 namespace,
                 name: name.clone(),
             };
-            keys = BTreeSet::from_iter(volume_of(&inquiry.listing, &claim).await?.map(Key::Volume));
+            keys = BTreeSet::from_iter(
+                volume_of(&diagnoser.listing, &claim)
+                    .await?
+                    .map(VolumeKey::Volume),
+            );
             notes.extend(keys.is_empty().then(|| unbound(claim)));
         }
         Subject::Pod(name) => {
-            let pods = inquiry
+            let pods = diagnoser
                 .read_pods([PodScope::In(namespace.clone())].into())
                 .await?;
             let missing = || {
@@ -150,8 +154,8 @@ async fn find(
                     namespace: namespace.clone(),
                     name,
                 };
-                match inquiry.listing.bound_volume(&claim).await? {
-                    Some(Some(volume)) => drop(keys.insert(Key::Volume(volume))),
+                match diagnoser.listing.bound_volume(&claim).await? {
+                    Some(Some(volume)) => drop(keys.insert(VolumeKey::Volume(volume))),
                     Some(None) => notes.push(unbound(claim)),
                     None => notes.push(format!(
                         "The claim {} does not exist.",
@@ -161,11 +165,11 @@ async fn find(
             }
         }
         Subject::Node(name) => {
-            inquiry
+            diagnoser
                 .read_pods([PodScope::On(name.clone())].into())
                 .await?;
-            keys.retain(|it| inquiry.info(it).places.contains_key(name));
-            if keys.is_empty() && !inquiry.snapshot.nodes.contains_key(name) {
+            keys.retain(|it| diagnoser.info(it).nodes.contains_key(name));
+            if keys.is_empty() && !diagnoser.snapshot.nodes.contains_key(name) {
                 return Err(Failure::Failed(format!(
                     "there is no node {name}, and no volume is attached to one"
                 )));
@@ -176,7 +180,7 @@ async fn find(
             );
         }
         Subject::Handle(handle) => {
-            keys.retain(|it| inquiry.is_named(&inquiry.info(it), handle));
+            keys.retain(|it| diagnoser.is_named(&diagnoser.info(it), handle));
             keys.first().ok_or_else(|| {
                 Failure::Failed(format!(
                     "no PersistentVolume has the ID '{}'; for an object, write pod/NAME, pvc/NAME, pv/NAME or node/NAME",
@@ -227,14 +231,14 @@ fn screen(chain: &[Row], diagnoses: &[Diagnosis]) -> String {
         next,
     } in diagnoses
     {
-        let place = finding
+        let node = finding
             .node
             .as_ref()
             .map_or_else(String::new, |it| format!("{it}: "));
         let label = if finding.is_note { "Note" } else { "Why" };
         lines.extend([
             String::new(),
-            labelled(label, &format!("{place}{}", finding.problem)),
+            labelled(label, &format!("{node}{}", finding.problem)),
         ]);
         lines.extend(
             judgement

@@ -9,7 +9,7 @@ use super::person::Tone;
 use super::table::aligned;
 use super::{Failure, program};
 use crate::cluster::PodScope;
-use crate::diagnose::Key;
+use crate::diagnose::VolumeKey;
 use crate::safety::{Now, Span, printable};
 
 const EXAMPLES: &str = "\
@@ -47,32 +47,32 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         &args.flags,
         args.namespace.as_ref().filter(|_| !args.all_namespaces),
     );
-    let (_, mut inquiry) = flags.open().await?;
-    let mut keys = Vec::from_iter(inquiry.keys());
+    let (_, mut diagnoser) = flags.open().await?;
+    let mut keys = Vec::from_iter(diagnoser.keys());
     if let Some(namespace) = namespace {
-        let claim = |key: &Key| inquiry.info(key).volume?.claim.clone();
+        let claim = |key: &VolumeKey| diagnoser.info(key).volume?.claim.clone();
         keys.retain(|it| claim(it).is_some_and(|it| it.namespace == *namespace));
     }
     let checked = keys.len();
     let first_pods = namespace.map_or(PodScope::Pending, |it| PodScope::In(it.clone()));
-    inquiry.read_pods([first_pods].into()).await?;
-    let mut all = inquiry.volume_infos(&keys);
-    (inquiry.read_disks(&mut all, |it| !it.bonds.is_empty())).await;
+    diagnoser.read_pods([first_pods].into()).await?;
+    let mut all = diagnoser.volume_infos(&keys);
+    (diagnoser.read_disks(&mut all, |it| !it.attachments.is_empty())).await;
 
     // Most pods and machines are well, and are never read.
     let (keys, mut suspects): (Vec<_>, Vec<_>) = (keys.into_iter().zip(all))
-        .filter(|(_, it)| inquiry.is_suspect(it, flags.stuck_after))
+        .filter(|(_, it)| diagnoser.is_suspect(it, flags.stuck_after))
         .unzip();
     if namespace.is_none() {
-        let bonds = suspects.iter().flat_map(|it| &it.bonds);
+        let attachments = suspects.iter().flat_map(|it| &it.attachments);
         let restart_events = suspects.iter().flat_map(|it| &it.restart_events);
-        let scopes = (bonds.map(|it| PodScope::On(it.details.node.clone())))
+        let scopes = (attachments.map(|it| PodScope::On(it.details.node.clone())))
             .chain(restart_events.map(|it| PodScope::In(it.namespace.clone())));
-        inquiry.read_pods(scopes.collect()).await?;
-        suspects = inquiry.volume_infos(&keys);
+        diagnoser.read_pods(scopes.collect()).await?;
+        suspects = diagnoser.volume_infos(&keys);
     }
-    inquiry.read_machines(&mut suspects).await;
-    let diagnoses = inquiry
+    diagnoser.read_machines(&mut suspects).await;
+    let diagnoses = diagnoser
         .diagnose(&suspects, flags.stuck_after, &flags.invocation())
         .await;
 
@@ -85,11 +85,11 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let report = Report {
         checked,
         stuck,
-        warnings: warnings(&inquiry),
+        warnings: warnings(&diagnoser),
     };
     flags.output.json(&report)?;
     if !flags.output.is_json() {
-        lines(&report, inquiry.now())
+        lines(&report, diagnoser.now())
             .iter()
             .for_each(|it| flags.output.say(it));
     }

@@ -50,12 +50,12 @@ impl Invocation {
     }
 }
 
-/// `attended`: whether a controller for the driver is running.
+/// `has_controller`: whether a controller for the driver is running.
 pub fn advice(
     info: &VolumeInfo,
     finding: &Finding,
     judgement: Option<&Judgement>,
-    attended: bool,
+    has_controller: bool,
     invocation: &Invocation,
 ) -> String {
     let node = finding
@@ -97,7 +97,7 @@ pub fn advice(
             format!("the controller is paused; {run}")
         }
         (Phase::Refused, reason) => format!("needs a person: {reason}"),
-        (_, reason) if attended => format!("the controller is on it: {reason}"),
+        (_, reason) if has_controller => format!("the controller is on it: {reason}"),
         _ => by_hand,
     }
 }

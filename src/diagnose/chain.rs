@@ -77,15 +77,15 @@ pub fn chain(info: &VolumeInfo, findings: &[&Finding], now: Now) -> Vec<Row> {
             volume_state(info),
         ));
     }
-    for bond in &info.bonds {
+    for attachment in &info.attachments {
         rows.push(row(
             RowKind::VolumeAttachment,
-            Some(&bond.details.node),
-            &bond.details.name,
-            attachment_state(bond, now),
+            Some(&attachment.details.node),
+            &attachment.details.name,
+            attachment_state(attachment, now),
         ));
     }
-    for node in info.places.keys() {
+    for node in info.nodes.keys() {
         rows.push(row(
             RowKind::Node,
             Some(node),
@@ -95,7 +95,7 @@ pub fn chain(info: &VolumeInfo, findings: &[&Finding], now: Now) -> Vec<Row> {
     }
     for id in info.instances().collect::<BTreeSet<_>>() {
         let node = info
-            .places
+            .nodes
             .keys()
             .find(|it| info.instance_of(it) == Some(id));
         let state = info
@@ -178,8 +178,8 @@ fn attachment_state(NodeAttachment { details, .. }: &NodeAttachment, now: Now) -
 }
 
 fn node_state(info: &VolumeInfo, name: &NodeName, now: Now) -> String {
-    let Some((place, node)) = info
-        .places
+    let Some((summary, node)) = info
+        .nodes
         .get(name)
         .and_then(|it| Some((it, it.node.as_ref()?)))
     else {
@@ -191,7 +191,7 @@ fn node_state(info: &VolumeInfo, name: &NodeName, now: Now) -> String {
         None => "unreachable",
     }
     .to_owned();
-    if let Some(silence) = place.silence(now).filter(|_| info.is_quiet(name, now)) {
+    if let Some(silence) = summary.silence(now).filter(|_| info.is_overdue(name, now)) {
         state += &format!(", silent for {}", Span::rounded(silence));
     }
     if let Some(entry) = info.volume.as_ref().and_then(|it| it.listed_as.as_ref()) {

@@ -12,13 +12,13 @@ use crate::safety::{Lookup, NodeName, Now, PodStage, printable};
 
 /// The likeliest cause first. `patience`: how long a step that reports no error may take.
 pub fn findings(info: &VolumeInfo, patience: Duration, now: Now) -> Vec<Finding> {
-    let mut search = Search {
+    let mut search = Checks {
         info,
         patience,
         now,
         found: Vec::new(),
     };
-    info.bonds.iter().for_each(|it| search.attachment(it));
+    info.attachments.iter().for_each(|it| search.attachment(it));
     info.pods.iter().for_each(|it| search.pod(it));
     search.notes();
     let mut found = search.found;
@@ -28,14 +28,14 @@ pub fn findings(info: &VolumeInfo, patience: Duration, now: Now) -> Vec<Finding>
     found
 }
 
-struct Search<'a> {
+struct Checks<'a> {
     info: &'a VolumeInfo,
     patience: Duration,
     now: Now,
     found: Vec<Finding>,
 }
 
-impl Search<'_> {
+impl Checks<'_> {
     fn add(&mut self, problem: Problem, node: Option<&NodeName>, since: Option<Timestamp>) {
         self.found.push(Finding {
             is_note: false,
@@ -64,15 +64,15 @@ impl Search<'_> {
         since.is_none_or(|it| self.now.age_of(it) >= self.patience)
     }
 
-    fn attachment(&mut self, bond: &NodeAttachment) {
-        let (info, details) = (self.info, &bond.details);
+    fn attachment(&mut self, attachment: &NodeAttachment) {
+        let (info, details) = (self.info, &attachment.details);
         let (node, is_down) = (&details.node, info.is_down(&details.node, self.now));
         let is_late = details.error.is_some() || self.has_lasted(details.since);
         let error = details
             .error
             .as_ref()
             .map_or_else(String::new, |it| format!(": {}", printable(it)));
-        let state = info.places.get(node).and_then(|it| it.node.as_ref());
+        let state = info.nodes.get(node).and_then(|it| it.node.as_ref());
         match details.stage {
             AttachmentStage::Detaching if is_late => {
                 self.add(Problem::DetachStuck(error), Some(node), details.since)
@@ -89,7 +89,7 @@ impl Search<'_> {
             _ if info.disk == Some(Lookup::NotFound) => {
                 self.add(Problem::VolumeMissing, Some(node), None)
             }
-            AttachmentStage::Attached => self.established(bond),
+            AttachmentStage::Attached => self.established(attachment),
             AttachmentStage::Attaching if is_late => {
                 self.obstacles(node, details.since);
                 let target = info.instance_of(node);
@@ -114,7 +114,7 @@ impl Search<'_> {
             return self.add(Problem::Drift(disk.to_string()), Some(node), None);
         }
         let name = info.volume.as_ref().and_then(|it| it.listed_as.as_ref());
-        let state = info.places.get(node).and_then(|it| it.node.as_ref());
+        let state = info.nodes.get(node).and_then(|it| it.node.as_ref());
         let is_unlisted = name
             .zip(state)
             .is_some_and(|(name, it)| !it.attached.contains(name));
@@ -151,7 +151,7 @@ impl Search<'_> {
             return;
         }
         self.obstacles(node, pod.created);
-        let elsewhere = info.bonds.iter().map(|it| &it.details).filter(|it| {
+        let elsewhere = info.attachments.iter().map(|it| &it.details).filter(|it| {
             it.node != *node
                 && it.stage == AttachmentStage::Attached
                 && !info.is_down(&it.node, self.now)
@@ -184,7 +184,7 @@ impl Search<'_> {
             }
         }
         let is_unasked = match info.is_single_node() {
-            true => info.bonds.is_empty(),
+            true => info.attachments.is_empty(),
             false => info.attachment_on(node).is_none(),
         };
         if info.needs_attach && is_unasked && self.has_lasted(pod.created) {
@@ -230,10 +230,12 @@ impl Search<'_> {
     /// What keeps the volume from ever being attached to `node`.
     fn obstacles(&mut self, node: &NodeName, since: Option<Timestamp>) {
         let info = self.info;
-        let place = info.places.get(node);
-        let (Some(volume), Some(place), Some(state)) =
-            (&info.volume, place, place.and_then(|it| it.node.as_ref()))
-        else {
+        let summary = info.nodes.get(node);
+        let (Some(volume), Some(summary), Some(state)) = (
+            &info.volume,
+            summary,
+            summary.and_then(|it| it.node.as_ref()),
+        ) else {
             return;
         };
         let meets = |it: &Requirement| {
@@ -265,7 +267,7 @@ impl Search<'_> {
                 self.add_if_lasting(Problem::Unregistered(printable(driver)), Some(node), since)
             }
             (_, Some(registration)) if !is_attached => {
-                if let Some(slots) = registration.slots.filter(|it| place.slots_used >= *it) {
+                if let Some(slots) = registration.slots.filter(|it| summary.slots_used >= *it) {
                     self.add_if_lasting(
                         Problem::NoSlot(format!(": all {slots} of the node's are taken")),
                         Some(node),
@@ -279,9 +281,9 @@ impl Search<'_> {
 
     fn notes(&mut self) {
         let info = self.info;
-        for (node, place) in &info.places {
+        for (node, summary) in &info.nodes {
             if let (Some(registered), Some(provider)) =
-                (place.registered.clone(), place.provider.clone())
+                (summary.registered.clone(), summary.provider.clone())
                 && registered != provider
             {
                 let waiting = info

@@ -2,8 +2,8 @@
 
 mod advice;
 mod chain;
+mod diagnoser;
 mod findings;
-mod inquiry;
 mod problem;
 #[cfg(test)]
 mod tests;
@@ -11,5 +11,5 @@ mod volume_info;
 
 pub use advice::{Diagnosis, Invocation, shell_word};
 pub use chain::{Row, RowKind, chain};
-pub use inquiry::{Inquiry, Key};
+pub use diagnoser::{Diagnoser, VolumeKey};
 pub use volume_info::VolumeInfo;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::findings::findings;
-use super::volume_info::{NodeAttachment, Place, VolumeInfo};
+use super::volume_info::{NodeAttachment, NodeSummary, VolumeInfo};
 use crate::cluster::*;
 use crate::safety::{
     AttachState, Attachment, AttachmentName, InstanceId, Lookup, Machine, NodeName, Now, Pod,
@@ -27,7 +27,7 @@ fn instance(node: &str) -> Option<InstanceId> {
 
 /// The pod `old` runs on the node `a`, which has the volume. The node `b` is idle.
 fn sound() -> VolumeInfo {
-    let place = |name: &str| {
+    let summary = |name: &str| {
         let registration = Registration {
             node_id: name.to_owned(),
             slots: Some(2),
@@ -40,13 +40,13 @@ fn sound() -> VolumeInfo {
             drivers: [("d".to_owned(), registration)].into(),
             ..NodeDetails::default()
         };
-        let place = Place {
+        let summary = NodeSummary {
             node: Some(Arc::new(node)),
             registered: instance(name),
             provider: instance(name),
             slots_used: 1,
         };
-        (NodeName::new(name), place)
+        (NodeName::new(name), summary)
     };
     let details = AttachmentDetails {
         name: AttachmentName::new("va"),
@@ -71,11 +71,11 @@ fn sound() -> VolumeInfo {
         })),
         driver: Some("d".to_owned()),
         needs_attach: true,
-        bonds: vec![NodeAttachment {
+        attachments: vec![NodeAttachment {
             details: Arc::new(details),
             instance: instance("a"),
         }],
-        places: ["a", "b"].map(place).into(),
+        nodes: ["a", "b"].map(summary).into(),
         ..VolumeInfo::default()
     };
     it.held_by(&["a"]);
@@ -85,19 +85,19 @@ fn sound() -> VolumeInfo {
 
 impl VolumeInfo {
     fn va(&mut self) -> &mut AttachmentDetails {
-        Arc::make_mut(&mut self.bonds[0].details)
+        Arc::make_mut(&mut self.attachments[0].details)
     }
 
     fn pv(&mut self) -> &mut VolumeDetails {
         Arc::make_mut(self.volume.as_mut().unwrap())
     }
 
-    fn place(&mut self, name: &str) -> &mut Place {
-        self.places.get_mut(&NodeName::new(name)).unwrap()
+    fn summary(&mut self, name: &str) -> &mut NodeSummary {
+        self.nodes.get_mut(&NodeName::new(name)).unwrap()
     }
 
     fn node(&mut self, name: &str) -> &mut NodeDetails {
-        Arc::make_mut(self.place(name).node.as_mut().unwrap())
+        Arc::make_mut(self.summary(name).node.as_mut().unwrap())
     }
 
     fn pod(&mut self, index: usize) -> &mut PodDetails {
@@ -202,7 +202,7 @@ fn a_node_is_down_by_its_silence_its_deletion_or_the_clouds_word() {
         it.machine_is(State::Unknown) => "";
         it.node("a").heartbeat = ago(40) => "node_down";
         it.node("a").ready = None => "node_down";
-        it.place("a").node = None => "node_down";
+        it.summary("a").node = None => "node_down";
         it.machine_is(State::Off) => "node_down";
         it.machine_is(State::Gone), it.held_by(&[]) => "node_down";
     }
@@ -218,8 +218,8 @@ fn a_step_is_stuck_once_it_fails_or_lasts() {
         it.attaching(), it.va().since = ago(30) => "attach_stuck";
         it.attaching(), it.va().since = ago(30), it.held_by(&["b"]) => "held_elsewhere";
         it.attaching(), it.va().since = ago(30), it.held_by(&["b"]), it.pv().single_node = false => "attach_stuck";
-        it.attaching(), it.bonds.clear() => "attach_stuck";
-        it.attaching(), it.bonds.clear(), it.needs_attach = false => "";
+        it.attaching(), it.attachments.clear() => "attach_stuck";
+        it.attaching(), it.attachments.clear(), it.needs_attach = false => "";
     }
 }
 
@@ -244,12 +244,12 @@ fn what_we_do_not_cure_is_named() {
         it.unplaced("2 node(s) exceed max volume count") => "no_free_slot";
         it.unplaced("2 node(s) didn't match PersistentVolume's node affinity") => "wrong_zone";
         it.unplaced("2 Insufficient cpu") => "";
-        it.attaching(), it.place("a").slots_used = 2 => "no_free_slot";
+        it.attaching(), it.summary("a").slots_used = 2 => "no_free_slot";
         it.attaching(), it.node("a").labels.clear() => "wrong_zone";
         it.attaching(), it.node("a").drivers.clear(), it.pod(0).created = ago(29) => "driver_unregistered?";
         it.attaching(), it.node("a").drivers.clear() => "driver_unregistered";
-        it.attaching(), it.place("a").provider = instance("b") => "node_id_mismatch";
-        it.place("a").provider = instance("b") => "node_id_mismatch?";
+        it.attaching(), it.summary("a").provider = instance("b") => "node_id_mismatch";
+        it.summary("a").provider = instance("b") => "node_id_mismatch?";
         it.node("a").attached.clear() => "";
         it.node("a").attached.clear(), it.add_pod("new", Some("a"), PodStage::Waiting) => "not_in_node_status";
         it.pv().in_tree = Some("cinder") => "in_tree?";

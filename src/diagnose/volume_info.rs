@@ -23,11 +23,11 @@ pub struct VolumeInfo {
     /// `None` if we know no cloud for it.
     pub id: Option<VolumeId>,
     pub needs_attach: bool,
-    pub bonds: Vec<NodeAttachment>,
+    pub attachments: Vec<NodeAttachment>,
     pub pods: Vec<Arc<PodDetails>>,
     pub restart_events: Vec<RestartEvent>,
     /// The nodes of its attachments and its pods.
-    pub places: BTreeMap<NodeName, Place>,
+    pub nodes: BTreeMap<NodeName, NodeSummary>,
     /// `None` if the cloud was not asked.
     pub disk: Option<Lookup<Volume>>,
     pub machines: BTreeMap<InstanceId, Machine>,
@@ -41,7 +41,7 @@ pub struct NodeAttachment {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Place {
+pub struct NodeSummary {
     /// `None` if the Node is deleted.
     pub node: Option<Arc<NodeDetails>>,
     pub registered: Option<InstanceId>,
@@ -50,7 +50,7 @@ pub struct Place {
     pub slots_used: usize,
 }
 
-impl Place {
+impl NodeSummary {
     pub fn instance(&self) -> Option<&InstanceId> {
         self.registered.as_ref().or(self.provider.as_ref())
     }
@@ -62,7 +62,7 @@ impl Place {
 
 impl VolumeInfo {
     pub fn registration(&self, node: &NodeName) -> Option<&Registration> {
-        self.places
+        self.nodes
             .get(node)?
             .node
             .as_ref()?
@@ -71,13 +71,13 @@ impl VolumeInfo {
     }
 
     pub fn attachment_on(&self, node: &NodeName) -> Option<&NodeAttachment> {
-        self.bonds.iter().find(|it| it.details.node == *node)
+        self.attachments.iter().find(|it| it.details.node == *node)
     }
 
     /// The machine that `node` is, or was when the volume was published to it.
     pub fn instance_of(&self, node: &NodeName) -> Option<&InstanceId> {
         let published = || self.attachment_on(node)?.instance.as_ref();
-        self.places.get(node)?.instance().or_else(published)
+        self.nodes.get(node)?.instance().or_else(published)
     }
 
     pub fn machine_of(&self, node: &NodeName) -> Option<&Machine> {
@@ -106,8 +106,11 @@ impl VolumeInfo {
 
     /// Every machine that the volume has to do with.
     pub fn instances(&self) -> impl Iterator<Item = &InstanceId> {
-        let of_nodes = self.places.keys().filter_map(|it| self.instance_of(it));
-        let published = self.bonds.iter().filter_map(|it| it.instance.as_ref());
+        let of_nodes = self.nodes.keys().filter_map(|it| self.instance_of(it));
+        let published = self
+            .attachments
+            .iter()
+            .filter_map(|it| it.instance.as_ref());
         of_nodes.chain(published).chain(self.holders())
     }
 
@@ -116,14 +119,14 @@ impl VolumeInfo {
     }
 
     /// Whether the cloud is worth asking about the node.
-    pub fn is_quiet(&self, node: &NodeName, now: Now) -> bool {
-        let silence = self.places.get(node).and_then(|it| it.silence(now));
+    pub fn is_overdue(&self, node: &NodeName, now: Now) -> bool {
+        let silence = self.nodes.get(node).and_then(|it| it.silence(now));
         silence.is_some_and(|it| it >= OVERDUE)
     }
 
     pub fn is_down(&self, node: &NodeName, now: Now) -> bool {
-        let Some((place, details)) = self
-            .places
+        let Some((summary, details)) = self
+            .nodes
             .get(node)
             .and_then(|it| Some((it, it.node.as_ref()?)))
         else {
@@ -134,6 +137,6 @@ impl VolumeInfo {
             .is_some_and(|it| !matches!(it.state, State::Live | State::Unknown));
         stopped
             || details.ready.is_none()
-            || place.silence(now).is_some_and(|it| it >= LONG_SILENCE)
+            || summary.silence(now).is_some_and(|it| it >= LONG_SILENCE)
     }
 }

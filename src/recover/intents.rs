@@ -20,7 +20,7 @@ use crate::safety::{
 
 #[derive(Default)]
 pub struct Intents {
-    leader_state: Mutex<BTreeMap<VolumeId, DetachIntent>>,
+    own: Mutex<BTreeMap<VolumeId, DetachIntent>>,
     removals: TaskTracker,
 }
 
@@ -32,7 +32,7 @@ pub struct Announced {
 
 impl Recovery {
     pub(super) fn own_intent(&self, volume: &VolumeId) -> Option<DetachIntent> {
-        lock(&self.intents.leader_state).get(volume).cloned()
+        lock(&self.intents.own).get(volume).cloned()
     }
 
     /// The note on `pv`, lasting no longer than a note can.
@@ -88,7 +88,7 @@ impl Recovery {
                 .await
                 .map_err(|fault| Reason::ChangeFailed(fault.to_string()))?;
         }
-        lock(&self.intents.leader_state).insert(volume.clone(), intent.clone());
+        lock(&self.intents.own).insert(volume.clone(), intent.clone());
         Ok(Announced { intent, inherited })
     }
 
@@ -107,8 +107,7 @@ impl Recovery {
     /// A note that we fail to take down only holds a Publish until it expires.
     pub(super) async fn remove_intent(&self, volume: &VolumeId, owner: &Owner) {
         const ATTEMPTS: usize = 3;
-        lock(&self.intents.leader_state)
-            .retain(|noted, intent| noted != volume || intent.owner != *owner);
+        lock(&self.intents.own).retain(|noted, intent| noted != volume || intent.owner != *owner);
         let _busy = self.intents.removals.token();
         for _ in 0..ATTEMPTS {
             let Ok(Some(pv)) = self.noticeboard(volume).await else {
@@ -133,8 +132,7 @@ impl Recovery {
     pub async fn wind_down(&self) {
         const STEP: Duration = Duration::from_millis(100);
         const STEPS: usize = 20;
-        let is_clear =
-            || lock(&self.intents.leader_state).is_empty() && self.intents.removals.is_empty();
+        let is_clear = || lock(&self.intents.own).is_empty() && self.intents.removals.is_empty();
         for _ in 0..STEPS {
             if self.cluster.is_none() || is_clear() {
                 return;

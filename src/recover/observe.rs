@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use super::{Recovery, Request};
 use crate::cluster::{Affected, ClusterClient, Feature, Outcome, Read};
 use crate::safety::{
-    Case, Cause, CloudFault, Context, Detach, DetachEvidence, FaultKind, Instance, InstanceId,
-    Lookup, MachineEvidence, NodeInfo, Owner, Progress, StateSource, Step, Verdict,
+    Cause, CloudFault, ClusterContext, Detach, DetachCase, DetachEvidence, FaultKind, Instance,
+    InstanceId, Lookup, MachineEvidence, NodeInfo, Owner, Progress, StateSource, Step, Verdict,
     VolumeAttachment, VolumeId, decide_detach, machine_by_taints,
 };
 
@@ -55,7 +55,7 @@ impl Recovery {
         let context = OptionFuture::from(self.cluster.as_ref().map(|it| context(it, case, read)));
         let (volume, mut machine, context) =
             futures::join!(self.cloud.volume(&case.volume), machine, context);
-        let context = context.unwrap_or_else(|| Ok(Context::default()));
+        let context = context.unwrap_or_else(|| Ok(ClusterContext::default()));
         if let Some(machine) = &mut machine {
             let attached = volume
                 .found()
@@ -66,7 +66,7 @@ impl Recovery {
                 .chain(attached)
                 .chain(machine.existed)
                 .min();
-            if let Ok(Context {
+            if let Ok(ClusterContext {
                 attachments,
                 node_info,
                 ..
@@ -81,7 +81,7 @@ impl Recovery {
                 .is_some_and(|it| it.lookup.found().is_some())
             || self.vouches_for(machine.as_slice()).await;
         // Our own state is read last, so that it includes whatever happened during the reads.
-        let intent = match context.as_ref().ok().and_then(Context::pv) {
+        let intent = match context.as_ref().ok().and_then(ClusterContext::pv) {
             Some(pv) => self.intent_on(pv),
             None => self.own_intent(&case.volume),
         };
@@ -217,7 +217,11 @@ impl Recovery {
     }
 }
 
-async fn context(cluster: &ClusterClient, case: &Case, read: Read) -> Outcome<Context> {
+async fn context(
+    cluster: &ClusterClient,
+    case: &DetachCase,
+    read: Read,
+) -> Outcome<ClusterContext> {
     let volumes = cluster.volumes(&case.volume, read).await?;
     let (node, mut names): (_, BTreeSet<_>) = {
         let cache = cluster.view.read();
@@ -276,7 +280,7 @@ async fn context(cluster: &ClusterClient, case: &Case, read: Read) -> Outcome<Co
             read,
         )
         .await?;
-    Ok(Context {
+    Ok(ClusterContext {
         restraints,
         attachments,
         node_info,

@@ -14,21 +14,21 @@ use super::call::{Ending, first_verdict_by};
 use super::work::Work;
 use crate::runtime::{self, before, lock};
 use crate::safety::limits::READ_LAG;
-use crate::safety::{Case, Cause, InstanceId, Proof, Reason, VolumeId};
+use crate::safety::{Cause, DetachCase, InstanceId, Proof, Reason, VolumeId};
 
 /// An operation that nobody has asked about for this long is given up. Attachers retry sooner.
 const FORGOTTEN: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone, Debug)]
 pub struct Request {
-    pub case: Case,
+    pub case: DetachCase,
     pub asked_at: Instant,
     /// Since when the driver has been asked for this detach, if it has.
     pub driver_asked_since: Option<Instant>,
 }
 
 impl Request {
-    pub fn new(case: Case) -> Self {
+    pub fn new(case: DetachCase) -> Self {
         Self {
             case,
             asked_at: runtime::instant(),
@@ -81,7 +81,7 @@ impl Operations {
     }
 
     /// Whether the cloud has accepted a detach of ours for this case, and we are still following it.
-    pub fn is_detaching(&self, case: &Case) -> bool {
+    pub fn is_detaching(&self, case: &DetachCase) -> bool {
         let operations = lock(&self.0);
         (operations.get(&case.volume))
             .is_some_and(|it| it.is_detaching && it.request.case.holder == case.holder)
@@ -101,7 +101,7 @@ impl Operations {
     }
 
     /// The driver has seen this detach through, so it has no stale state to drop.
-    pub fn forget_replay(&self, case: &Case) {
+    pub fn forget_replay(&self, case: &DetachCase) {
         let mut operations = lock(&self.0);
         if let Some(operation) = operations.get_mut(&case.volume)
             && operation.request.case.holder == case.holder

@@ -11,7 +11,9 @@ use super::hold::HOLD_POLL;
 use super::report::{Deduplicator, Topic};
 use super::{Phase, Recovery, Request, Status};
 use crate::runtime::{self, before};
-use crate::safety::{Access, Case, Cause, ClusterFault, InstanceId, Lookup, Reason, VolumeId};
+use crate::safety::{
+    Access, Cause, ClusterFault, DetachCase, InstanceId, Lookup, Reason, VolumeId,
+};
 
 impl Recovery {
     pub async fn publish<C: Call>(
@@ -68,7 +70,7 @@ impl Recovery {
         else {
             return Ok(false);
         };
-        let request = Request::new(Case {
+        let request = Request::new(DetachCase {
             volume: volume.clone(),
             holder: Some(holder),
             cause,

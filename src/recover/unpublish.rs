@@ -12,7 +12,7 @@ use super::traffic::Pair;
 use super::{Phase, Recovery, Request, Status};
 use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::{LATE_LANDING, PLAIN_GRACE};
-use crate::safety::{Case, Cause, InstanceId, Reason, StateSource, VolumeId};
+use crate::safety::{Cause, DetachCase, InstanceId, Reason, StateSource, VolumeId};
 
 /// While the driver hangs and we may not act, we look again: the machine may die meanwhile.
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
@@ -37,7 +37,7 @@ impl Recovery {
         let pair = (volume.clone(), holder.clone());
         let request = Request {
             driver_asked_since: Some(self.traffic.unpublish_arrived(pair.clone())),
-            ..Request::new(Case {
+            ..Request::new(DetachCase {
                 volume,
                 holder,
                 cause: Cause::Unpublish,
@@ -214,7 +214,7 @@ impl Recovery {
         done: &Status,
         answer_by: Option<Instant>,
     ) {
-        let (Case { volume, holder, .. }, now) = (&request.case, runtime::instant());
+        let (DetachCase { volume, holder, .. }, now) = (&request.case, runtime::instant());
         let lands_by = |it| self.traffic.detach_lands_by(volume, it);
         let is_held_anyway = holder.as_ref().and_then(lands_by).is_some();
         // We would hold an attach to this machine, in case the call's detach lands late. The driver

@@ -56,7 +56,7 @@ impl Drift {
 
 /// The first sight of a drift.
 #[derive(Clone, Debug)]
-pub struct Suspicion {
+pub struct SuspectedDrift {
     /// As it was before the cloud was read.
     pub attachment: Arc<VolumeAttachment>,
     pub pv: Arc<PersistentVolume>,
@@ -66,7 +66,7 @@ pub struct Suspicion {
 
 #[derive(Clone, Debug)]
 pub struct DriftEvidence {
-    pub first: Suspicion,
+    pub first: SuspectedDrift,
     pub read_at: Now,
     pub attachment: Option<Arc<VolumeAttachment>>,
     pub node_info: Option<NodeInfo>,
@@ -104,7 +104,7 @@ impl DriftEvidence {
     }
 
     /// What the second read shows, if the attachment has not changed since the first.
-    fn second_sight(&self) -> Option<Drift> {
+    fn second_read(&self) -> Option<Drift> {
         let first = &self.first;
         let attachment =
             (self.attachment.as_ref()).filter(|it| it.version == first.attachment.version)?;
@@ -153,14 +153,14 @@ pub fn decide_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verd
 }
 
 /// What [`decide_drift`] would say if the drift lasted; done only if it is over. It permits nothing.
-pub fn foresee_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<()> {
+pub fn preview_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<()> {
     let Verdict { next, reason } = judge(evidence, policy, now);
     match (next, &evidence.disk, evidence.machines.first()) {
         (Next::Act(_), ..) => Verdict::prepare((), reason),
         (Next::Done(_), Lookup::Failed(fault), _) => {
             Verdict::refuse(Reason::CloudUnreadable(fault.clone()))
         }
-        (Next::Done(_), _, Some(machine)) if evidence.second_sight().is_some() => {
+        (Next::Done(_), _, Some(machine)) if evidence.second_read().is_some() => {
             Verdict::refuse(Reason::HolderUnknown(machine.clone()))
         }
         (Next::Done(_), ..) => Verdict::done(reason),
@@ -174,7 +174,7 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
         return Verdict::done(Reason::Watching);
     };
     // A node that is not alive is the business of the release.
-    if evidence.second_sight().as_ref() != Some(&first.drift) || !node_info.beats(now) {
+    if evidence.second_read().as_ref() != Some(&first.drift) || !node_info.is_alive(now) {
         return Verdict::done(Reason::Watching);
     }
     match &first.drift {

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::limits::{FENCE_INTERVAL, FORCE_REPEAT, REFUSED_STOP_REPEAT, SILENCE_REPORTED};
 use super::{
-    Access, CloudFault, Fencing, Held, Instance, InstanceId, Machine, NodeEvidence, NodeInfo, Now,
-    OwnNode, Policy, Reason, Span, Stamp, State, Verdict,
+    Access, CloudFault, Fencing, HeldVolume, Instance, InstanceId, Machine, NodeEvidence, NodeInfo,
+    Now, OwnNode, Policy, Reason, Span, Stamp, State, Verdict,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub struct Stop(pub InstanceId);
 pub struct FenceEvidence {
     /// Since when we have led with the brake off; `None` while it is on. Silence from before
     /// then may have been the control plane's.
-    pub calm_since: Option<Instant>,
+    pub brake_off_since: Option<Instant>,
     /// Whether the brake has been on while we led. Then no earlier leader's count holds.
     pub has_braked: bool,
     pub last_fence: Option<Stamp>,
@@ -31,7 +31,7 @@ impl FenceEvidence {
     /// Since when we ourselves have seen the node silent with the brake off.
     fn watched_since(&self, evidence: &NodeEvidence) -> Option<Instant> {
         let heard = evidence.node_info.as_ref()?.heartbeat?.changed_at;
-        Some(heard.max(self.calm_since?))
+        Some(heard.max(self.brake_off_since?))
     }
 
     /// The same, by our own sight or an earlier leader's record.
@@ -43,7 +43,7 @@ impl FenceEvidence {
 }
 
 /// When many nodes look silent at once, the fault is probably not theirs.
-pub fn brakes(silent: usize, nodes: usize) -> bool {
+pub fn should_brake(silent: usize, nodes: usize) -> bool {
     silent > 0 && (silent == nodes || (silent >= 2 && silent * 5 > nodes))
 }
 
@@ -61,7 +61,7 @@ pub fn decide_fence(
 }
 
 /// Whether `running` is the machine that `fence` was to stop, and has not been started since.
-pub fn has_run_through(running: &Instance, fence: &Stamp) -> bool {
+pub fn was_not_stopped_by(running: &Instance, fence: &Stamp) -> bool {
     running.id == fence.instance && running.launched.is_some_and(|at| at < fence.at)
 }
 
@@ -90,7 +90,7 @@ fn fence(
     if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
-    facts.calm_since.ok_or(Reason::FenceBrake)?;
+    facts.brake_off_since.ok_or(Reason::FenceBrake)?;
     let watched = facts.watched_since(evidence).ok_or_else(silent)?;
     let silent_since = facts.silent_since(evidence, now).unwrap_or(watched);
     // The control plane may have been down between two leaders, so a new one also sees for itself.
@@ -119,7 +119,7 @@ fn fence(
         return Ok(Verdict::recheck());
     }
     evidence.restraints.check(policy)?;
-    let single_node = |held: &&Held| {
+    let single_node = |held: &&HeldVolume| {
         held.pv
             .as_ref()
             .is_some_and(|it| it.access == Access::SingleNode)
@@ -128,7 +128,7 @@ fn fence(
         .held
         .iter()
         .filter(single_node)
-        .filter_map(Held::exclusive_disk);
+        .filter_map(HeldVolume::exclusive_disk);
     disks
         .find(|it| it.attachment_to(&machine.id).is_some())
         .ok_or_else(silent)?;

@@ -5,7 +5,6 @@
 //! the caller's Unpublish and the driver's mount on our spare path need none. Missing, stale or
 //! contradictory evidence means no.
 
-mod by_hand;
 mod capabilities;
 mod change;
 mod detach;
@@ -19,6 +18,7 @@ mod machine;
 mod mount;
 mod node_info;
 mod objects;
+mod operator;
 mod policy;
 mod reason;
 mod reboot;
@@ -32,7 +32,6 @@ mod time;
 mod verdict;
 mod waits;
 
-pub use by_hand::*;
 pub use capabilities::*;
 pub use change::*;
 pub use detach::*;
@@ -46,6 +45,7 @@ pub use machine::*;
 pub use mount::*;
 pub use node_info::*;
 pub use objects::*;
+pub use operator::*;
 pub use policy::*;
 pub use reason::*;
 pub use reboot::*;

@@ -69,7 +69,7 @@ impl Heartbeat {
 
     /// Proof of life, which "not overdue" is not: we saw it change, and the change is not old
     /// news from a watch that had stalled.
-    pub fn beats(self, now: Now) -> bool {
+    pub fn is_alive(self, now: Now) -> bool {
         self.is_heard(now)
             && self
                 .renewed
@@ -99,8 +99,8 @@ pub struct TaintSighting {
 }
 
 impl NodeInfo {
-    pub fn beats(&self, now: Now) -> bool {
-        self.heartbeat.is_some_and(|it| it.beats(now))
+    pub fn is_alive(&self, now: Now) -> bool {
+        self.heartbeat.is_some_and(|it| it.is_alive(now))
     }
 
     /// Whether the cloud is worth asking about it.
@@ -123,7 +123,7 @@ impl NodeInfo {
     }
 
     /// Whether a live kubelet on `instance` says that it has no use for `volume`.
-    pub fn disowns(&self, volume: &VolumeId, instance: &InstanceId, now: Now) -> bool {
-        self.is_machine(instance) && self.beats(now) && !self.node.in_use.contains(volume)
+    pub fn reports_unused(&self, volume: &VolumeId, instance: &InstanceId, now: Now) -> bool {
+        self.is_machine(instance) && self.is_alive(now) && !self.node.in_use.contains(volume)
     }
 }

@@ -29,8 +29,8 @@ pub(super) fn has_lost_its_mount(
     let cannot_mount = !attachments.is_empty()
         && attachments.iter().all(is_barred)
         && !node_info.node.attached.contains(volume);
-    (since_the_attach && node_info.disowns(volume, instance, now))
-        || (cannot_mount && node_info.is_machine(instance) && node_info.beats(now))
+    (since_the_attach && node_info.reports_unused(volume, instance, now))
+        || (cannot_mount && node_info.is_machine(instance) && node_info.is_alive(now))
 }
 
 /// A Node that was made anew lists no volumes for its first moments, whatever is mounted.
@@ -62,6 +62,6 @@ pub fn last_mount_boot<'a>(
     }
     let record = (attachment.current_record())
         .filter(|it| lists_its_volumes(node_info, it, now))
-        .filter(|_| node_info.disowns(volume, instance, now));
+        .filter(|_| node_info.reports_unused(volume, instance, now));
     record.and_then(|it| it.boot.as_ref()).or(Some(shown))
 }

@@ -14,14 +14,14 @@ use super::{
 
 /// One of our driver's attachments to the node.
 #[derive(Clone, Debug)]
-pub struct Held {
+pub struct HeldVolume {
     pub attachment: Arc<VolumeAttachment>,
     pub pv: Option<Arc<PersistentVolume>>,
     /// The cloud's record, read only with fresh evidence.
     pub disk: Option<Lookup<Volume>>,
 }
 
-impl Held {
+impl HeldVolume {
     pub fn volume(&self) -> Option<&VolumeId> {
         let recorded = self.attachment.record.as_ref().map(|it| &it.volume);
         self.pv.as_ref().map(|it| &it.volume).or(recorded)
@@ -55,7 +55,7 @@ pub struct NodeEvidence {
     pub fresh: bool,
     /// `None` if the Node is deleted.
     pub node_info: Option<NodeInfo>,
-    pub held: Vec<Held>,
+    pub held: Vec<HeldVolume>,
     pub machines: Vec<MachineEvidence>,
     pub in_scope: bool,
     pub pods: Vec<Pod>,
@@ -142,7 +142,7 @@ impl NodeEvidence {
     /// that follows a stop is a reboot, so the last one that the Node shows will do. Without it, a
     /// detach that is still stuck when the machine starts again could never be forced.
     pub fn missing_records(&self, now: Now) -> Vec<(Arc<VolumeAttachment>, AttachRecord)> {
-        let record = |held: &Held| {
+        let record = |held: &HeldVolume| {
             let (attachment, node_info) = (&held.attachment, self.node_info.as_ref()?);
             let (instance, old) = (attachment.instance()?, attachment.current_record());
             let machine = self.machines.iter().find(|it| it.id == *instance)?;
@@ -161,7 +161,7 @@ impl NodeEvidence {
     }
 
     pub fn volumes(&self) -> impl Iterator<Item = &VolumeId> {
-        self.held.iter().filter_map(Held::volume)
+        self.held.iter().filter_map(HeldVolume::volume)
     }
 
     /// A volume of the cluster that would be lost if `instance` were deleted.
@@ -222,7 +222,7 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
                 .node
                 .release
                 .as_ref()
-                .map_or_else(|| heartbeat.beats(now), renewed_since)
+                .map_or_else(|| heartbeat.is_alive(now), renewed_since)
         {
             return Ok(untaint(evidence, node_info, now));
         }
@@ -325,7 +325,7 @@ fn still_holds(
     let listed = facts.lookup.found().into_iter().flat_map(|it| &it.volumes);
     let unaccounted =
         |volume| node.is_some_and(|it| it.attached.contains(volume) || it.in_use.contains(volume));
-    let is_off_it = |held: &Held| match &held.disk {
+    let is_off_it = |held: &HeldVolume| match &held.disk {
         Some(Lookup::Found(disk)) => {
             !disk.in_use_by_nobody && disk.attachment_to(&machine.id).is_none()
         }

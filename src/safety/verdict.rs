@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::limits::PERMIT_LIFE;
-use super::{Case, Instance, InstanceId, Now, Reason, VolumeId};
+use super::{DetachCase, Instance, InstanceId, Now, Reason, VolumeId};
 
 #[derive(Debug)]
 pub struct Verdict<A> {
@@ -33,7 +33,7 @@ impl<A> Verdict<A> {
         }
     }
 
-    pub(super) fn detached(case: &Case, read_at: Now, reason: Reason) -> Self {
+    pub(super) fn detached(case: &DetachCase, read_at: Now, reason: Reason) -> Self {
         let proof = Proof {
             volume: case.volume.clone(),
             holder: case.holder.clone(),

@@ -124,7 +124,7 @@ impl StateRecord {
 }
 
 /// The records that still hold for `machine`.
-fn leader_state<'a>(
+fn valid_records<'a>(
     attachments: impl IntoIterator<Item = &'a Arc<VolumeAttachment>>,
     machine: &MachineEvidence,
     node_info: Option<&NodeInfo>,
@@ -145,7 +145,7 @@ impl MachineEvidence {
         node_info: Option<&NodeInfo>,
         now: Now,
     ) {
-        let records = leader_state(attachments, self, node_info, now);
+        let records = valid_records(attachments, self, node_info, now);
         let Some(since) = records.iter().map(|it| now.start_of_wait(it.since)).min() else {
             return;
         };
@@ -160,7 +160,7 @@ impl DetachEvidence {
     /// Since when an earlier process knew the plain detach to be under way.
     pub(super) fn stored_plain_since(&self, now: Now) -> Option<Instant> {
         let (context, machine) = (self.context.as_ref().ok()?, self.machine.as_ref()?);
-        let records = leader_state(
+        let records = valid_records(
             &context.attachments,
             machine,
             context.node_info.as_ref(),

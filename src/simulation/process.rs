@@ -13,7 +13,7 @@ use super::world::{Sim, World, tell, wall_clock};
 use crate::cluster::{ClusterClient, Kind, Role, Update, View};
 use crate::recover::{Phase, Recovery, Request};
 use crate::runtime::{self, Runtime};
-use crate::safety::{Capabilities, Case, Cause, Policy};
+use crate::safety::{Capabilities, Cause, DetachCase, Policy};
 
 pub struct Process {
     pub recovery: Arc<Recovery>,
@@ -195,7 +195,7 @@ impl World {
             policy,
             Arc::default(),
         );
-        let case = Case {
+        let case = DetachCase {
             volume: self.disks[disk].id.clone(),
             holder: Some(self.machines[hold.machine].id.clone()),
             cause: Cause::Operator {

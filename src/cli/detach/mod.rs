@@ -19,8 +19,8 @@ use crate::recover::{ByHand, Phase, Recovery, Request, Status};
 use crate::runtime::{self, Runtime, before};
 use crate::safety::limits::PLAIN_GRACE;
 use crate::safety::{
-    Case, Cause, DetachEvidence, Detaching, InstanceId, Lookup, Machine, Next, Policy, Reason,
-    Span, State, VolumeId, printable,
+    Cause, DetachCase, DetachEvidence, Detaching, InstanceId, Lookup, Machine, Next, Policy,
+    Reason, Span, State, VolumeId, printable,
 };
 use output::{Ending, Output};
 
@@ -205,7 +205,7 @@ impl Command {
         let cause = Cause::Operator {
             overrides_live: self.args.force,
         };
-        let mut request = Request::new(Case {
+        let mut request = Request::new(DetachCase {
             volume,
             holder,
             cause,

@@ -12,8 +12,8 @@ use crate::recover::{Phase, Request, Status};
 use crate::runtime;
 use crate::safety::limits::OVERDUE;
 use crate::safety::{
-    Access, AttachRecord, AttacherError, AttachmentName, Case, Cause, MachineRef, NodeEvidence,
-    NodeName, Now, Uid, VolumeAttachment, VolumeId, decide_finalizer,
+    Access, AttachRecord, AttacherError, AttachmentName, Cause, DetachCase, MachineRef,
+    NodeEvidence, NodeName, Now, Uid, VolumeAttachment, VolumeId, decide_finalizer,
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -28,7 +28,7 @@ pub(super) fn lacks_record(attachment: &VolumeAttachment, cache: &Cache, now: No
     let boot_is_known = || {
         cache
             .node_info(&attachment.node)
-            .is_some_and(|it| it.beats(now) && it.node.boot.is_some())
+            .is_some_and(|it| it.is_alive(now) && it.node.boot.is_some())
     };
     let incomplete = attachment
         .current_record()
@@ -205,7 +205,7 @@ impl Reconciler {
         else {
             return Ok(());
         };
-        let case = Case {
+        let case = DetachCase {
             volume: volume.clone(),
             holder: attachment.instance().cloned(),
             cause: Cause::Unfinished,

@@ -14,7 +14,7 @@ use crate::runtime;
 use crate::safety::{
     AttachmentName, Change, ClusterFault, DetachEvidence, InstanceId, Lookup, NodeEvidence,
     NodeName, Pod, Reason, Stop, StopOrder, Verdict, Volume, VolumeAttachment, VolumeId,
-    decide_release, decide_stop, decide_withdrawal, foresee_drift,
+    decide_release, decide_stop, decide_withdrawal, preview_drift,
 };
 
 pub struct ByHand {
@@ -68,7 +68,7 @@ impl ByHand {
             return Ok(None);
         };
         let (recovery, evidence) = (self.recovery(), self.patrol.observe_drift(first).await?);
-        Ok(Some(foresee_drift(
+        Ok(Some(preview_drift(
             &evidence,
             &recovery.policy,
             recovery.runtime.now(),

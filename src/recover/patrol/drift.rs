@@ -13,7 +13,7 @@ use crate::recover::{Phase, Status};
 use crate::runtime::{self, lock, sleep_until};
 use crate::safety::limits::READ_LAG;
 use crate::safety::{
-    Drift, DriftEvidence, Lookup, Reason, Suspicion, Volume, VolumeAttachment, VolumeId,
+    Drift, DriftEvidence, Lookup, Reason, SuspectedDrift, Volume, VolumeAttachment, VolumeId,
     decide_drift,
 };
 
@@ -80,7 +80,7 @@ impl Reconciler {
         findings: &Findings,
     ) {
         self.clear_expired_intents(volume).await;
-        let suspicions: Vec<Suspicion> = attachments
+        let suspicions: Vec<SuspectedDrift> = attachments
             .iter()
             .filter_map(|it| self.suspect(it, &disk))
             .collect();
@@ -108,7 +108,7 @@ impl Reconciler {
         &self,
         attachment: &Arc<VolumeAttachment>,
         disk: &Lookup<Volume>,
-    ) -> Option<Suspicion> {
+    ) -> Option<SuspectedDrift> {
         let cache = self.cluster.view.read();
         let pv = Arc::clone(cache.volume(attachment.pv.as_ref()?)?);
         let node_info = cache.node_info(&attachment.node).filter(|it| {
@@ -116,7 +116,7 @@ impl Reconciler {
                 .is_some_and(|it| !it.is_overdue(self.recovery.runtime.now()))
         })?;
         let drift = Drift::of(attachment, &pv, &node_info, disk)?;
-        Some(Suspicion {
+        Some(SuspectedDrift {
             attachment: Arc::clone(attachment),
             pv,
             drift,
@@ -124,7 +124,7 @@ impl Reconciler {
         })
     }
 
-    async fn confirm_drift(&self, first: Suspicion, findings: &Findings) -> Outcome<()> {
+    async fn confirm_drift(&self, first: SuspectedDrift, findings: &Findings) -> Outcome<()> {
         let recovery = &self.recovery;
         let evidence = self.observe_drift(first).await?;
         let (first, now) = (&evidence.first, recovery.runtime.now());
@@ -166,7 +166,7 @@ impl Reconciler {
         Ok(())
     }
 
-    pub(super) async fn observe_drift(&self, first: Suspicion) -> Outcome<DriftEvidence> {
+    pub(super) async fn observe_drift(&self, first: SuspectedDrift) -> Outcome<DriftEvidence> {
         let (recovery, cluster) = (&self.recovery, &self.cluster);
         let (read_at, node) = (recovery.runtime.now(), &first.attachment.node);
         let curable = matches!(first.drift, Drift::Detached | Drift::LeftBehind(_));

@@ -7,10 +7,10 @@ use crate::cluster::{Affected, Feature, Outcome, Read, Subject};
 use crate::recover::report::Topic;
 use crate::recover::{Phase, Status};
 use crate::runtime::lock;
-use crate::safety::{Pod, Reason, Suspicion, decide_eviction};
+use crate::safety::{Pod, Reason, SuspectedDrift, decide_eviction};
 
 impl Reconciler {
-    pub(super) fn owe_eviction(&self, pod: &Pod, drift: &Suspicion) {
+    pub(super) fn owe_eviction(&self, pod: &Pod, drift: &SuspectedDrift) {
         lock(&self.evictions).insert(pod.uid.clone(), (pod.clone(), drift.clone()));
     }
 
@@ -23,7 +23,7 @@ impl Reconciler {
         }
     }
 
-    async fn evict_again(&self, pod: &Pod, drift: &Suspicion) -> Outcome<Phase> {
+    async fn evict_again(&self, pod: &Pod, drift: &SuspectedDrift) -> Outcome<Phase> {
         let (cluster, node) = (&self.cluster, &drift.attachment.node);
         let read_at = self.recovery.runtime.now();
         let (pods, node_info) =

@@ -13,7 +13,8 @@ use crate::runtime::{self, lock};
 use crate::safety::limits::REFUSED_STOP_REPEAT;
 use crate::safety::{
     CloudFault, FaultKind, FenceEvidence, InstanceId, Lookup, Next, NodeEvidence, NodeInfo,
-    NodeName, Now, Permit, Reason, Stamp, Stop, Verdict, brakes, decide_fence, has_run_through,
+    NodeName, Now, Permit, Reason, Stamp, Stop, Verdict, decide_fence, should_brake,
+    was_not_stopped_by,
 };
 
 const ASK_AGAIN: Duration = Duration::from_secs(30);
@@ -21,7 +22,7 @@ const ASK_AGAIN: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub(super) struct Brake {
     /// Since when we have led with the brake off.
-    calm_since: Option<Instant>,
+    brake_off_since: Option<Instant>,
     has_braked: bool,
     /// The silent machines that were off when we last asked.
     off: BTreeSet<InstanceId>,
@@ -72,12 +73,12 @@ impl Reconciler {
             .filter(|_| evidence.fresh);
         let local_disks =
             OptionFuture::from(instance.map(|it| recovery.cloud.has_local_disks(it))).await;
-        let (lease, calm_since) = (self.cluster.last_lease(), self.calm_since());
+        let (lease, brake_off_since) = (self.cluster.last_lease(), self.brake_off_since());
         let replaced = lease.as_ref().and_then(|it| it.last_fence.clone());
         let refusal = machine.and_then(|it| lock(&self.brake).refusals.get(&it.id).cloned());
         let now = recovery.runtime.now();
         let mut facts = FenceEvidence {
-            calm_since,
+            brake_off_since,
             has_braked: lock(&self.brake).has_braked,
             last_fence: replaced.clone().map(|it| Stamp {
                 at: recovery.memory.cap_stored_time(it.at, Duration::ZERO, now),
@@ -117,7 +118,7 @@ impl Reconciler {
             .await?;
         let evidence = self.observe_node(name, Read::Fresh).await?;
         facts = FenceEvidence {
-            calm_since: self.calm_since(),
+            brake_off_since: self.brake_off_since(),
             last_fence: Some(stamp),
             announced: Some(stop.clone()),
             ..facts
@@ -147,11 +148,11 @@ impl Reconciler {
         }
     }
 
-    fn calm_since(&self) -> Option<Instant> {
-        if lock(&self.brake).calm_since.is_some() {
+    fn brake_off_since(&self) -> Option<Instant> {
+        if lock(&self.brake).brake_off_since.is_some() {
             self.check_brake(&self.cluster.view.read(), self.recovery.runtime.now());
         }
-        lock(&self.brake).calm_since
+        lock(&self.brake).brake_off_since
     }
 
     pub(super) fn check_brake(&self, cache: &Cache, now: Now) {
@@ -173,10 +174,13 @@ impl Reconciler {
         let (silent, nodes) = counted.fold((0, 0), |(silent, nodes), it| {
             (silent + usize::from(is_silent(&it)), nodes + 1)
         });
-        let braked = brakes(silent, nodes);
+        let braked = should_brake(silent, nodes);
         self.recovery.metrics.fence_brake.set(braked.into());
         brake.has_braked |= braked;
-        brake.calm_since = brake.calm_since.or(Some(now.instant)).filter(|_| !braked);
+        brake.brake_off_since = brake
+            .brake_off_since
+            .or(Some(now.instant))
+            .filter(|_| !braked);
     }
 
     /// Silent nodes that hold no volume are never asked about otherwise.
@@ -226,7 +230,7 @@ impl Reconciler {
             refusals.insert(announced.stamp.instance.clone(), (now, fault));
             // This may be the late answer to an earlier stop, which then does not count either.
             (announced.replaced)
-                .take_if(|it| machine.is_some_and(|machine| has_run_through(&machine, it)));
+                .take_if(|it| machine.is_some_and(|machine| was_not_stopped_by(&machine, it)));
         }
         self.withdraw_fence(announced).await;
     }

@@ -24,7 +24,7 @@ use crate::cloud::{Budget, Rate};
 use crate::cluster::{ClusterClient, Entry, Feature};
 use crate::runtime::{self, before};
 use crate::safety::limits::OVERDUE;
-use crate::safety::{AttachmentName, NodeName, Pod, StateSource, Suspicion, Uid, VolumeId};
+use crate::safety::{AttachmentName, NodeName, Pod, StateSource, SuspectedDrift, Uid, VolumeId};
 
 pub use by_hand::{ByHand, Withdrawal};
 
@@ -50,7 +50,7 @@ struct Reconciler {
     began: Instant,
     brake: Mutex<fence::Brake>,
     /// Pods that we have tried to evict, until they are seen to go.
-    evictions: Mutex<BTreeMap<Uid, (Pod, Suspicion)>>,
+    evictions: Mutex<BTreeMap<Uid, (Pod, SuspectedDrift)>>,
     recording: Semaphore,
     reading: Semaphore,
     /// Counts the volumes that we release.

@@ -15,7 +15,7 @@ use crate::safety::{
 
 /// A volume that should come off a machine, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Case {
+pub struct DetachCase {
     pub volume: VolumeId,
     /// `None` asks about every machine, and never allows a detach.
     pub holder: Option<InstanceId>,
@@ -92,7 +92,7 @@ pub struct PublishActivity {
 
 /// What the cluster adds.
 #[derive(Clone, Debug, Default)]
-pub struct Context {
+pub struct ClusterContext {
     pub restraints: Restraints,
     /// The volume's attachments that concern the holder.
     pub attachments: Vec<Arc<VolumeAttachment>>,
@@ -100,7 +100,7 @@ pub struct Context {
     pub node_info: Option<NodeInfo>,
 }
 
-impl Context {
+impl ClusterContext {
     /// The PV that carries the volume's note.
     pub fn pv(&self) -> Option<&PersistentVolume> {
         self.restraints.volumes.first()?.as_deref()
@@ -126,7 +126,7 @@ impl Context {
 
 #[derive(Clone, Debug)]
 pub struct DetachEvidence {
-    pub case: Case,
+    pub case: DetachCase,
     pub capabilities: Capabilities,
     /// When the reads began.
     pub read_at: Now,
@@ -135,7 +135,7 @@ pub struct DetachEvidence {
     /// Whether the same credentials can see some disk or machine of this cluster.
     pub in_scope: bool,
     /// Empty when there is no cluster. Read past the cache before any action or confirmation.
-    pub context: Result<Context, ClusterFault>,
+    pub context: Result<ClusterContext, ClusterFault>,
     pub publish: PublishActivity,
     /// Since when the detach has been asked for.
     pub asked_since: Instant,

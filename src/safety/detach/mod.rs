@@ -13,7 +13,9 @@ use super::{
     Access, AttachState, Attachment, CloudFault, Detaching, Lookup, Machine, MachineEvidence, Now,
     Policy, Reason, Span, State, Verdict,
 };
-pub use evidence::{Case, Cause, Context, Detach, DetachEvidence, PublishActivity, Step};
+pub use evidence::{
+    Cause, ClusterContext, Detach, DetachCase, DetachEvidence, PublishActivity, Step,
+};
 pub use progress::Progress;
 
 pub fn decide_detach(evidence: &DetachEvidence, policy: &Policy, now: Now) -> Verdict<Detach> {
@@ -79,7 +81,7 @@ enum Force {
 
 struct Decision<'a> {
     evidence: &'a DetachEvidence,
-    context: &'a Context,
+    context: &'a ClusterContext,
     policy: &'a Policy,
     now: Now,
 }
@@ -317,7 +319,7 @@ impl Decision<'_> {
         // Without the PV we could not have looked for an attachment by name.
         self.context.pv().is_some()
             && self.context.attachments.is_empty()
-            && node_info.disowns(volume, &machine.id, self.now)
+            && node_info.reports_unused(volume, &machine.id, self.now)
             && !node_info.node.attached.contains(volume)
     }
 

@@ -30,7 +30,7 @@ impl Asked {
         &mut found(&mut self.facts.volume).attachments[0]
     }
 
-    pub(super) fn context(&mut self) -> &mut Context {
+    pub(super) fn context(&mut self) -> &mut ClusterContext {
         self.facts.context.as_mut().unwrap()
     }
 
@@ -99,7 +99,7 @@ fn ok_needs_two_reads_a_second_apart() {
         let it = absent(); check outcome(it.verdict());
         => DETACHED;
         it.facts.volume = disk(&[2]) => DETACHED;
-        it.facts.context = Ok(Context::default()) => DETACHED;
+        it.facts.context = Ok(ClusterContext::default()) => DETACHED;
         it.facts.case.holder = None, it.facts.machine = None => DETACHED;
         it.facts.volume = Lookup::NotFound => Proven("volume_deleted");
         it.facts.progress.absent_since = None => Wait(SEC, "confirming");
@@ -208,7 +208,7 @@ fn one_doubt_stops_a_detach_from_a_stopped_machine() {
     table! {
         let it = stopped(); check outcome(it.verdict());
         => PLAIN;
-        it.facts.context = Ok(Context::default()) => PLAIN;
+        it.facts.context = Ok(ClusterContext::default()) => PLAIN;
         it.holder().lookup = Lookup::NotFound => PLAIN;
         it.holder().lookup = Lookup::NotFound, it.facts.in_scope = false => Refuse("holder_unknown");
         it.holder().lookup = throttled() => Refuse("cloud_unreadable");

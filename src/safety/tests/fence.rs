@@ -100,9 +100,9 @@ fn the_silence_must_be_long_on_every_account() {
     table! {
         let it = hung(); check outcome(it.verdict());
         it.scene.silent_for(5 * MIN - MS) => Wait(MS, "fence_pending");
-        it.facts.calm_since = Some(ago(5 * MIN).instant) => FENCE;
-        it.facts.calm_since = Some(ago(5 * MIN - MS).instant) => Wait(MS, "fence_pending");
-        it.facts.calm_since = None => Refuse("fence_brake");
+        it.facts.brake_off_since = Some(ago(5 * MIN).instant) => FENCE;
+        it.facts.brake_off_since = Some(ago(5 * MIN - MS).instant) => Wait(MS, "fence_pending");
+        it.facts.brake_off_since = None => Refuse("fence_brake");
     }
     table! {
         let it = hung(); check it.verdict().reason.code();
@@ -129,10 +129,10 @@ fn one_machine_is_fenced_in_ten_minutes_and_retried_after_thirty_seconds() {
 #[test]
 fn the_brake_is_on_when_all_nodes_or_over_a_fifth_and_at_least_two_are_silent() {
     for (silent, nodes) in [(1, 1), (2, 2), (2, 9), (3, 14), (21, 100)] {
-        assert!(brakes(silent, nodes), "{silent} of {nodes}");
+        assert!(should_brake(silent, nodes), "{silent} of {nodes}");
     }
     for (silent, nodes) in [(0, 0), (0, 3), (1, 2), (2, 10), (20, 100)] {
-        assert!(!brakes(silent, nodes), "{silent} of {nodes}");
+        assert!(!should_brake(silent, nodes), "{silent} of {nodes}");
     }
 }
 
@@ -155,7 +155,7 @@ fn a_new_leader_goes_on_with_the_silence_that_the_last_one_counted() {
     };
     let new_leader = || {
         let mut it = hung();
-        it.facts.calm_since = Some(ago(30 * SEC).instant);
+        it.facts.brake_off_since = Some(ago(30 * SEC).instant);
         counted(&mut it, 310 * SEC);
         it
     };
@@ -163,7 +163,7 @@ fn a_new_leader_goes_on_with_the_silence_that_the_last_one_counted() {
         let it = new_leader(); check outcome(it.verdict());
         => FENCE;
         it.scene.va().waits = None, counted(&mut it, 310 * SEC - MS) => Wait(MS, "fence_pending");
-        it.facts.calm_since = Some(ago(30 * SEC - MS).instant) => Wait(MS, "fence_pending");
+        it.facts.brake_off_since = Some(ago(30 * SEC - MS).instant) => Wait(MS, "fence_pending");
         it.facts.has_braked = true => Wait(270 * SEC, "fence_pending");
         it.scene.silent_for(4 * MIN) => Wait(270 * SEC, "fence_pending");
     }
@@ -184,7 +184,7 @@ fn a_fence_had_no_effect_only_if_its_machine_has_run_ever_since() {
         (it.scene.instance().clone(), it.facts.last_fence.unwrap())
     };
     table! {
-        let it = fenced(); check has_run_through(&it.0, &it.1);
+        let it = fenced(); check was_not_stopped_by(&it.0, &it.1);
         => true;
         it.0.launched = Some(ago(5 * MIN).wall) => false;
         it.0.launched = None => false;

@@ -243,8 +243,8 @@ pub fn restraints() -> Restraints {
     }
 }
 
-pub fn held() -> Held {
-    Held {
+pub fn held() -> HeldVolume {
+    HeldVolume {
         attachment: va(),
         pv: Some(pv()),
         disk: Some(disk(&[1])),
@@ -267,7 +267,7 @@ pub fn node_evidence() -> NodeEvidence {
 /// An Unpublish that has just arrived, with a plain detach noted and announced.
 pub fn detach_evidence() -> DetachEvidence {
     DetachEvidence {
-        case: Case {
+        case: DetachCase {
             volume: vol(1),
             holder: Some(id(1)),
             cause: Cause::Unpublish,
@@ -282,7 +282,7 @@ pub fn detach_evidence() -> DetachEvidence {
         volume: disk(&[1]),
         machine: Some(seen(1, Live)),
         in_scope: true,
-        context: Ok(Context {
+        context: Ok(ClusterContext {
             restraints: restraints(),
             attachments: vec![deleting_va()],
             node_info: Some(node_info()),
@@ -300,7 +300,7 @@ pub fn detach_evidence() -> DetachEvidence {
 /// The second read that shows `vol-1` attached nowhere, while Kubernetes has it on `node-1`.
 pub fn drift_evidence() -> DriftEvidence {
     DriftEvidence {
-        first: Suspicion {
+        first: SuspectedDrift {
             attachment: va(),
             pv: pv(),
             drift: Drift::Detached,
@@ -322,7 +322,7 @@ pub fn drift_evidence() -> DriftEvidence {
 /// A fence of `i-1` that has been announced, in a cluster that has long been calm.
 pub fn fence_evidence() -> FenceEvidence {
     FenceEvidence {
-        calm_since: Some(ago(HOUR).instant),
+        brake_off_since: Some(ago(HOUR).instant),
         has_braked: false,
         last_fence: None,
         refusal: None,

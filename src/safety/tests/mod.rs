@@ -13,7 +13,6 @@ macro_rules! table {
     })+};
 }
 
-mod by_hand;
 mod detach;
 mod drift;
 mod fence;
@@ -24,6 +23,7 @@ mod machine;
 mod mount;
 mod node_info;
 mod objects;
+mod operator;
 mod progress;
 mod reason;
 mod reboot;

@@ -16,7 +16,7 @@ fn only_a_new_renewal_ends_a_silence() {
 fn a_lease_is_overdue_by_our_clock_and_beats_only_if_we_saw_a_recent_renewal() {
     let just_saw = |renewed: Now| heartbeat(HOUR).updated(Some(renewed.wall), now().instant);
     let first_seen = |age| Heartbeat::first_seen(Some(now().wall), ago(age).instant);
-    for (heartbeat, overdue, beats) in [
+    for (heartbeat, overdue, is_alive) in [
         (heartbeat(12 * SEC - MS), false, true),
         (heartbeat(12 * SEC), true, false),
         (first_seen(SEC), false, false),
@@ -25,8 +25,8 @@ fn a_lease_is_overdue_by_our_clock_and_beats_only_if_we_saw_a_recent_renewal() {
         (just_saw(ago(MIN)), false, false),
         (just_saw(ahead(HOUR)), false, true),
     ] {
-        let judged = (heartbeat.is_overdue(now()), heartbeat.beats(now()));
-        assert_eq!(judged, (overdue, beats), "{heartbeat:?}");
+        let judged = (heartbeat.is_overdue(now()), heartbeat.is_alive(now()));
+        assert_eq!(judged, (overdue, is_alive), "{heartbeat:?}");
     }
 }
 
@@ -43,7 +43,7 @@ fn the_drivers_registration_outranks_the_provider_id() {
 #[test]
 fn only_a_live_kubelet_on_that_very_machine_can_disown_a_volume() {
     table! {
-        let it = node_info(); check it.disowns(&vol(2), &id(1), now());
+        let it = node_info(); check it.reports_unused(&vol(2), &id(1), now());
         => true;
         edit(&mut it.node).provider = MachineRef::Absent => true;
         edit(&mut it.node).provider = named(2) => false;

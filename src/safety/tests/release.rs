@@ -69,7 +69,7 @@ impl Releasing {
 
     fn also_holds(&mut self, mut attachment: Arc<VolumeAttachment>) {
         edit(&mut attachment).name = AttachmentName::new("va-2");
-        self.facts.held.push(Held {
+        self.facts.held.push(HeldVolume {
             attachment,
             ..held()
         });

@@ -16,7 +16,8 @@ use crate::recover::report::{Deduplicator, Topic};
 use crate::recover::{Phase, Request, Status};
 use crate::runtime::{self, before, sleep_until};
 use crate::safety::{
-    Case, Cause, Machine, NodeEvidence, NodeName, Reason, State, Uid, VolumeId, decide_release,
+    Cause, DetachCase, Machine, NodeEvidence, NodeName, Reason, State, Uid, VolumeId,
+    decide_release,
 };
 
 const FASTEST_POLL: Duration = Duration::from_secs(1);
@@ -190,7 +191,7 @@ impl Reconciler {
     /// Each detach is decided on its own evidence; the next look shows how far they have got.
     fn detach_from(&self, machine: &Machine, evidence: &NodeEvidence) {
         for volume in evidence.volumes() {
-            let case = Case {
+            let case = DetachCase {
                 volume: volume.clone(),
                 holder: Some(machine.id.clone()),
                 cause: Cause::Release,

@@ -6,7 +6,7 @@ use futures::future::{OptionFuture, join_all};
 
 use crate::cluster::{Affected, Feature, Outcome, Read};
 use crate::recover::patrol::Reconciler;
-use crate::safety::{AttachmentName, Held, Lookup, NodeEvidence, NodeName, Restraints};
+use crate::safety::{AttachmentName, HeldVolume, Lookup, NodeEvidence, NodeName, Restraints};
 
 impl Reconciler {
     pub(in crate::recover::patrol) async fn observe_node(
@@ -71,7 +71,7 @@ impl Reconciler {
                 .pv
                 .as_ref()
                 .and_then(|it| cluster.view.read().volume(it).cloned());
-            Held {
+            HeldVolume {
                 attachment,
                 pv,
                 disk: None,
@@ -112,7 +112,7 @@ impl Reconciler {
     async fn ask_cloud(&self, evidence: &mut NodeEvidence) {
         let recovery = &self.recovery;
         if evidence.fresh {
-            let read = |held: &Held| {
+            let read = |held: &HeldVolume| {
                 OptionFuture::from(
                     held.volume()
                         .cloned()

@@ -10,7 +10,7 @@ use futures::future::{join_all, try_join_all};
 use tokio::sync::OnceCell;
 
 use super::findings::findings;
-use super::volume_info::{NodeAttachment, Place, VolumeInfo};
+use super::volume_info::{NodeAttachment, NodeSummary, VolumeInfo};
 use crate::cloud::{Cloud, Gateway};
 use crate::cluster::{
     AttachmentDetails, AttachmentStage, Listing, Outcome, PodDetails, PodScope, RestartEvent,
@@ -28,7 +28,7 @@ const MOST_POD_LISTS: usize = 50;
 
 /// What a dossier is about.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Key {
+pub enum VolumeKey {
     Volume(PvName),
     /// An attachment of an inline volume, which has no PV.
     Inline(AttachmentName),
@@ -41,16 +41,16 @@ struct CloudClient {
     /// Why the cloud has no say.
     fault: Option<String>,
     rules: OnceLock<Option<ByHand>>,
-    attended: OnceCell<bool>,
+    has_controller: OnceCell<bool>,
 }
 
-pub struct Inquiry {
+pub struct Diagnoser {
     pub listing: Listing,
     pub snapshot: Snapshot,
     runtime: Runtime,
     policy: Policy,
     cloud_clients: BTreeMap<String, CloudClient>,
-    bonds: BTreeMap<Key, Vec<Arc<AttachmentDetails>>>,
+    attachments: BTreeMap<VolumeKey, Vec<Arc<AttachmentDetails>>>,
     slots_used: BTreeMap<(NodeName, String), usize>,
     pods: BTreeMap<ClaimName, BTreeMap<Uid, Arc<PodDetails>>>,
     pub restart_events: Vec<RestartEvent>,
@@ -58,7 +58,7 @@ pub struct Inquiry {
     machines: BTreeMap<InstanceId, Machine>,
 }
 
-impl Inquiry {
+impl Diagnoser {
     pub fn new(
         listing: Listing,
         runtime: &Runtime,
@@ -66,13 +66,13 @@ impl Inquiry {
         cloud_of: impl Fn(&str) -> Option<Arc<dyn Cloud>>,
     ) -> Self {
         let snapshot = listing.snapshot();
-        let (mut bonds, mut slots_used) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        let (mut attachments, mut slots_used) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         for it in &snapshot.attachments {
             let key = it
                 .pv
                 .clone()
-                .map_or_else(|| Key::Inline(it.name.clone()), Key::Volume);
-            bonds.entry(key).or_default().push(Arc::clone(it));
+                .map_or_else(|| VolumeKey::Inline(it.name.clone()), VolumeKey::Volume);
+            attachments.entry(key).or_default().push(Arc::clone(it));
             *slots_used
                 .entry((it.node.clone(), it.driver.clone()))
                 .or_default() += usize::from(it.stage != AttachmentStage::Attaching);
@@ -91,7 +91,7 @@ impl Inquiry {
                 cloud,
                 fault: None,
                 rules: OnceLock::new(),
-                attended: OnceCell::new(),
+                has_controller: OnceCell::new(),
             };
             Some((driver.clone(), cloud_client))
         };
@@ -101,7 +101,7 @@ impl Inquiry {
             snapshot,
             runtime: runtime.clone(),
             policy,
-            bonds,
+            attachments,
             slots_used,
             pods: BTreeMap::new(),
             restart_events: Vec::new(),
@@ -114,9 +114,9 @@ impl Inquiry {
         self.listing.read_at()
     }
 
-    pub fn keys(&self) -> BTreeSet<Key> {
-        let volumes = self.snapshot.volumes.keys().cloned().map(Key::Volume);
-        volumes.chain(self.bonds.keys().cloned()).collect()
+    pub fn keys(&self) -> BTreeSet<VolumeKey> {
+        let volumes = self.snapshot.volumes.keys().cloned().map(VolumeKey::Volume);
+        volumes.chain(self.attachments.keys().cloned()).collect()
     }
 
     /// Why clouds have had no say.
@@ -221,7 +221,11 @@ impl Inquiry {
             let Some(cloud_client) = self.cloud_client(info) else {
                 continue;
             };
-            let since = info.bonds.iter().filter_map(|it| it.details.since).min();
+            let since = info
+                .attachments
+                .iter()
+                .filter_map(|it| it.details.since)
+                .min();
             for id in info.instances() {
                 let (_, existed) = wanted.entry(id).or_insert((cloud_client, since));
                 *existed = since.into_iter().chain(*existed).min();
@@ -252,7 +256,10 @@ impl Inquiry {
         info.machines = known.map(|it| (it.id.clone(), it.clone())).collect();
     }
 
-    pub fn volume_infos<'a>(&self, keys: impl IntoIterator<Item = &'a Key>) -> Vec<VolumeInfo> {
+    pub fn volume_infos<'a>(
+        &self,
+        keys: impl IntoIterator<Item = &'a VolumeKey>,
+    ) -> Vec<VolumeInfo> {
         keys.into_iter().map(|it| self.info(it)).collect()
     }
 
@@ -264,22 +271,22 @@ impl Inquiry {
     }
 
     /// From what has been read so far.
-    pub fn info(&self, key: &Key) -> VolumeInfo {
+    pub fn info(&self, key: &VolumeKey) -> VolumeInfo {
         let name = match key {
-            Key::Volume(name) => Some(name),
-            Key::Inline(_) => None,
+            VolumeKey::Volume(name) => Some(name),
+            VolumeKey::Inline(_) => None,
         };
         let volume = name.and_then(|it| self.snapshot.volumes.get(it));
-        let sheets = self.bonds.get(key).map_or(&[][..], Vec::as_slice);
+        let all_details = self.attachments.get(key).map_or(&[][..], Vec::as_slice);
         let driver = volume
             .and_then(|it| it.driver.as_ref())
-            .or(sheets.first().map(|it| &it.driver));
+            .or(all_details.first().map(|it| &it.driver));
         let cloud = driver
             .and_then(|it| self.cloud_clients.get(it))
             .map(|it| &it.cloud);
         let instance = |id: Option<&String>| cloud?.instance_id(id?);
         let handle = volume.map(|it| it.handle.as_str()).or_else(|| {
-            sheets
+            all_details
                 .iter()
                 .find_map(|it| Some(it.recorded.as_ref()?.as_str()))
         });
@@ -293,10 +300,10 @@ impl Inquiry {
             .filter(|it| it.pod.stage != PodStage::Finished)
             .cloned()
             .collect();
-        let place = |name: &NodeName| {
+        let summary = |name: &NodeName| {
             let node = self.snapshot.nodes.get(name);
             let used = driver.and_then(|it| self.slots_used.get(&(name.clone(), it.clone())));
-            let place = Place {
+            let summary = NodeSummary {
                 node: node.cloned(),
                 registered: instance(
                     node.and_then(|it| it.drivers.get(driver?))
@@ -306,9 +313,9 @@ impl Inquiry {
                     .and_then(|(cloud, id)| cloud.provider_id(id).id().cloned()),
                 slots_used: used.copied().unwrap_or_default(),
             };
-            (name.clone(), place)
+            (name.clone(), summary)
         };
-        let nodes = sheets
+        let nodes = all_details
             .iter()
             .map(|it| &it.node)
             .chain(pods.iter().filter_map(|it| it.node.as_ref()));
@@ -321,14 +328,14 @@ impl Inquiry {
             needs_attach: driver
                 .zip(self.snapshot.attachless.as_ref())
                 .is_some_and(|(it, attachless)| !attachless.contains(it)),
-            bonds: sheets
+            attachments: all_details
                 .iter()
                 .map(|it| NodeAttachment {
                     details: Arc::clone(it),
                     instance: instance(it.node_id.as_ref()),
                 })
                 .collect(),
-            places: nodes.map(place).collect(),
+            nodes: nodes.map(summary).collect(),
             restart_events: self
                 .restart_events
                 .iter()
@@ -362,10 +369,10 @@ impl Inquiry {
     pub fn is_suspect(&self, info: &VolumeInfo, patience: Duration) -> bool {
         !info.restart_events.is_empty()
             || info
-                .bonds
+                .attachments
                 .iter()
-                .any(|it| info.is_quiet(&it.details.node, self.now()))
-            || (info.bonds.len() == 1 && info.places.len() > 1)
+                .any(|it| info.is_overdue(&it.details.node, self.now()))
+            || (info.attachments.len() == 1 && info.nodes.len() > 1)
             || info.pods.iter().any(|it| it.unschedulable.is_some())
             || findings(info, patience, self.now())
                 .iter()

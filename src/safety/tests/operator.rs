@@ -168,7 +168,7 @@ fn a_live_machine_keeps_its_attachment_unless_the_person_overrides_it() {
 #[test]
 fn a_dated_lease_is_as_old_as_it_says_and_a_missing_one_is_overdue() {
     let dated = |age| Heartbeat::dated(Some(ago(age).wall), now());
-    assert!(dated(12 * SEC - MS).beats(now()));
+    assert!(dated(12 * SEC - MS).is_alive(now()));
     assert_eq!(dated(MIN).silence(now()), MIN);
     assert!(Heartbeat::dated(None, now()).is_overdue(now()));
 }

@@ -103,21 +103,21 @@ pub fn decide_withdrawal(
     now: Now,
 ) -> Verdict<Vec<Change>> {
     let mut afterwards = evidence.clone();
-    let mut leader_state = Vec::new();
+    let mut remaining = Vec::new();
     for attachment in afterwards
         .context
         .iter_mut()
         .flat_map(|it| &mut it.attachments)
     {
         if !attachment.deleting {
-            leader_state.push(Arc::clone(attachment));
+            remaining.push(Arc::clone(attachment));
             Arc::make_mut(attachment).deleting = true;
         }
     }
     let verdict = decide_detach(&afterwards, policy, now);
     let machine = match (verdict.next, evidence.holder(now)) {
         (Next::Refuse, _) => return Verdict::refuse(verdict.reason),
-        (_, Some(machine)) if !leader_state.is_empty() => machine,
+        (_, Some(machine)) if !remaining.is_empty() => machine,
         _ => return Verdict::done(verdict.reason),
     };
     // One read that shows no attachment is no reason to trust a machine that may write.
@@ -158,7 +158,7 @@ pub fn decide_withdrawal(
                 && pod.stage != PodStage::ForceDeleted
         });
     let changes = pods.cloned().map(Change::DeletePod);
-    let changes = changes.chain(leader_state.into_iter().map(Change::DeleteAttachment));
+    let changes = changes.chain(remaining.into_iter().map(Change::DeleteAttachment));
     let read_at = node.map_or(evidence.read_at, |it| it.read_at);
     Verdict::act(changes.collect(), read_at, Reason::Withdraw(machine))
 }

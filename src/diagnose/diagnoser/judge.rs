@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use tokio::sync::OnceCell;
 
-use super::Inquiry;
+use super::Diagnoser;
 use crate::cluster::Role;
 use crate::diagnose::advice::{Diagnosis, Invocation, Judgement, advice};
 use crate::diagnose::findings::findings;
@@ -15,15 +15,15 @@ use crate::diagnose::problem::{Finding, Problem};
 use crate::diagnose::volume_info::VolumeInfo;
 use crate::recover::{ByHand, Phase, Recovery, Request};
 use crate::runtime::lock;
-use crate::safety::{Access, Case, Cause, InstanceId, NodeName, Reason};
+use crate::safety::{Access, Cause, DetachCase, InstanceId, NodeName, Reason};
 
 /// A controller renews its Lease every 2 s; the rest is room for this computer's clock.
-const ATTENDED_WITHIN: Duration = Duration::from_secs(30);
+const LEASE_RENEWED_WITHIN: Duration = Duration::from_secs(30);
 
 /// Each makes several requests, and dozens of new connections at once can time out.
 const JUDGEMENTS_AT_ONCE: usize = 4;
 
-impl Inquiry {
+impl Diagnoser {
     /// For each dossier, in order.
     pub async fn diagnose(
         &self,
@@ -42,8 +42,14 @@ impl Inquiry {
                 {
                     continue;
                 }
-                let attended = judgement.is_some() && self.is_attended(info).await;
-                let next = advice(info, &finding, judgement.as_ref(), attended, invocation);
+                let has_controller = judgement.is_some() && self.has_controller(info).await;
+                let next = advice(
+                    info,
+                    &finding,
+                    judgement.as_ref(),
+                    has_controller,
+                    invocation,
+                );
                 diagnoses.push(Diagnosis {
                     finding,
                     judgement,
@@ -59,7 +65,7 @@ impl Inquiry {
             .await
     }
 
-    async fn is_attended(&self, info: &VolumeInfo) -> bool {
+    async fn has_controller(&self, info: &VolumeInfo) -> bool {
         let Some((cloud_client, driver)) = self.cloud_client(info).zip(info.driver.as_ref()) else {
             return false;
         };
@@ -68,9 +74,9 @@ impl Inquiry {
             let renewed = control
                 .filter(|it| it.holder.is_some())
                 .and_then(|it| it.renewed);
-            renewed.is_some_and(|it| self.runtime.now().age_of(it) < ATTENDED_WITHIN)
+            renewed.is_some_and(|it| self.runtime.now().age_of(it) < LEASE_RENEWED_WITHIN)
         };
-        *cloud_client.attended.get_or_init(read).await
+        *cloud_client.has_controller.get_or_init(read).await
     }
 
     async fn judge(
@@ -101,7 +107,7 @@ impl Inquiry {
             cloud_client.rules.get_or_init(open).as_ref()
         };
         let detach = async |holder: &InstanceId, cause| {
-            let case = Case {
+            let case = DetachCase {
                 volume: info.id.clone()?,
                 holder: Some(holder.clone()),
                 cause,
