@@ -43,6 +43,7 @@ impl Upkeep {
         );
         let notice = Notice {
             object,
+            volume: None,
             code,
             message,
             warning: false,

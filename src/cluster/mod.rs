@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use crate::safety::{
     AttachRecord, AttachmentName, Change, ClaimName, ClusterFault, DetachIntent, LateDetach,
     MachineRef, Node, NodeName, Permit, PersistentVolume, Pod, PvName, Stamp, TaintRecord, Uid,
-    Version, VolumeAttachment, Waits,
+    Version, VolumeAttachment, VolumeId, Waits,
 };
 
 pub use client::{Affected, ClusterClient, Read};
@@ -114,6 +114,8 @@ impl Entry {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Event {
     pub subject: Subject,
+    /// The volume that it is about. It is stored on the Event, where `status` reads it.
+    pub volume: Option<VolumeId>,
     /// A reason's code.
     pub code: &'static str,
     pub message: String,

@@ -100,17 +100,12 @@ pub struct PodDetails {
 pub struct RestartEvent {
     pub pod: Uid,
     pub namespace: String,
+    /// A node sidecar gives the volume's handle, and a controller its ID in the cloud.
+    pub volume: String,
     pub message: String,
     pub first: Timestamp,
     /// The same Event is used again if the mount breaks again.
     pub last: Timestamp,
-}
-
-impl RestartEvent {
-    pub fn is_about(&self, volume: &str) -> bool {
-        let rest = self.message.strip_prefix(volume);
-        rest.is_some_and(|it| it.starts_with(": "))
-    }
 }
 
 /// Which pods to list.
@@ -120,22 +115,4 @@ pub enum PodScope {
     On(NodeName),
     In(String),
     All,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_complaint_is_about_the_volume_that_it_names_in_full() {
-        let restart_event = RestartEvent {
-            pod: Uid::new("uid"),
-            namespace: String::new(),
-            message: "data-10: the pod needs a restart".to_owned(),
-            first: Timestamp::UNIX_EPOCH,
-            last: Timestamp::UNIX_EPOCH,
-        };
-        let is_about = ["data-10", "data-1", ""].map(|it| restart_event.is_about(it));
-        assert_eq!(is_about, [true, false, false]);
-    }
 }

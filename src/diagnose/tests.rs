@@ -170,10 +170,11 @@ impl VolumeInfo {
     }
 
     fn restart_event(&mut self, age: u64) {
-        let (namespace, message) = Default::default();
+        let (namespace, volume, message) = Default::default();
         self.restart_events.push(RestartEvent {
             pod: Uid::new("old"),
             namespace,
+            volume,
             message,
             first: ago(age).unwrap(),
             last: ago(age).unwrap(),

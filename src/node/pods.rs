@@ -116,8 +116,7 @@ impl Steward {
             return Ok(false);
         }
         let (pod, policy) = (&tenant.pod, &self.parts.policy);
-        let tell =
-            |code, text: &str| pod_client.event(event(pod, code, format!("{volume}: {text}")));
+        let tell = |code, text: &str| pod_client.event(event(pod, volume, code, text));
         let why = match harm {
             Harm::Mended(_) => {
                 tell(
@@ -163,11 +162,12 @@ impl Steward {
     }
 }
 
-fn event(pod: &Pod, code: &'static str, message: String) -> Event {
+fn event(pod: &Pod, volume: &VolumeId, code: &'static str, text: &str) -> Event {
     Event {
         subject: Subject::from(pod),
         code,
-        message,
+        volume: Some(volume.clone()),
+        message: format!("{volume}: {text}"),
         warning: matches!(code, "volume_mount_dead" | "pod_needs_restart"),
     }
 }

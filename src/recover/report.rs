@@ -146,6 +146,7 @@ impl Recovery {
         for subject in topic.subjects {
             cluster.api.event(Event {
                 subject,
+                volume: topic.volume.cloned(),
                 code: reason.code(),
                 message: format!("{about}{reason}"),
                 warning: refused,

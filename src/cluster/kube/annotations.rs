@@ -18,6 +18,8 @@ pub const LATE_DETACHES: &str = "csi-unstick/late-detaches";
 pub const WAITS: &str = "csi-unstick/waits";
 pub const FOREIGN_TAINTS: &str = "csi-unstick/foreign-taints";
 pub const FORCED: &str = "csi-unstick/forced";
+/// On an Event of ours: the ID or handle of the volume that it is about, as plain text.
+pub const VOLUME: &str = "csi-unstick/volume";
 
 pub const STANDALONE: &str = "standalone";
 pub const SIDECAR: &str = "sidecar";

@@ -175,6 +175,7 @@ pub fn restart_event(event: &core::Event) -> Option<RestartEvent> {
     Some(RestartEvent {
         pod: Uid::new(event.involved_object.uid.as_deref()?),
         namespace: event.involved_object.namespace.clone()?,
+        volume: annotations::text(&event.metadata, annotations::VOLUME)?.to_owned(),
         message: event.message.clone()?,
         first: event.first_timestamp.as_ref()?.0,
         last: event.last_timestamp.as_ref()?.0,

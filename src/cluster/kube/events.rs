@@ -14,11 +14,11 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::fault::call;
-use super::{Access, digest};
+use super::{Access, annotations, digest};
 use crate::cluster::{Event, Outcome, Subject};
 use crate::expiring_map::ExpiringMap;
 use crate::runtime::{self, Runtime, lock};
-use crate::safety::ClusterFault;
+use crate::safety::{ClusterFault, VolumeId};
 
 /// A repeat after this long refreshes the Event, which Kubernetes keeps for an hour.
 const QUIET: Duration = Duration::from_secs(10 * 60);
@@ -54,6 +54,7 @@ impl Outbox {
 /// An Event about an object of any kind.
 pub struct Notice<'a> {
     pub object: core::ObjectReference,
+    pub volume: Option<&'a VolumeId>,
     /// In snake case.
     pub code: &'a str,
     pub message: &'a str,
@@ -135,6 +136,7 @@ impl<'a> From<&'a Event> for Notice<'a> {
                 uid: Some(uid.to_owned()),
                 ..core::ObjectReference::default()
             },
+            volume: event.volume.as_ref(),
             code: event.code,
             message: &event.message,
             warning: event.warning,
@@ -161,11 +163,14 @@ async fn write(access: &Access, event: Notice<'_>, now: Time) -> Outcome<()> {
         "csi-unstick.{:.32}",
         digest(&[kind, name, uid, event.message])
     );
+    let annotation = |it: &VolumeId| (annotations::VOLUME.to_owned(), it.as_str().to_owned());
+    let metadata = ObjectMeta {
+        name: Some(event_name.clone()),
+        annotations: event.volume.map(|it| [annotation(it)].into()),
+        ..ObjectMeta::default()
+    };
     let object = core::Event {
-        metadata: ObjectMeta {
-            name: Some(event_name.clone()),
-            ..ObjectMeta::default()
-        },
+        metadata,
         involved_object: about.clone(),
         reason: Some(event.code.split('_').map(capitalised).collect()),
         message: Some(event.message.chars().take(LONGEST_MESSAGE).collect()),
@@ -182,7 +187,7 @@ async fn write(access: &Access, event: Notice<'_>, now: Time) -> Outcome<()> {
     let events = access.within::<core::Event>(about.namespace.as_deref().unwrap_or("default"));
     match call(events.create(&PostParams::default(), &object)).await {
         Err(ClusterFault::Conflict) => {
-            let patch = Patch::Merge(json!({ "lastTimestamp": now }));
+            let patch = Patch::Merge(json!({ "metadata": object.metadata, "lastTimestamp": now }));
             call(events.patch(&event_name, &PatchParams::default(), &patch))
                 .await
                 .map(drop)

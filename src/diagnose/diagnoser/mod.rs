@@ -320,7 +320,7 @@ impl Diagnoser {
             .map(|it| &it.node)
             .chain(pods.iter().filter_map(|it| it.node.as_ref()));
         let names = [handle, id.as_ref().map(VolumeId::as_str)];
-        let names_it = |it: &&RestartEvent| names.iter().flatten().any(|name| it.is_about(name));
+        let names_it = |it: &&RestartEvent| names.contains(&Some(it.volume.as_str()));
         let mut info = VolumeInfo {
             name: name.cloned(),
             volume: volume.cloned(),
