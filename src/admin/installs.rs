@@ -73,12 +73,12 @@ impl Workload {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Account {
+pub struct ServiceAccount {
     pub namespace: String,
     pub name: String,
 }
 
-impl fmt::Display for Account {
+impl fmt::Display for ServiceAccount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -92,7 +92,7 @@ impl fmt::Display for Account {
 /// Whose credentials we have.
 pub struct Caller {
     pub user: String,
-    pub account: Option<Account>,
+    pub account: Option<ServiceAccount>,
     /// The pod that the token was issued to.
     pod: Option<String>,
 }
@@ -109,7 +109,7 @@ impl Upkeep {
         let user = info.username.unwrap_or_default();
         let account = (user.strip_prefix(ACCOUNT_PREFIX)).and_then(|it| it.split_once(':'));
         Ok(Caller {
-            account: account.map(|(namespace, name)| Account {
+            account: account.map(|(namespace, name)| ServiceAccount {
                 namespace: namespace.to_owned(),
                 name: name.to_owned(),
             }),
@@ -194,13 +194,13 @@ impl Upkeep {
     /// Those of `rights` that `account` lacks, or with `None` that the caller does.
     pub async fn lacking(
         &self,
-        account: Option<&Account>,
+        account: Option<&ServiceAccount>,
         rights: &[Right],
         lease: &LeaseName,
     ) -> Outcome<Vec<Right>> {
         let questions = rights.iter().map(|right| async move {
             let attributes = review::attributes(right, lease);
-            let Some(Account { namespace, name }) = account else {
+            let Some(ServiceAccount { namespace, name }) = account else {
                 return review::may_we(&self.access, attributes).await;
             };
             let spec = SubjectAccessReviewSpec {

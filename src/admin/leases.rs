@@ -30,7 +30,7 @@ pub struct OurLease {
 
 /// What setting the pause switch took.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Switched {
+pub enum PauseChange {
     Already,
     Changed,
     Created,
@@ -63,19 +63,19 @@ impl Upkeep {
         Ok(false)
     }
 
-    pub async fn set_paused(&self, lease: &OurLease, paused: bool) -> Outcome<Switched> {
+    pub async fn set_paused(&self, lease: &OurLease, paused: bool) -> Outcome<PauseChange> {
         if lease.state.paused == paused {
-            return Ok(Switched::Already);
+            return Ok(PauseChange::Already);
         }
         let patch = annotate(None, PAUSED, paused.then(|| "true".to_owned()));
         let LeaseName { namespace, name } = &lease.name;
         merge(&self.access.within::<Lease>(namespace), name, patch).await?;
         self.record_switch(lease.reference.clone(), paused).await;
-        Ok(Switched::Changed)
+        Ok(PauseChange::Changed)
     }
 
     /// A controller that starts later takes this Lease over, and keeps its switch.
-    pub async fn create_paused(&self, name: &LeaseName) -> Outcome<Switched> {
+    pub async fn create_paused(&self, name: &LeaseName) -> Outcome<PauseChange> {
         let lease = Lease {
             metadata: ObjectMeta {
                 name: Some(name.name.clone()),
@@ -94,7 +94,7 @@ impl Upkeep {
             },
             created => {
                 self.record_switch(created?.object_ref(&()), true).await;
-                Ok(Switched::Created)
+                Ok(PauseChange::Created)
             }
         }
     }

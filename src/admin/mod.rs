@@ -1,11 +1,11 @@
 //! The API calls of `check`, `pause`, `resume`, `cleanup` and `wait-detached`. They keep no cache
 //! and need no cloud.
 
+mod attachments;
 pub mod check;
-mod departure;
 mod installs;
 mod leases;
-mod traces;
+mod leftovers;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -13,10 +13,10 @@ use k8s_openapi::api::core::v1::ObjectReference;
 use crate::cluster::kube::Access;
 use crate::cluster::kube::events::{self, Notice};
 use crate::cluster::kube::list::{gather, in_turns};
-pub use departure::{Departure, Held, Stage};
-pub use installs::{Account, Caller, Inventory, PodCounts, Workload};
-pub use leases::{OurLease, Switched};
-pub use traces::Trace;
+pub use attachments::{AttachedVolume, NodeAttachments, VolumeState};
+pub use installs::{Caller, Inventory, PodCounts, ServiceAccount, Workload};
+pub use leases::{OurLease, PauseChange};
+pub use leftovers::Leftover;
 
 pub struct Upkeep {
     access: Access,

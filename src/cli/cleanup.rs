@@ -9,7 +9,7 @@ use super::Failure;
 use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, Tone, consents, warn};
 use super::record::on_record;
-use crate::admin::{OurLease, Trace, Upkeep};
+use crate::admin::{Leftover, OurLease, Upkeep};
 use crate::safety::printable;
 
 const EXAMPLES: &str = "\
@@ -46,7 +46,7 @@ pub struct Args {
 #[derive(Default, Serialize)]
 struct Report {
     dry_run: bool,
-    objects: Vec<Trace>,
+    objects: Vec<Leftover>,
     leases: Vec<String>,
     /// Why the exit code is not 0.
     error: Option<String>,
@@ -79,15 +79,15 @@ impl Cleanup<'_> {
     async fn run(&self, report: &mut Report) -> Result<(), Failure> {
         let leases = self.leases().await?;
         self.require_no_controller(&leases).await?;
-        let traces = self.api.traces(self.driver).await?;
-        if traces.is_empty() && leases.is_empty() {
+        let leftovers = self.api.leftovers(self.driver).await?;
+        if leftovers.is_empty() && leases.is_empty() {
             self.args.output.say("Nothing of ours is left.");
             return Ok(());
         }
-        self.show_plan(&traces, &leases);
-        let has_work = !leases.is_empty() || traces.iter().any(|it| it.removable().is_some());
+        self.show_plan(&leftovers, &leases);
+        let has_work = !leases.is_empty() || leftovers.iter().any(|it| it.removable().is_some());
         if self.args.dry_run || !has_work {
-            report.objects = traces;
+            report.objects = leftovers;
             report.leases = leases.iter().map(|it| it.name.to_string()).collect();
         } else {
             if !consents(self.args.yes)? {
@@ -99,7 +99,7 @@ impl Cleanup<'_> {
                     "our Leases changed meanwhile, so a controller may be running".to_owned(),
                 ));
             }
-            self.remove(&traces, &leases, report).await?;
+            self.remove(&leftovers, &leases, report).await?;
         }
         match report.objects.iter().filter(|it| it.kept.is_some()).count() {
             0 => Ok(()),
@@ -137,49 +137,49 @@ impl Cleanup<'_> {
         try_join_all(watches).await.map(drop)
     }
 
-    fn show_plan(&self, traces: &[Trace], leases: &[OurLease]) {
+    fn show_plan(&self, leftovers: &[Leftover], leases: &[OurLease]) {
         let output = self.args.output;
         output.say(Tone::Heading.paint("Plan"));
-        for trace in traces {
-            self.tell(trace, ["  remove", "  keep"]);
+        for leftover in leftovers {
+            self.tell(leftover, ["  remove", "  keep"]);
         }
         for lease in leases {
             output.say(format_args!("  delete the Lease {}", lease.name));
         }
     }
 
-    fn tell(&self, trace: &Trace, [remove, keep]: [&str; 2]) {
+    fn tell(&self, leftover: &Leftover, [remove, keep]: [&str; 2]) {
         let output = self.args.output;
-        if let Some(what) = trace.removable() {
-            output.say(format_args!("{remove} from {trace}: {what}"));
+        if let Some(what) = leftover.removable() {
+            output.say(format_args!("{remove} from {leftover}: {what}"));
         }
-        if let Some(forced) = &trace.forced {
+        if let Some(forced) = &leftover.forced {
             output.say(format_args!(
-                "    {trace} {forced}; check its file system if nobody has"
+                "    {leftover} {forced}; check its file system if nobody has"
             ));
         }
-        if let Some(what) = &trace.kept {
-            output.say(format_args!("{keep} on {trace}: {what}"));
+        if let Some(what) = &leftover.kept {
+            output.say(format_args!("{keep} on {leftover}: {what}"));
         }
     }
 
     /// One object that cannot be written does not keep the others from being cleaned.
     async fn remove(
         &self,
-        traces: &[Trace],
+        leftovers: &[Leftover],
         leases: &[OurLease],
         report: &mut Report,
     ) -> Result<(), Failure> {
         let mut failures = 0;
-        let mut removals = stream::iter(traces)
+        let mut removals = stream::iter(leftovers)
             .map(|it| async move { (it, self.api.remove(it, self.driver).await) })
             .buffered(WRITES_AT_ONCE);
         while let Some((planned, result)) = removals.next().await {
             match result {
                 Ok(None) => {}
-                Ok(Some(trace)) => {
-                    self.tell(&trace, ["Removed", "Kept"]);
-                    report.objects.push(trace);
+                Ok(Some(leftover)) => {
+                    self.tell(&leftover, ["Removed", "Kept"]);
+                    report.objects.push(leftover);
                 }
                 Err(fault) => {
                     warn(format_args!("cannot clean {planned}: {fault}"));

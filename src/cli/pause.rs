@@ -6,7 +6,7 @@ use super::Failure;
 use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use crate::admin::{Switched, Upkeep};
+use crate::admin::{PauseChange, Upkeep};
 use crate::cluster::LeaseName;
 
 pub const PAUSE_EXAMPLES: &str = "\
@@ -73,7 +73,7 @@ async fn switch(api: &Upkeep, args: &Args, paused: bool) -> Result<(), Failure> 
     let (mut leases, mut faults) = (Vec::new(), Vec::new());
     for (name, result) in results {
         match result {
-            Ok(switched) => leases.push(tell(args.output, &name, switched, paused)),
+            Ok(change) => leases.push(tell(args.output, &name, change, paused)),
             Err(fault) => faults.push(format!("cannot write the Lease {name}: {fault}")),
         }
     }
@@ -84,16 +84,16 @@ async fn switch(api: &Upkeep, args: &Args, paused: bool) -> Result<(), Failure> 
     Err(Failure::Failed(faults.join("; ")))
 }
 
-fn tell(output: OutputFlag, name: &LeaseName, switched: Switched, paused: bool) -> Row {
+fn tell(output: OutputFlag, name: &LeaseName, change: PauseChange, paused: bool) -> Row {
     let driver = name.driver();
-    let what = match (switched, paused) {
-        (Switched::Already, true) => "was already paused",
-        (Switched::Already, false) => "was not paused",
+    let what = match (change, paused) {
+        (PauseChange::Already, true) => "was already paused",
+        (PauseChange::Already, false) => "was not paused",
         (_, true) => "is now paused",
         (_, false) => "is now resumed",
     };
     output.say(format_args!("{driver} {what} (Lease {name})"));
-    if switched == Switched::Created {
+    if change == PauseChange::Created {
         warn(
             "that Lease is new, so no controller was using it. \
              If one is running, check --driver-name and --lease-namespace",
@@ -102,8 +102,8 @@ fn tell(output: OutputFlag, name: &LeaseName, switched: Switched, paused: bool) 
     Row {
         lease: name.to_string(),
         driver: driver.to_owned(),
-        changed: switched != Switched::Already,
-        created: switched == Switched::Created,
+        changed: change != PauseChange::Already,
+        created: change == PauseChange::Created,
     }
 }
 

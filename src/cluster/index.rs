@@ -20,7 +20,7 @@ impl<K: Clone + Ord, N: Clone + Ord> Index<K, N> {
         self.0.get(key).into_iter().flatten()
     }
 
-    pub fn shift<V>(
+    pub fn update<V>(
         &mut self,
         name: &N,
         old: &Option<V>,
@@ -50,12 +50,12 @@ mod tests {
     #[test]
     fn an_index_keeps_names_in_order_and_drops_a_key_with_its_last() {
         let mut index = Index::<u8, char>::default();
-        let mut shift = |name, old, new| index.shift(&name, &old, &new, |it: &u8| Some(it));
-        shift('b', None, Some(1));
-        shift('c', None, Some(2));
-        shift('a', None, Some(1));
-        shift('b', Some(1), Some(1));
-        shift('c', Some(2), Some(1));
+        let mut update = |name, old, new| index.update(&name, &old, &new, |it: &u8| Some(it));
+        update('b', None, Some(1));
+        update('c', None, Some(2));
+        update('a', None, Some(1));
+        update('b', Some(1), Some(1));
+        update('c', Some(2), Some(1));
         assert_eq!(index.0, BTreeMap::from([(1, vec!['a', 'b', 'c'])]));
     }
 }

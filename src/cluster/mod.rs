@@ -25,7 +25,7 @@ pub use kube::AccessError;
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
 pub use kube::{Access, Kube, LeaseName, Listing, NodePods, PodClient};
-pub use rights::{Feature, NODE_RIGHTS, Place, RIGHTS, Right};
+pub use rights::{Feature, NODE_RIGHTS, RIGHTS, Right, RightScope};
 pub use snapshot::*;
 pub use view::{Cache, Kind, Update, View};
 

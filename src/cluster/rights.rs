@@ -40,7 +40,7 @@ impl Feature {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum RightScope {
     Everywhere,
     NodeLeases,
     /// Our own Lease, by name.
@@ -53,23 +53,28 @@ pub enum Place {
 pub struct Right {
     pub feature: Feature,
     pub group: &'static str,
-    pub place: Place,
+    pub scope: RightScope,
     /// The verb, the resource, and for people, where.
     pub text: &'static str,
 }
 
-const fn right(feature: Feature, group: &'static str, place: Place, text: &'static str) -> Right {
+const fn right(
+    feature: Feature,
+    group: &'static str,
+    scope: RightScope,
+    text: &'static str,
+) -> Right {
     Right {
         feature,
         group,
-        place,
+        scope,
         text,
     }
 }
 
 pub const RIGHTS: &[Right] = {
     use Feature::*;
-    use Place::*;
+    use RightScope::*;
     const STORAGE: &str = "storage.k8s.io";
     const LEASES: &str = "coordination.k8s.io";
     &[
@@ -148,7 +153,7 @@ pub const RIGHTS: &[Right] = {
 /// The node sidecar's, which `deploy/node-rbac.yaml` grants.
 pub const NODE_RIGHTS: &[Right] = {
     use Feature::*;
-    use Place::*;
+    use RightScope::*;
     &[
         right(Pods, "", Everywhere, "list pods"),
         right(Pods, "", Everywhere, "get persistentvolumeclaims"),

@@ -61,9 +61,9 @@ impl View {
 
     pub fn apply(&self, update: Update) {
         let mut cache = self.read();
-        let news = cache.is_news(&update);
+        let is_change = cache.is_change(&update);
         cache.apply(update, runtime::instant());
-        if news {
+        if is_change {
             self.changed.notify_one();
         }
     }
@@ -231,7 +231,7 @@ impl Cache {
 
     /// Heartbeats are most of the traffic, and only their absence is news. The rest is mostly
     /// kubelets that report an unchanged status, and other drivers' volumes.
-    fn is_news(&self, update: &Update) -> bool {
+    fn is_change(&self, update: &Update) -> bool {
         match update {
             Update::Heartbeat(..) => false,
             Update::Node(name, Some(new)) => self.nodes.get(name).is_none_or(|old| {
@@ -252,7 +252,7 @@ impl Cache {
             Update::Node(name, node) => {
                 let (old, new) = replace(&mut self.nodes, &name, node.map(Arc::new));
                 self.by_provider
-                    .shift(&name, &old, &new, |it| it.provider.id());
+                    .update(&name, &old, &new, |it| it.provider.id());
                 let earlier = self.tainted.remove(&name).unwrap_or_default();
                 let first = TaintSighting {
                     since: now,
@@ -276,7 +276,7 @@ impl Cache {
                 let machine = Some(machine).filter(|it| *it != MachineRef::Absent);
                 let (old, new) = replace(&mut self.registrations, &name, machine);
                 self.by_registration
-                    .shift(&name, &old, &new, MachineRef::id);
+                    .update(&name, &old, &new, MachineRef::id);
             }
             Update::Heartbeat(name, renewed) => {
                 let heartbeat = match self.heartbeats.get(&name) {
@@ -294,7 +294,7 @@ impl Cache {
             Update::Volume(name, pv) => {
                 let (old, new) = replace(&mut self.volumes, &name, pv.map(Arc::new));
                 self.by_volume
-                    .shift(&name, &old, &new, |it| Some(&it.volume));
+                    .update(&name, &old, &new, |it| Some(&it.volume));
             }
             Update::Attachment(name, attachment) => {
                 let (old, new) = replace(&mut self.attachments, &name, attachment.map(Arc::new));
@@ -308,9 +308,9 @@ impl Cache {
                         .expire(now, |it| now - *it < INTENTS_EXPIRED);
                     self.departures.entries.insert(left, now);
                 }
-                self.by_node.shift(&name, &old, &new, |it| Some(&it.node));
-                self.by_pv.shift(&name, &old, &new, |it| it.pv.as_ref());
-                self.by_record.shift(&name, &old, &new, |it| {
+                self.by_node.update(&name, &old, &new, |it| Some(&it.node));
+                self.by_pv.update(&name, &old, &new, |it| it.pv.as_ref());
+                self.by_record.update(&name, &old, &new, |it| {
                     it.record.as_ref().map(|it| &it.volume)
                 });
             }

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::findings::Finding;
-use crate::admin::{Account, PodCounts, Workload};
+use crate::admin::{PodCounts, ServiceAccount, Workload};
 use crate::cli::flags::{CloudChoice, Trust, driver_name, object_name};
 use crate::inject::{CONTAINER, Cause, Container, Pod, expand, list, text};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
+pub enum Component {
     Controller,
     Node,
 }
@@ -20,7 +20,7 @@ pub struct Install<'a> {
     pub workload: &'a Workload,
     pub pod: Pod<'a>,
     pub container: Container<'a>,
-    pub side: Side,
+    pub component: Component,
 }
 
 impl<'a> Install<'a> {
@@ -28,16 +28,16 @@ impl<'a> Install<'a> {
     pub fn of(workload: &'a Workload) -> Option<Self> {
         let pod = Pod(&workload.spec);
         let container = pod.all_containers().find(|it| it.name() == CONTAINER)?;
-        let side = match arguments(container).next()? {
-            "controller" => Side::Controller,
-            "node" => Side::Node,
+        let component = match arguments(container).next()? {
+            "controller" => Component::Controller,
+            "node" => Component::Node,
             _ => return None,
         };
         Some(Self {
             workload,
             pod,
             container,
-            side,
+            component,
         })
     }
 
@@ -46,8 +46,8 @@ impl<'a> Install<'a> {
         format!("-n {} {}", self.workload.namespace, self.workload.name)
     }
 
-    pub fn account(self) -> Account {
-        Account {
+    pub fn account(self) -> ServiceAccount {
+        ServiceAccount {
             namespace: self.workload.namespace.clone(),
             name: self.pod.service_account().unwrap_or("default").to_owned(),
         }

@@ -19,8 +19,8 @@ use crate::cloud::Provider;
 use crate::safety::ClusterFault;
 use driver::Driver;
 use findings::{Finding, Findings};
-use install::{Install, Side};
-use rights::Needs;
+use install::{Component, Install};
+use rights::RequiredRights;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -115,7 +115,9 @@ impl Check<'_> {
             self.check_own_rights(presumed.clone()).await;
         }
         let controller_of = |name: &String| {
-            let mut controllers = installs.iter().filter(|it| it.side == Side::Controller);
+            let mut controllers = installs
+                .iter()
+                .filter(|it| it.component == Component::Controller);
             controllers
                 .find(|it| driver_of(it).as_ref() == Some(name))
                 .copied()
@@ -153,7 +155,8 @@ impl Check<'_> {
 
     async fn drivers(&mut self, installs: &[Install<'_>]) -> BTreeSet<String> {
         let mut drivers: BTreeSet<_> = installs.iter().filter_map(|it| it.driver()).collect();
-        let is_node_only = !installs.is_empty() && installs.iter().all(|it| it.side == Side::Node);
+        let is_node_only =
+            !installs.is_empty() && installs.iter().all(|it| it.component == Component::Node);
         match self.api.drivers().await {
             Ok(registered) => drivers.extend(registered),
             // The node sidecar's own account may not list them, and has no need to.
@@ -183,16 +186,16 @@ impl Check<'_> {
             "{} in {}",
             install.workload.name, install.workload.namespace
         );
-        let needs = Needs {
+        let needs = RequiredRights {
             account: install.account(),
-            side: install.side,
+            component: install.component,
             evicts: install.is_on("evict-pods"),
             driver,
             lease_namespace: (install.lease_namespace())
                 .unwrap_or_else(|| self.args.kube.lease_namespace.clone()),
         };
         let mut found = vec![install.readiness()];
-        if install.side == Side::Controller && needs.driver.is_none() {
+        if install.component == Component::Controller && needs.driver.is_none() {
             found.push(Finding::warning(
                 "drivers",
                 "its manifest does not say which driver it serves",
@@ -209,9 +212,9 @@ impl Check<'_> {
         let Some(account) = self.caller.account.clone() else {
             return;
         };
-        let needs = Needs {
+        let needs = RequiredRights {
             account,
-            side: Side::Controller,
+            component: Component::Controller,
             evicts: false,
             driver,
             lease_namespace: self.args.kube.lease_namespace.clone(),

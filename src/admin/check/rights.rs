@@ -1,28 +1,28 @@
 //! Whether a service account has the rights that we need in the cluster.
 
 use super::findings::Finding;
-use super::install::Side;
-use crate::admin::{Account, Caller, Upkeep};
+use super::install::Component;
+use crate::admin::{Caller, ServiceAccount, Upkeep};
 use crate::cluster::LeaseName;
-use crate::cluster::{Feature, NODE_RIGHTS, Place, RIGHTS, Right};
+use crate::cluster::{Feature, NODE_RIGHTS, RIGHTS, Right, RightScope};
 use crate::safety::ClusterFault;
 
 const TEST: &str = "rights";
 
-pub struct Needs {
-    pub account: Account,
-    pub side: Side,
+pub struct RequiredRights {
+    pub account: ServiceAccount,
+    pub component: Component,
     pub evicts: bool,
     pub driver: Option<String>,
     pub lease_namespace: String,
 }
 
-impl Needs {
+impl RequiredRights {
     pub async fn check(&self, api: &Upkeep, caller: &Caller) -> Vec<Finding> {
         let account = &self.account;
-        let (rights, manifest) = match self.side {
-            Side::Controller => (RIGHTS, "deploy/rbac.yaml"),
-            Side::Node => (NODE_RIGHTS, "deploy/node-rbac.yaml"),
+        let (rights, manifest) = match self.component {
+            Component::Controller => (RIGHTS, "deploy/rbac.yaml"),
+            Component::Node => (NODE_RIGHTS, "deploy/node-rbac.yaml"),
         };
         let mut rights = rights.to_vec();
         rights.retain(|it| self.evicts || it.feature != Feature::Evict);
@@ -55,15 +55,15 @@ impl Needs {
 
     fn missing(&self, right: &Right, manifest: &str) -> Finding {
         let lacks = format!("service account {} may not {}", self.account, right.text);
-        if right.place == Place::OwnLease && self.driver.is_none() {
+        if right.scope == RightScope::OwnLease && self.driver.is_none() {
             let remedy = "pass --driver-name, so that its own Lease can be asked about";
             return Finding::warning(TEST, format!("{lacks}, unless it is by name"), remedy);
         }
         // The node sidecar repairs mounts with no rights at all.
-        let matters =
-            right.feature != Feature::Events && (self.side == Side::Controller || self.evicts);
-        let lost = match (self.side, right.feature) {
-            (Side::Node, Feature::Pods) => "Events about pods, and --evict-pods",
+        let matters = right.feature != Feature::Events
+            && (self.component == Component::Controller || self.evicts);
+        let lost = match (self.component, right.feature) {
+            (Component::Node, Feature::Pods) => "Events about pods, and --evict-pods",
             (_, feature) => feature.describe(),
         };
         let message = format!("{lacks}, which disables {lost}");

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::findings::Finding;
-use super::install::{Install, Side};
+use super::install::{Component, Install};
 use crate::inject::{Cause, Pod, REGISTRATION_PATH, Socket, is_attacher, is_registrar, text};
 use crate::safety::printable;
 
@@ -14,7 +14,7 @@ pub fn check(install: Install) -> Vec<Finding> {
     let unreadable =
         |test, cause: Cause| Finding::failed(test, printable(&cause.to_string()), REINJECT);
     let mut findings = vec![sockets(install).unwrap_or_else(|it| unreadable(WIRED, it))];
-    if install.side == Side::Node {
+    if install.component == Component::Node {
         findings.extend([
             kubelet_dir(install).unwrap_or_else(|it| unreadable("kubelet_dir", it)),
             state_dir(install).unwrap_or_else(|it| unreadable("state_dir", it)),
@@ -29,9 +29,11 @@ fn sockets(install: Install) -> Result<Finding, Cause> {
         let address = install.setting(flag)?;
         address.map(|it| ours.locate(ours.path(&it)?)).transpose()
     };
-    let is_standalone = install.side == Side::Controller && install.driver().is_some();
+    let is_standalone = install.component == Component::Controller && install.driver().is_some();
     match (socket("listen")?, socket("driver")?) {
-        (Some(listen), Some(_)) if install.side == Side::Node => registrar(install.pod, &listen),
+        (Some(listen), Some(_)) if install.component == Component::Node => {
+            registrar(install.pod, &listen)
+        }
         (Some(listen), Some(_)) => attacher(install.pod, &listen),
         (None, None) if is_standalone => {
             Ok(Finding::ok(WIRED, "standalone, so it needs no socket"))
@@ -53,8 +55,8 @@ fn attacher(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
             remedy,
         ));
     };
-    let (name, calls) = (attacher.name(), Place::of(pod, &attacher.socket()?));
-    let listen = Place::of(pod, listen);
+    let (name, calls) = (attacher.name(), Location::of(pod, &attacher.socket()?));
+    let listen = Location::of(pod, listen);
     Ok(if calls == listen {
         Finding::ok(WIRED, format!("{name} calls our socket, {listen}"))
     } else {
@@ -77,8 +79,8 @@ fn registrar(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
             remedy,
         ));
     };
-    let (registered, listen) = (registrar.path(flag.value)?, Place::of(pod, listen));
-    let Place::Runtime(on_host) = &listen else {
+    let (registered, listen) = (registrar.path(flag.value)?, Location::of(pod, listen));
+    let Location::Host(on_host) = &listen else {
         let message = format!("we listen on {listen}, which kubelet cannot reach");
         return Ok(Finding::failed(
             WIRED,
@@ -124,7 +126,7 @@ fn kubelet_dir(install: Install) -> Result<Finding, Cause> {
     let pods = dir.join("pods");
     let is_shared = install.container.locate(pods.clone()).is_ok_and(|it| {
         it.mount["mountPropagation"] == "Bidirectional"
-            && Place::of(install.pod, &it) == Place::Runtime(pods)
+            && Location::of(install.pod, &it) == Location::Host(pods)
     });
     let dir = shown(&dir);
     Ok(if is_shared {
@@ -150,8 +152,8 @@ fn state_dir(install: Install) -> Result<Finding, Cause> {
     let dir = directory(install, "state-dir", "/run/csi-unstick")?;
     let entry = install.container.locate(dir.join("journal"));
     let dir = shown(&dir);
-    Ok(match entry.map(|it| Place::of(install.pod, &it)) {
-        Ok(Place::Runtime(_)) => Finding::ok(TEST, format!("{dir} is on the host")),
+    Ok(match entry.map(|it| Location::of(install.pod, &it)) {
+        Ok(Location::Host(_)) => Finding::ok(TEST, format!("{dir} is on the host")),
         _ => Finding::failed(
             TEST,
             format!("{dir} is not on the host, so the journal is lost with the pod"),
@@ -166,28 +168,28 @@ fn directory(install: Install, flag: &'static str, default: &str) -> Result<Path
 
 /// Where a file is, whichever container looks at it.
 #[derive(PartialEq)]
-enum Place {
-    Runtime(PathBuf),
+enum Location {
+    Host(PathBuf),
     Volume(String, PathBuf),
 }
 
-impl Place {
+impl Location {
     fn of(pod: Pod, file: &Socket) -> Self {
         let below = Path::new(text(&file.mount["subPath"])).join(&file.relative);
         match pod
             .volume(file.mount)
             .and_then(|it| it["hostPath"]["path"].as_str())
         {
-            Some(root) => Self::Runtime(Path::new(root).join(below)),
+            Some(root) => Self::Host(Path::new(root).join(below)),
             None => Self::Volume(text(&file.mount["name"]).to_owned(), below),
         }
     }
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for Location {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self::Runtime(path) => write!(f, "{} on the host", shown(path)),
+            Self::Host(path) => write!(f, "{} on the host", shown(path)),
             Self::Volume(name, path) => write!(f, "{} in volume {name}", shown(path)),
         }
     }

@@ -14,7 +14,7 @@ use clap::builder::BoolishValueParser;
 use super::Failure;
 use super::flags::{duration, object_name};
 use super::person::{KubeFlags, OutputFlag, warn};
-use crate::admin::Departure;
+use crate::admin::NodeAttachments;
 use crate::cluster::{Access, AccessError};
 use crate::safety::{NodeName, printable};
 use wait::Wait;
@@ -87,8 +87,9 @@ fn node_name(text: &str) -> Result<NodeName, String> {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     let api = connect(&args).await?;
-    let departure = Departure::new(api, args.node.clone(), host::ebs_volumes(&args.host_root));
-    let report = Wait::new(&args, departure).run().await;
+    let attachments =
+        NodeAttachments::new(api, args.node.clone(), host::ebs_volumes(&args.host_root));
+    let report = Wait::new(&args, attachments).run().await;
     args.output.json(&report)?;
     match (report.error, args.on_timeout) {
         (None, _) => {}

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use super::Args;
-use crate::admin::{Departure, Held, Stage};
+use crate::admin::{AttachedVolume, NodeAttachments, VolumeState};
 use crate::cli::person::warn;
 use crate::cluster::Outcome;
 use crate::runtime::{before, instant, sleep_until};
@@ -24,7 +24,7 @@ const BLIND_SPOT: &str = "These credentials cannot list VolumeAttachments. A vol
 
 #[derive(Clone, Copy, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Ending {
+enum WaitResult {
     Detached,
     NotCordoned,
     NoSuchNode,
@@ -34,21 +34,21 @@ enum Ending {
 #[derive(Serialize)]
 pub struct Report {
     node: NodeName,
-    result: Ending,
+    result: WaitResult,
     waited_seconds: u64,
     sees_all: bool,
-    volumes: Vec<Held>,
+    volumes: Vec<AttachedVolume>,
     /// Why the volumes are not known to be detached.
     pub error: Option<String>,
 }
 
 pub struct Wait<'a> {
     args: &'a Args,
-    departure: Departure,
+    attachments: NodeAttachments,
     began: Instant,
     last_said: Instant,
     /// At the last look that worked.
-    held: Vec<Held>,
+    held: Vec<AttachedVolume>,
     /// Of the last look.
     fault: Option<ClusterFault>,
     /// Whether anything has shown that the node's name is right.
@@ -57,10 +57,10 @@ pub struct Wait<'a> {
 }
 
 impl<'a> Wait<'a> {
-    pub fn new(args: &'a Args, departure: Departure) -> Self {
+    pub fn new(args: &'a Args, attachments: NodeAttachments) -> Self {
         Self {
             args,
-            departure,
+            attachments,
             began: instant(),
             last_said: instant(),
             held: Vec::new(),
@@ -74,21 +74,23 @@ impl<'a> Wait<'a> {
         let (node, output) = (&self.args.node, self.args.output);
         let deadline = self.began + self.args.timeout;
         let result = before(Some(deadline), self.until_ended()).await;
-        let result = result.unwrap_or(Ending::TimedOut);
+        let result = result.unwrap_or(WaitResult::TimedOut);
         let mut error = None;
         match result {
-            Ending::Detached if self.departure.sees_all() => {
+            WaitResult::Detached if self.attachments.sees_all() => {
                 output.say(format_args!("{node} has no volume left to detach"));
             }
-            Ending::Detached => {
+            WaitResult::Detached => {
                 output.say(format_args!(
                     "{node} has no volume left to detach that we can see"
                 ));
             }
-            Ending::NotCordoned => output.say(format_args!("{node} is not cordoned: not waiting")),
-            Ending::NoSuchNode => error = Some(format!("there is no Node {node}")),
-            Ending::TimedOut => {
-                let (timeout, cause) = (Span(self.args.timeout), self.hindrance());
+            WaitResult::NotCordoned => {
+                output.say(format_args!("{node} is not cordoned: not waiting"))
+            }
+            WaitResult::NoSuchNode => error = Some(format!("there is no Node {node}")),
+            WaitResult::TimedOut => {
+                let (timeout, cause) = (Span(self.args.timeout), self.waiting_for());
                 error = Some(format!("timed out after {timeout}: {cause}"));
             }
         }
@@ -96,13 +98,13 @@ impl<'a> Wait<'a> {
             node: node.clone(),
             result,
             waited_seconds: self.began.elapsed().as_secs(),
-            sees_all: self.departure.sees_all(),
+            sees_all: self.attachments.sees_all(),
             volumes: self.held,
             error,
         }
     }
 
-    async fn until_ended(&mut self) -> Ending {
+    async fn until_ended(&mut self) -> WaitResult {
         loop {
             let began = instant();
             let mut rest = INTERVAL;
@@ -119,38 +121,40 @@ impl<'a> Wait<'a> {
                 }
             }
             if self.last_said.elapsed() >= REMIND_AFTER {
-                self.say(&format!("still waiting: {}", self.hindrance()));
+                self.say(&format!("still waiting: {}", self.waiting_for()));
             }
             sleep_until(instant() + rest).await;
         }
     }
 
-    async fn look(&mut self) -> Outcome<Option<Ending>> {
-        let node = self.departure.node().await?;
+    async fn look(&mut self) -> Outcome<Option<WaitResult>> {
+        let node = self.attachments.node().await?;
         // Only at the first sight of it: a detach that we have seen begin is waited for.
         let is_in_service = node.as_ref().is_some_and(|it| !it.cordoned);
         if self.args.only_if_cordoned && is_in_service && !self.node_is_known {
-            return Ok(Some(Ending::NotCordoned));
+            return Ok(Some(WaitResult::NotCordoned));
         }
-        let sight = self.departure.look(node.as_ref()).await?;
-        self.node_is_known |= node.is_some() || !sight.held.is_empty();
-        if !self.departure.sees_all() && !self.told_of_blind_spot {
+        let observation = self.attachments.look(node.as_ref()).await?;
+        self.node_is_known |= node.is_some() || !observation.held.is_empty();
+        if !self.attachments.sees_all() && !self.told_of_blind_spot {
             self.args.output.say(BLIND_SPOT);
             self.told_of_blind_spot = true;
         }
-        self.note(sight.held);
-        Ok(if sight.unconfirmed || self.awaited().next().is_some() {
-            None
-        } else if self.node_is_known {
-            Some(Ending::Detached)
-        } else {
-            Some(Ending::NoSuchNode)
-        })
+        self.note(observation.held);
+        Ok(
+            if observation.unconfirmed || self.awaited().next().is_some() {
+                None
+            } else if self.node_is_known {
+                Some(WaitResult::Detached)
+            } else {
+                Some(WaitResult::NoSuchNode)
+            },
+        )
     }
 
     /// Says what has changed.
-    fn note(&mut self, held: Vec<Held>) {
-        let is_gone = |old: &&Held| held.iter().all(|it| it.attachment != old.attachment);
+    fn note(&mut self, held: Vec<AttachedVolume>) {
+        let is_gone = |old: &&AttachedVolume| held.iter().all(|it| it.attachment != old.attachment);
         let gone =
             (self.held.iter().filter(is_gone)).map(|it| format!("{} is detached", it.volume));
         let changed = held.iter().filter(|it| !self.held.contains(it));
@@ -165,11 +169,13 @@ impl<'a> Wait<'a> {
         self.last_said = instant();
     }
 
-    fn awaited(&self) -> impl Iterator<Item = &Held> {
-        self.held.iter().filter(|it| it.state != Stage::Staying)
+    fn awaited(&self) -> impl Iterator<Item = &AttachedVolume> {
+        self.held
+            .iter()
+            .filter(|it| it.state != VolumeState::Staying)
     }
 
-    fn hindrance(&self) -> String {
+    fn waiting_for(&self) -> String {
         let fault = self.fault.iter().map(ClusterFault::to_string);
         let causes: Vec<_> = fault.chain(self.awaited().map(describe)).collect();
         if causes.is_empty() {
@@ -179,12 +185,12 @@ impl<'a> Wait<'a> {
     }
 }
 
-fn describe(held: &Held) -> String {
+fn describe(held: &AttachedVolume) -> String {
     let volume = &held.volume;
     match (held.state, &held.error) {
-        (Stage::Staying, _) => format!("{volume} stays, with a pod that a drain leaves"),
-        (Stage::Attached, _) => format!("{volume} is attached, and no detach has begun"),
-        (Stage::Detaching, None) => format!("{volume} is detaching"),
-        (Stage::Detaching, Some(error)) => format!("{volume} is failing to detach: {error}"),
+        (VolumeState::Staying, _) => format!("{volume} stays, with a pod that a drain leaves"),
+        (VolumeState::Attached, _) => format!("{volume} is attached, and no detach has begun"),
+        (VolumeState::Detaching, None) => format!("{volume} is detaching"),
+        (VolumeState::Detaching, Some(error)) => format!("{volume} is failing to detach: {error}"),
     }
 }

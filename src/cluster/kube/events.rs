@@ -36,12 +36,12 @@ const LAST_WAIT: Duration = Duration::from_secs(20);
 
 /// How the Events of a whole process have fared.
 #[derive(Default)]
-pub struct Outbox {
+pub struct PendingEvents {
     unsent: TaskTracker,
     last_fault: Mutex<Option<ClusterFault>>,
 }
 
-impl Outbox {
+impl PendingEvents {
     pub async fn emptied(&self) -> Outcome<()> {
         self.unsent.close();
         let late =
@@ -63,7 +63,7 @@ pub struct Notice<'a> {
 
 pub struct Recorder {
     queue: mpsc::Sender<(Event, TaskTrackerToken)>,
-    outbox: Arc<Outbox>,
+    pending_events: Arc<PendingEvents>,
     recent: Arc<Mutex<ExpiringMap<Event, Instant>>>,
 }
 
@@ -76,7 +76,7 @@ impl Recorder {
         let (queue, mut waiting) = mpsc::channel(BACKLOG);
         let this = Self {
             queue,
-            outbox: Arc::clone(&access.outbox),
+            pending_events: Arc::clone(&access.pending_events),
             recent: Arc::default(),
         };
         let (clock, recent) = (runtime.clone(), Arc::clone(&this.recent));
@@ -101,7 +101,7 @@ impl Recorder {
         recent.expire(now, |at| now - *at < QUIET);
         let queued = || {
             self.queue
-                .try_send((event.clone(), self.outbox.unsent.token()))
+                .try_send((event.clone(), self.pending_events.unsent.token()))
                 .is_ok()
         };
         if !recent.entries.contains_key(&event) && queued() {
@@ -150,7 +150,7 @@ pub async fn send(access: &Access, notice: Notice<'_>, now: Timestamp) -> bool {
         return true;
     };
     tracing::debug!(%fault, "cannot write an Event");
-    *lock(&access.outbox.last_fault) = Some(fault);
+    *lock(&access.pending_events.last_fault) = Some(fault);
     false
 }
 

@@ -8,7 +8,7 @@ use kube::api::PostParams;
 use super::fault::call;
 use super::{Access, LeaseName, NODE_LEASES};
 use crate::cluster::Outcome;
-use crate::cluster::rights::{Place, Right};
+use crate::cluster::rights::{Right, RightScope};
 
 pub fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
     let mut words = right.text.split(' ');
@@ -23,11 +23,11 @@ pub fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
         group: Some(right.group.to_owned()),
         resource: path.next(),
         subresource: path.next(),
-        name: (right.place == Place::OwnLease).then(|| lease.name.clone()),
-        namespace: match right.place {
-            Place::Everywhere => None,
-            Place::NodeLeases => Some(NODE_LEASES.to_owned()),
-            Place::OwnLease | Place::OwnNamespace => Some(lease.namespace.clone()),
+        name: (right.scope == RightScope::OwnLease).then(|| lease.name.clone()),
+        namespace: match right.scope {
+            RightScope::Everywhere => None,
+            RightScope::NodeLeases => Some(NODE_LEASES.to_owned()),
+            RightScope::OwnLease | RightScope::OwnNamespace => Some(lease.namespace.clone()),
         },
         ..ResourceAttributes::default()
     }

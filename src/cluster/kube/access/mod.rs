@@ -13,7 +13,7 @@ use kube::api::PostParams;
 use kube::config::{Kubeconfig, KubeconfigError};
 use kube::{Api, Client, Resource};
 
-use super::events::Outbox;
+use super::events::PendingEvents;
 use super::fault::call;
 use crate::cluster::Outcome;
 use crate::safety::{NodeName, OwnNode};
@@ -63,7 +63,7 @@ impl From<KubeconfigError> for AccessError {
 #[derive(Clone)]
 pub struct Access {
     client: Client,
-    pub(super) outbox: Arc<Outbox>,
+    pub(super) pending_events: Arc<PendingEvents>,
 }
 
 impl Access {
@@ -109,13 +109,16 @@ impl Access {
             }
             None => return Ok(None),
         };
-        let outbox = Arc::default();
-        Ok(Some(Self { client, outbox }))
+        let pending_events = Arc::default();
+        Ok(Some(Self {
+            client,
+            pending_events,
+        }))
     }
 
     /// For a process that is about to exit. Fails if any Event so far could not be written.
     pub async fn events_sent(&self) -> Outcome<()> {
-        self.outbox.emptied().await
+        self.pending_events.emptied().await
     }
 
     /// The context's namespace, or the pod's.

@@ -17,7 +17,7 @@ pub enum TokenError {
     #[error("it is empty")]
     Empty,
     #[error("it holds a line break, or another control character")]
-    LeaderLease,
+    ControlCharacter,
 }
 
 /// The value of the `Authorization` header.
@@ -27,7 +27,7 @@ pub fn bearer(token: &str) -> Result<HeaderValue, TokenError> {
         return Err(TokenError::Empty);
     }
     let header = HeaderValue::try_from(format!("Bearer {token}"));
-    let mut header = header.map_err(|_| TokenError::LeaderLease)?;
+    let mut header = header.map_err(|_| TokenError::ControlCharacter)?;
     header.set_sensitive(true);
     Ok(header)
 }

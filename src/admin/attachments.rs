@@ -24,7 +24,7 @@ const MIRROR_POD: &str = "kubernetes.io/config.mirror";
 /// One miss is not enough: an API server that is starting forbids everything for a moment.
 const MISSES: u8 = 2;
 
-pub struct Departure {
+pub struct NodeAttachments {
     api: Access,
     node: NodeName,
     /// The handles of the disks that the host has.
@@ -40,25 +40,25 @@ struct ByName {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Sight {
-    pub held: Vec<Held>,
+pub struct Observation {
+    pub held: Vec<AttachedVolume>,
     /// Whether an attachment that seems gone is yet to be asked for again.
     pub unconfirmed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Held {
+pub struct AttachedVolume {
     pub attachment: String,
     /// The PersistentVolume's name, or an inline volume's handle.
     pub volume: String,
-    pub state: Stage,
+    pub state: VolumeState,
     /// The attacher's last error in detaching it.
     pub error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Stage {
+pub enum VolumeState {
     Attached,
     Detaching,
     /// A pod that a drain leaves is using it.
@@ -66,13 +66,13 @@ pub enum Stage {
 }
 
 /// As much of a Node as the wait needs.
-pub struct Departing {
+pub struct NodeSummary {
     pub cordoned: bool,
     /// Entries of its status: `kubernetes.io/csi/DRIVER^HANDLE`.
     volumes: Vec<String>,
 }
 
-impl Departure {
+impl NodeAttachments {
     pub fn new(api: Access, node: NodeName, disks: Vec<String>) -> Self {
         Self {
             api,
@@ -86,20 +86,20 @@ impl Departure {
         self.by_name.is_none()
     }
 
-    pub async fn node(&self) -> Outcome<Option<Departing>> {
+    pub async fn node(&self) -> Outcome<Option<NodeSummary>> {
         let node = call(self.api.all::<core::Node>().get_opt(self.node.as_str())).await?;
         Ok(node.map(|node| {
             let status = node.status.unwrap_or_default();
             let attached = status.volumes_attached.into_iter().flatten();
             let in_use = status.volumes_in_use.into_iter().flatten();
-            Departing {
+            NodeSummary {
                 cordoned: node.spec.and_then(|it| it.unschedulable) == Some(true),
                 volumes: attached.map(|it| it.name).chain(in_use).collect(),
             }
         }))
     }
 
-    pub async fn look(&mut self, node: Option<&Departing>) -> Outcome<Sight> {
+    pub async fn look(&mut self, node: Option<&NodeSummary>) -> Outcome<Observation> {
         let attachments = self.attachments(node).await?;
         let staying = if attachments.iter().all(is_deleting) {
             BTreeSet::new()
@@ -107,13 +107,13 @@ impl Departure {
             self.staying().await?
         };
         let mut misses = self.by_name.iter().flat_map(|it| it.misses.values());
-        Ok(Sight {
+        Ok(Observation {
             held: attachments.iter().map(|it| held(it, &staying)).collect(),
             unconfirmed: misses.any(|it| (1..MISSES).contains(it)),
         })
     }
 
-    async fn attachments(&mut self, node: Option<&Departing>) -> Outcome<Vec<VolumeAttachment>> {
+    async fn attachments(&mut self, node: Option<&NodeSummary>) -> Outcome<Vec<VolumeAttachment>> {
         if !self.by_name.as_ref().is_some_and(|it| it.is_kubelet) {
             let here =
                 |it: VolumeAttachment| (it.spec.node_name == self.node.as_str()).then_some(it);
@@ -132,7 +132,7 @@ impl Departure {
         by_name.find(&self.api, listed.collect()).await
     }
 
-    /// The volumes of the pods that a drain leaves, named as [`Held::volume`] is.
+    /// The volumes of the pods that a drain leaves, named as [`AttachedVolume::volume`] is.
     async fn staying(&self) -> Outcome<BTreeSet<String>> {
         let mut volumes = BTreeSet::new();
         for pod in pods_on(&self.api, &self.node).await? {
@@ -216,7 +216,7 @@ fn is_deleting(attachment: &VolumeAttachment) -> bool {
     attachment.metadata.deletion_timestamp.is_some()
 }
 
-fn held(attachment: &VolumeAttachment, staying: &BTreeSet<String>) -> Held {
+fn held(attachment: &VolumeAttachment, staying: &BTreeSet<String>) -> AttachedVolume {
     let source = &attachment.spec.source;
     let inline = || {
         Some(
@@ -238,13 +238,13 @@ fn held(attachment: &VolumeAttachment, staying: &BTreeSet<String>) -> Held {
             .message
             .as_deref()
     };
-    Held {
+    AttachedVolume {
         attachment: printable(&attachment.name_any()),
         volume: volume.map(|it| printable(it)).unwrap_or_default(),
         state: match volume {
-            _ if is_deleting(attachment) => Stage::Detaching,
-            Some(volume) if staying.contains(volume) => Stage::Staying,
-            _ => Stage::Attached,
+            _ if is_deleting(attachment) => VolumeState::Detaching,
+            Some(volume) if staying.contains(volume) => VolumeState::Staying,
+            _ => VolumeState::Attached,
         },
         error: error().map(printable),
     }

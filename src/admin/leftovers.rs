@@ -27,7 +27,7 @@ use crate::safety::{ClusterFault, DetachIntent, Stamp, printable};
 const TRIES: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum Bearer {
+pub enum ObjectKind {
     Node,
     PersistentVolume,
     VolumeAttachment,
@@ -35,8 +35,8 @@ pub enum Bearer {
 
 /// All of ours on one object.
 #[derive(Clone, Debug, Serialize)]
-pub struct Trace {
-    kind: Bearer,
+pub struct Leftover {
+    kind: ObjectKind,
     name: String,
     /// Whether our taint is to go.
     taint: bool,
@@ -53,8 +53,12 @@ pub struct Trace {
     reference: ObjectReference,
 }
 
-impl Trace {
-    fn new(kind: Bearer, object: &impl Resource<DynamicType = ()>, keys: &[&'static str]) -> Self {
+impl Leftover {
+    fn new(
+        kind: ObjectKind,
+        object: &impl Resource<DynamicType = ()>,
+        keys: &[&'static str],
+    ) -> Self {
         let meta = object.meta();
         let mut annotations = keys.to_vec();
         annotations.retain(|key| annotations::text(meta, key).is_some());
@@ -86,12 +90,12 @@ impl Trace {
     }
 }
 
-impl fmt::Display for Trace {
+impl fmt::Display for Leftover {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.kind {
-            Bearer::Node => "node",
-            Bearer::PersistentVolume => "pv",
-            Bearer::VolumeAttachment => "volumeattachment",
+            ObjectKind::Node => "node",
+            ObjectKind::PersistentVolume => "pv",
+            ObjectKind::VolumeAttachment => "volumeattachment",
         };
         write!(f, "{kind}/{}", printable(&self.name))
     }
@@ -99,33 +103,37 @@ impl fmt::Display for Trace {
 
 impl Upkeep {
     /// Those of `driver`'s controllers, or with `None` of any.
-    pub async fn traces(&self, driver: Option<&str>) -> Outcome<Vec<Trace>> {
+    pub async fn leftovers(&self, driver: Option<&str>) -> Outcome<Vec<Leftover>> {
         let all = ListParams::default;
         let marked = |it: Node| is_marked(&it, driver).then_some(it);
-        let mut traces = Vec::new();
+        let mut leftovers = Vec::new();
         for node in gather(self.access.all(), all(), marked).await? {
-            traces.push(self.on_node(&node, driver).await?);
+            leftovers.push(self.on_node(&node, driver).await?);
         }
-        traces.extend(gather(self.access.all(), all(), |it| on_volume(&it, driver)).await?);
-        traces.extend(gather(self.access.all(), all(), |it| on_attachment(&it, driver)).await?);
-        Ok(traces)
+        leftovers.extend(gather(self.access.all(), all(), |it| on_volume(&it, driver)).await?);
+        leftovers.extend(gather(self.access.all(), all(), |it| on_attachment(&it, driver)).await?);
+        Ok(leftovers)
     }
 
     /// Judges the object afresh, and returns what was removed and what was kept.
-    pub async fn remove(&self, planned: &Trace, driver: Option<&str>) -> Outcome<Option<Trace>> {
+    pub async fn remove(
+        &self,
+        planned: &Leftover,
+        driver: Option<&str>,
+    ) -> Outcome<Option<Leftover>> {
         for _ in 0..TRIES {
-            let trace = self.read_again(planned, driver).await?;
-            let Some((it, parts)) = trace.as_ref().and_then(|it| Some((it, it.removable()?)))
+            let leftover = self.read_again(planned, driver).await?;
+            let Some((it, parts)) = leftover.as_ref().and_then(|it| Some((it, it.removable()?)))
             else {
-                return Ok(trace);
+                return Ok(leftover);
             };
             let (name, patch) = (&it.name, it.patch.clone());
             let written = match planned.kind {
-                Bearer::Node => merge(&self.access.all::<Node>(), name, patch).await,
-                Bearer::PersistentVolume => {
+                ObjectKind::Node => merge(&self.access.all::<Node>(), name, patch).await,
+                ObjectKind::PersistentVolume => {
                     merge(&self.access.all::<PersistentVolume>(), name, patch).await
                 }
-                Bearer::VolumeAttachment => {
+                ObjectKind::VolumeAttachment => {
                     merge(&self.access.all::<VolumeAttachment>(), name, patch).await
                 }
             };
@@ -135,27 +143,31 @@ impl Upkeep {
             written?;
             let message = format!("removed {parts}");
             self.record(it.reference.clone(), "cleanup", &message).await;
-            return Ok(trace);
+            return Ok(leftover);
         }
         Err(ClusterFault::Conflict)
     }
 
-    async fn read_again(&self, trace: &Trace, driver: Option<&str>) -> Outcome<Option<Trace>> {
-        let name = &trace.name;
-        Ok(match trace.kind {
-            Bearer::Node => match call(self.access.all().get_opt(name)).await? {
+    async fn read_again(
+        &self,
+        leftover: &Leftover,
+        driver: Option<&str>,
+    ) -> Outcome<Option<Leftover>> {
+        let name = &leftover.name;
+        Ok(match leftover.kind {
+            ObjectKind::Node => match call(self.access.all().get_opt(name)).await? {
                 Some(node) if is_marked(&node, driver) => Some(self.on_node(&node, driver).await?),
                 _ => None,
             },
-            Bearer::PersistentVolume => {
+            ObjectKind::PersistentVolume => {
                 (call(self.access.all().get_opt(name)).await?).and_then(|it| on_volume(&it, driver))
             }
-            Bearer::VolumeAttachment => (call(self.access.all().get_opt(name)).await?)
+            ObjectKind::VolumeAttachment => (call(self.access.all().get_opt(name)).await?)
                 .and_then(|it| on_attachment(&it, driver)),
         })
     }
 
-    async fn on_node(&self, node: &Node, driver: Option<&str>) -> Outcome<Trace> {
+    async fn on_node(&self, node: &Node, driver: Option<&str>) -> Outcome<Leftover> {
         let taints = node.spec.iter().flat_map(|it| it.taints.iter().flatten());
         let (ours, others): (Vec<_>, Vec<_>) = taints.partition(|it| is_our_taint(it));
         // The controllers of all drivers share the record of someone else's taint.
@@ -163,21 +175,21 @@ impl Upkeep {
             Some(_) => &[RELEASED],
             None => &[RELEASED, FOREIGN_TAINTS],
         };
-        let mut trace = Trace::new(Bearer::Node, node, keys);
+        let mut leftover = Leftover::new(ObjectKind::Node, node, keys);
         if ours.is_empty() {
-            return Ok(trace);
+            return Ok(leftover);
         }
         // A pod that came back now would have to wait for that detach.
         if let Some(attachment) = self.still_detaching(node).await? {
-            trace.annotations.clear();
-            trace.kept = Some(format!(
+            leftover.annotations.clear();
+            leftover.kept = Some(format!(
                 "the out-of-service taint, since volumeattachment/{attachment} is still being deleted"
             ));
         } else {
-            trace.taint = true;
-            trace.patch["spec"] = json!({ "taints": others });
+            leftover.taint = true;
+            leftover.patch["spec"] = json!({ "taints": others });
         }
-        Ok(trace)
+        Ok(leftover)
     }
 
     /// With no record of the release, any of the node's attachments may be part of it.
@@ -216,7 +228,7 @@ fn is_marked(node: &Node, driver: Option<&str>) -> bool {
             .any(|it| node.annotations().contains_key(*it))
 }
 
-fn on_volume(pv: &PersistentVolume, driver: Option<&str>) -> Option<Trace> {
+fn on_volume(pv: &PersistentVolume, driver: Option<&str>) -> Option<Leftover> {
     let owner = in_tree::source(pv).map(|it| it.driver);
     if !is_wanted(owner.unwrap_or_default(), driver) {
         return None;
@@ -224,7 +236,7 @@ fn on_volume(pv: &PersistentVolume, driver: Option<&str>) -> Option<Trace> {
     let now = Runtime::system().now();
     let intent = annotations::decode::<DetachIntent>(&pv.metadata, DETACHING);
     let late = annotations::decode::<LateDetaches>(&pv.metadata, LATE_DETACHES).unwrap_or_default();
-    let leader_state: Vec<_> = (intent
+    let pending: Vec<_> = (intent
         .map(|it| (DETACHING, it.instance, it.expires))
         .into_iter())
     .chain(
@@ -235,31 +247,31 @@ fn on_volume(pv: &PersistentVolume, driver: Option<&str>) -> Option<Trace> {
     .filter(|(.., expires)| now.wall < *expires && now.is_near(*expires, INTENTS_EXPIRED))
     .collect();
     let mut keys = vec![FORCED, DETACHING, LATE_DETACHES];
-    keys.retain(|key| leader_state.iter().all(|(kept, ..)| kept != key));
+    keys.retain(|key| pending.iter().all(|(kept, ..)| kept != key));
     let forced = annotations::text(&pv.metadata, FORCED).map(|text| {
         annotations::decode::<Stamp>(&pv.metadata, FORCED).map_or_else(
             || format!("has an unreadable record of a force: {}", printable(text)),
             |it| format!("was forced from {} at {:.0}", it.instance, it.at),
         )
     });
-    let kept = leader_state.first().map(|(key, instance, expires)| {
+    let kept = pending.first().map(|(key, instance, expires)| {
         format!("{key}, since a detach from {instance} may land until {expires:.0}")
     });
-    let trace = Trace {
+    let leftover = Leftover {
         forced,
         kept,
-        ..Trace::new(Bearer::PersistentVolume, pv, &keys)
+        ..Leftover::new(ObjectKind::PersistentVolume, pv, &keys)
     };
-    trace.if_any()
+    leftover.if_any()
 }
 
-fn on_attachment(attachment: &VolumeAttachment, driver: Option<&str>) -> Option<Trace> {
-    let trace = Trace::new(
-        Bearer::VolumeAttachment,
+fn on_attachment(attachment: &VolumeAttachment, driver: Option<&str>) -> Option<Leftover> {
+    let leftover = Leftover::new(
+        ObjectKind::VolumeAttachment,
         attachment,
         &[ATTACHED, NUDGED, WAITS],
     );
-    (trace.if_any()).filter(|_| is_wanted(&attachment.spec.attacher, driver))
+    (leftover.if_any()).filter(|_| is_wanted(&attachment.spec.attacher, driver))
 }
 
 fn is_wanted(owner: &str, driver: Option<&str>) -> bool {
