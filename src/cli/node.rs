@@ -10,7 +10,7 @@ use super::flags::{duration, object_name};
 use super::serving::{ServingFlags, require_two_sockets};
 use super::{Failure, panics};
 use crate::cluster::{Access, PodClient};
-use crate::node::{KubeletDir, Mounts, Parts, Sidecar, StateDir};
+use crate::node::{Context, KubeletDir, MountInfo, Sidecar, StateDir};
 use crate::proxy::{self, Address};
 use crate::runtime::Runtime;
 use crate::safety::{NodeName, Policy};
@@ -92,10 +92,10 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     };
     let kubelet = KubeletDir::new(&args.kubelet_dir)
         .map_err(|error| unusable("--kubelet-dir", &args.kubelet_dir, error))?;
-    let state = StateDir::open(&args.state_dir, args.dry_run)
+    let state_dir = StateDir::open(&args.state_dir, args.dry_run)
         .map_err(|error| unusable("--state-dir", &args.state_dir, error))?;
     let unreadable = |error| Failure::Failed(format!("cannot read the mount table: {error}"));
-    let mounts = Mounts::open().map_err(unreadable)?;
+    let mounts = MountInfo::open().map_err(unreadable)?;
     let table = mounts.table().map_err(unreadable)?;
     let access = Access::find(args.kubeconfig.as_deref()).await;
     let access = access.map_err(|error| Failure::Usage(error.to_string()))?;
@@ -117,7 +117,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             "--kubelet-dir is not a shared mount, so no repair leaves this mount namespace; use Bidirectional propagation"
         );
     }
-    if !state.is_tmpfs && !args.dry_run {
+    if !state_dir.is_tmpfs && !args.dry_run {
         tracing::warn!(
             "--state-dir is not a tmpfs, so requests that may hold secrets are forgotten when we restart"
         );
@@ -125,12 +125,12 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     if access.is_none() {
         tracing::info!("no kubeconfig and no service account, so Events and evictions are off");
     }
-    let sidecar = Sidecar::start(Parts {
+    let sidecar = Sidecar::start(Context {
         pod_client: access.map(|it| PodClient::new(&it, &runtime)),
         runtime: runtime.clone(),
         driver,
         kubelet,
-        state: Arc::new(state),
+        state_dir: Arc::new(state_dir),
         mounts: Arc::new(mounts),
         metrics,
         policy: Policy {

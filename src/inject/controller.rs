@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::mounts::Mounts;
-use super::pod::{CSI_ADDRESS, Container, Pod, beside, list};
+use super::mounts::SidecarMounts;
+use super::pod::{CSI_ADDRESS, Container, Pod, list, sidecar_socket};
 use super::refusal::Cause;
 use super::settings::{COMPUTE_ENDPOINT, Settings};
 use super::sidecar::{Addition, Flags};
@@ -41,9 +41,9 @@ pub fn addition<'a>(
     }
     let socket = attacher.socket()?;
     let driver = pod.driver(&socket)?;
-    let address = beside(&socket.path)?;
+    let address = sidecar_socket(&socket.path)?;
     let mut settings = Settings::of(driver, options)?;
-    let mut mounts = Mounts::choose(pod, driver, &socket, &mut settings)?;
+    let mut mounts = SidecarMounts::choose(pod, driver, &socket, &mut settings)?;
     let mut notes = Vec::new();
     for path in &options.cloud_config {
         // The person may have built the file into our image.

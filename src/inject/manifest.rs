@@ -27,7 +27,7 @@ struct Document<'a> {
 
 /// A document, or an item of a List, and what is to become of it.
 pub struct Object {
-    pub place: Place,
+    pub location: Location,
     pub value: Value,
     pub is_removed: bool,
     /// New objects, to be written just before it.
@@ -37,7 +37,7 @@ pub struct Object {
 
 /// Where something is, in words for a person.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Location {
     /// From 1, not counting empty documents.
     number: usize,
     item: Option<usize>,
@@ -45,7 +45,7 @@ pub struct Place {
     title: Option<String>,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "document {}", self.number)?;
         match self.item {
@@ -59,7 +59,7 @@ impl fmt::Display for Place {
 impl Object {
     /// Such as `Deployment ebs-csi-controller`.
     pub fn title(&self) -> &str {
-        self.place.title.as_deref().unwrap_or_default()
+        self.location.title.as_deref().unwrap_or_default()
     }
 }
 
@@ -78,7 +78,7 @@ impl<'a> Manifest<'a> {
         let (mut budget, mut number, mut line) = (Budget::default(), 1, 1);
         for (head, body) in json.unwrap_or_else(|| split_yaml(text)) {
             line += head.matches('\n').count();
-            let place = Place {
+            let location = Location {
                 number,
                 item: None,
                 line,
@@ -87,9 +87,9 @@ impl<'a> Manifest<'a> {
             let root = yaml::read(body, &mut budget).map_err(|error| {
                 let line = line + error.line.saturating_sub(1);
                 Refusal::At(
-                    Place {
+                    Location {
                         line,
-                        ..place.clone()
+                        ..location.clone()
                     },
                     error.cause.into(),
                 )
@@ -97,7 +97,7 @@ impl<'a> Manifest<'a> {
             let value = root.as_ref().map_or(Value::Null, Node::value);
             let root = root.filter(|_| !value.is_null());
             if root.is_some() {
-                manifest.add_objects(value, &place)?;
+                manifest.add_objects(value, &location)?;
                 number += 1;
             }
             manifest.documents.push(Document { head, body, root });
@@ -109,7 +109,7 @@ impl<'a> Manifest<'a> {
         }
     }
 
-    fn add_objects(&mut self, document: Value, place: &Place) -> Result<(), Refusal> {
+    fn add_objects(&mut self, document: Value, location: &Location) -> Result<(), Refusal> {
         let values: Vec<_> = match items(&document) {
             Some(items) => (1..).map(Some).zip(items.iter().cloned()).collect(),
             None => vec![(None, document)],
@@ -117,17 +117,17 @@ impl<'a> Manifest<'a> {
         for (item, value) in values {
             let name = value["metadata"]["name"].as_str().unwrap_or("with no name");
             let title = value["kind"].as_str().map(|kind| format!("{kind} {name}"));
-            let place = Place {
+            let location = Location {
                 item,
                 title,
-                ..place.clone()
+                ..location.clone()
             };
             if !value.is_object() {
-                return Err(Refusal::At(place, Cause::NotAnObject));
+                return Err(Refusal::At(location, Cause::NotAnObject));
             }
             let document = self.documents.len();
             self.objects.push(Object {
-                place,
+                location,
                 value,
                 is_removed: false,
                 preceded_by: Vec::new(),
@@ -184,7 +184,7 @@ impl<'a> Manifest<'a> {
         } else if self.is_json && values.len() > 1 && self.objects.len() == 1 {
             // One JSON value in, one out.
             let list = json!({"apiVersion": "v1", "kind": "List", "items": values});
-            return vec![self.afresh(document, &list, None)];
+            return vec![self.serialize(document, &list, None)];
         }
         let Some(value) = values.pop() else {
             return Vec::new();
@@ -197,16 +197,16 @@ impl<'a> Manifest<'a> {
         if let (None, false, Some(object)) = (&edited, self.is_json, objects.first()) {
             notes.push(format!(
                 "document {} could not be edited in place, so its aliases are expanded and its comments are gone",
-                object.place.number
+                object.location.number
             ));
         }
-        let added = values.iter().map(|it| self.afresh(document, it, None));
+        let added = values.iter().map(|it| self.serialize(document, it, None));
         added
-            .chain([edited.unwrap_or_else(|| self.afresh(document, &value, Some(root)))])
+            .chain([edited.unwrap_or_else(|| self.serialize(document, &value, Some(root)))])
             .collect()
     }
 
-    fn afresh(&self, document: &Document, value: &Value, origin: Option<&Node>) -> String {
+    fn serialize(&self, document: &Document, value: &Value, origin: Option<&Node>) -> String {
         let text = if self.is_json {
             let line = document.body.lines().nth(1).unwrap_or_default();
             yaml::to_json(value, origin, &line[..line.len() - line.trim_start().len()])

@@ -22,7 +22,7 @@ pub use controller::{ControllerOptions, is_attacher};
 use manifest::{Manifest, Object};
 pub use node::{NodeOptions, REGISTRATION_PATH, is_registrar};
 pub use pod::{Container, Pod, Socket, expand, list, text};
-use record::Record;
+use record::InjectionRecord;
 pub use refusal::Cause;
 use refusal::Refusal;
 pub use sidecar::Flags;
@@ -61,14 +61,17 @@ pub fn inject(text: &str, options: &Options) -> Result<Rewritten, Refusal> {
         let side = match (workload::has(Side::Controller, template), is_node) {
             (false, false) => continue,
             (true, true) if !is_windows => {
-                return Err(Refusal::At(object.place.clone(), Cause::BothSides));
+                return Err(Refusal::At(object.location.clone(), Cause::BothSides));
             }
             (true, _) => Side::Controller,
             (false, true) => Side::Node,
         };
         sides.push(side);
         if sides.len() > MOST_WORKLOADS {
-            return Err(Refusal::At(object.place.clone(), Cause::TooManyWorkloads));
+            return Err(Refusal::At(
+                object.location.clone(),
+                Cause::TooManyWorkloads,
+            ));
         }
         if is_windows {
             notes.push(format!(
@@ -120,14 +123,14 @@ pub fn uninject(text: &str) -> Result<Rewritten, Refusal> {
         let Some(mut template) = workload::template(&object.value).cloned() else {
             continue;
         };
-        let at = |cause| Refusal::At(object.place.clone(), cause);
-        if let Some(record) = Record::of(&template).map_err(at)? {
+        let at = |cause| Refusal::At(object.location.clone(), cause);
+        if let Some(record) = InjectionRecord::of(&template).map_err(at)? {
             record.undo(&mut template).map_err(at)?;
             notes.push(format!("{}: the sidecar is removed", object.title()));
             if !workload::has(Side::Controller, &template) {
                 notes.push(format!("{}: {}", object.title(), node::ROLL_WARNING));
             }
-            if workload::resists_apply(&object.value) {
+            if workload::apply_keeps_sidecar(&object.value) {
                 notes.push(format!(
                     "{}: use kubectl replace, since kubectl apply may leave the container in place",
                     object.title()
@@ -159,8 +162,8 @@ pub fn uninject(text: &str) -> Result<Rewritten, Refusal> {
 }
 
 fn set_template(object: &mut Object, template: Value) {
-    if let Some(place) = object.value.pointer_mut(workload::TEMPLATE) {
-        *place = template;
+    if let Some(location) = object.value.pointer_mut(workload::TEMPLATE) {
+        *location = template;
     }
 }
 

@@ -25,7 +25,7 @@ const PUBLIC_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 /// Volumes whose files kubelet writes, as root and with the modes in the manifest.
 const WRITTEN_BY_KUBELET: [&str; 3] = ["secret", "configMap", "projected"];
 
-pub struct Mounts<'a> {
+pub struct SidecarMounts<'a> {
     pod: Pod<'a>,
     driver: Container<'a>,
     socket: &'a Socket<'a>,
@@ -35,7 +35,7 @@ pub struct Mounts<'a> {
     files: Vec<(PathBuf, &'a Value)>,
 }
 
-impl<'a> Mounts<'a> {
+impl<'a> SidecarMounts<'a> {
     /// Drops from `settings` the files that we cannot get and may not need.
     pub fn choose(
         pod: Pod<'a>,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::pod::{Container, Pod, beside, list, text};
+use super::pod::{Container, Pod, list, sidecar_socket, text};
 use super::refusal::Cause;
 use super::sidecar::{Addition, Flags, socket_mount};
 use super::unique_name;
@@ -73,7 +73,7 @@ pub fn addition<'a>(
     };
     let mut args = vec![
         "node".to_owned(),
-        format!("--listen={}", beside(&driver)?),
+        format!("--listen={}", sidecar_socket(&driver)?),
         format!("--driver={}", driver.display()),
         format!("--state-dir={STATE_DIR}"),
         "--node-name=$(NODE_NAME)".to_owned(),
@@ -103,7 +103,7 @@ pub fn addition<'a>(
         volumes,
         client: registrar,
         flag: Some(flag),
-        address: beside(&registered)?,
+        address: sidecar_socket(&registered)?,
     })
 }
 

@@ -321,7 +321,7 @@ impl<'a> Container<'a> {
 }
 
 /// Our socket, beside the driver's.
-pub fn beside(driver: &Path) -> Result<String, Cause> {
+pub fn sidecar_socket(driver: &Path) -> Result<String, Cause> {
     if driver.ends_with(SOCKET) {
         return Err(Cause::AddedByHand);
     }

@@ -16,11 +16,11 @@ const VERSION: u64 = 1;
 
 /// A stored format: running clusters hold it.
 #[derive(Serialize, Deserialize)]
-pub struct Record {
+pub struct InjectionRecord {
     version: u64,
     /// The label on the RBAC objects that were made for this workload.
     pub rbac: String,
-    moved: Moved,
+    moved: ChangedArgument,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     volumes: Vec<String>,
     /// Fields that were `null` or empty, not absent, before we wrote into them.
@@ -30,14 +30,14 @@ pub struct Record {
 
 /// The one word of another container's command line that we changed, or added.
 #[derive(Serialize, Deserialize)]
-struct Moved {
+struct ChangedArgument {
     container: String,
     field: Field,
     from: Option<String>,
     to: String,
 }
 
-impl Record {
+impl InjectionRecord {
     pub fn of(template: &Value) -> Result<Option<Self>, Cause> {
         let Some(stored) = template["metadata"]["annotations"].get(ANNOTATION) else {
             return Ok(None);
@@ -67,7 +67,7 @@ impl Record {
         let mut record = Self {
             version: VERSION,
             rbac: rbac.to_owned(),
-            moved: Moved {
+            moved: ChangedArgument {
                 container: client.name(),
                 field: flag.as_ref().map_or(Field::Args, |it| it.field),
                 from: flag.as_ref().map(|it| format!("{}{}", it.prefix, it.value)),
@@ -112,7 +112,7 @@ impl Record {
 
     /// Goes by names and values, never by position, so what others have changed since stays.
     pub fn undo(&self, template: &mut Value) -> Result<(), Cause> {
-        let Moved {
+        let ChangedArgument {
             container,
             field,
             from,

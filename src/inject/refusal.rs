@@ -1,6 +1,6 @@
 //! Why an input is not rewritten.
 
-use super::manifest::Place;
+use super::manifest::Location;
 use super::record::ANNOTATION;
 use super::yaml::Unreadable;
 use super::{CONTAINER, MOST_WORKLOADS, SOCKET};
@@ -8,7 +8,7 @@ use super::{CONTAINER, MOST_WORKLOADS, SOCKET};
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("{0}: {1}")]
-    At(Place, Cause),
+    At(Location, Cause),
     #[error("the input holds no documents")]
     Empty,
     #[error(

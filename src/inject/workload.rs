@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::manifest::{Manifest, Object};
 use super::pod::{Pod, text};
 use super::rbac::{self, Grantee};
-use super::record::{ANNOTATION, Record};
+use super::record::{ANNOTATION, InjectionRecord};
 use super::refusal::{Cause, Refusal};
 use super::{Options, controller, node, unique_name};
 
@@ -46,9 +46,9 @@ pub fn inject(
     side: Side,
     options: &Options,
 ) -> Result<Injected, Refusal> {
-    let at = |cause| Refusal::At(object.place.clone(), cause);
+    let at = |cause| Refusal::At(object.location.clone(), cause);
     let (mut bare, mut supersedes, mut notes) = (current.clone(), Vec::new(), Vec::new());
-    if let Some(record) = Record::of(current).map_err(at)? {
+    if let Some(record) = InjectionRecord::of(current).map_err(at)? {
         record.undo(&mut bare).map_err(at)?;
         supersedes.push(record.rbac);
     }
@@ -122,8 +122,8 @@ pub fn inject(
         }
         grantee.controller(driver, &controller.lease_namespace)?
     };
-    let fresh = Record::apply(&bare, addition, id).map_err(at)?;
-    let template = if covers(current, &fresh) {
+    let fresh = InjectionRecord::apply(&bare, addition, id).map_err(at)?;
+    let template = if is_equivalent(current, &fresh) {
         current.clone()
     } else {
         fresh
@@ -152,29 +152,29 @@ fn only_driver<'a>(manifest: &'a Manifest) -> Option<&'a str> {
 }
 
 /// Whether `current` is `fresh` but for the order of named items, and defaults, which are never lists.
-fn covers(current: &Value, fresh: &Value) -> bool {
+fn is_equivalent(current: &Value, fresh: &Value) -> bool {
     match (current, fresh) {
         _ if current == fresh => true,
         (Value::Object(current), Value::Object(fresh)) => {
             fresh
                 .iter()
-                .all(|(key, value)| current.get(key).is_some_and(|it| covers(it, value)))
+                .all(|(key, value)| current.get(key).is_some_and(|it| is_equivalent(it, value)))
                 && current
                     .iter()
                     .all(|(key, value)| !value.is_array() || fresh.contains_key(key))
         }
         (Value::Array(current), Value::Array(fresh)) => {
             current.len() == fresh.len()
-                && fresh
-                    .iter()
-                    .all(|item| item.is_object() && current.iter().any(|it| covers(it, item)))
+                && fresh.iter().all(|item| {
+                    item.is_object() && current.iter().any(|it| is_equivalent(it, item))
+                })
         }
         _ => false,
     }
 }
 
 /// Whether `object` is from a cluster in which `kubectl apply` has no record of adding the sidecar.
-pub fn resists_apply(object: &Value) -> bool {
+pub fn apply_keeps_sidecar(object: &Value) -> bool {
     let metadata = &object["metadata"];
     let applied = &metadata["annotations"]["kubectl.kubernetes.io/last-applied-configuration"];
     metadata["uid"].is_string() && !text(applied).contains(ANNOTATION)

@@ -8,19 +8,20 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::csi;
-use crate::safety::{Known, Medium, Mending, Restrictions, Staged};
+use crate::safety::{Medium, Recorded, RepairTimes, Restrictions, Staged};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct JournalEntry {
     pub stage: Option<Stage>,
     pub targets: BTreeMap<PathBuf, Target>,
     /// Targets with no staging mount behind them, whose Unpublish the driver has yet to finish.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub leaving: BTreeMap<PathBuf, Leaving>,
+    #[serde(rename = "leaving")]
+    pub unpublishing: BTreeMap<PathBuf, Unpublishing>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Leaving {
+pub struct Unpublishing {
     /// Whether it had a disk mounted, which may still be in use.
     pub is_disk: bool,
 }
@@ -30,10 +31,11 @@ pub struct Stage {
     pub path: PathBuf,
     /// `None` if the driver mounts nothing there.
     pub medium: Option<Medium>,
-    pub request: Option<Request>,
+    pub request: Option<SavedRequest>,
     /// Whether we have unmounted or replayed here, and no mount has been seen to work since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub disturbed: bool,
+    #[serde(rename = "disturbed")]
+    pub under_repair: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -41,10 +43,12 @@ pub struct Target {
     pub medium: Medium,
     pub restrictions: Restrictions,
     pub origin: Origin,
-    pub mending: Option<Mending>,
+    #[serde(rename = "mending")]
+    pub repaired: Option<RepairTimes>,
     /// The subPath binds that we have laid a layer over since the target's own.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
-    pub covered: BTreeSet<PathBuf>,
+    #[serde(rename = "covered")]
+    pub layered_sub_paths: BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -53,10 +57,10 @@ pub enum Origin {
     /// A bind of this directory of the staged file system.
     Staging { root: PathBuf },
     /// Only the driver knows how to mount it.
-    Publish { request: Option<Request> },
+    Publish { request: Option<SavedRequest> },
 }
 
-impl Entry {
+impl JournalEntry {
     pub fn is_empty(&self) -> bool {
         self.paths().next().is_none()
     }
@@ -66,7 +70,7 @@ impl Entry {
             .iter()
             .map(|it| &it.path)
             .chain(self.targets.keys())
-            .chain(self.leaving.keys())
+            .chain(self.unpublishing.keys())
     }
 
     pub fn has_staging_mount(&self) -> bool {
@@ -98,19 +102,19 @@ impl Stage {
             path: path.to_owned(),
             medium,
             request: None,
-            disturbed: false,
+            under_repair: false,
         }
     }
 
     pub fn staged(&self) -> Staged {
         Staged {
             medium: self.medium,
-            disturbed: self.disturbed,
+            under_repair: self.under_repair,
         }
     }
 
-    pub fn known(&self) -> Option<Known> {
-        Some(Known {
+    pub fn recorded(&self) -> Option<Recorded> {
+        Some(Recorded {
             medium: self.medium?,
             replayable: self.request.is_some(),
         })
@@ -118,8 +122,8 @@ impl Stage {
 }
 
 impl Target {
-    pub fn known(&self) -> Known {
-        Known {
+    pub fn recorded(&self) -> Recorded {
+        Recorded {
             medium: self.medium,
             replayable: self.origin != Origin::Publish { request: None },
         }
@@ -128,15 +132,15 @@ impl Target {
 
 /// Kubelet's message, byte for byte. It holds secrets, so nothing that contains it has `Debug`.
 #[derive(Clone, PartialEq)]
-pub struct Request(pub Bytes);
+pub struct SavedRequest(pub Bytes);
 
-impl Serialize for Request {
+impl Serialize for SavedRequest {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&hex::encode(&self.0))
     }
 }
 
-impl<'de> Deserialize<'de> for Request {
+impl<'de> Deserialize<'de> for SavedRequest {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let bytes = hex::decode(String::deserialize(deserializer)?).map_err(D::Error::custom)?;
         Ok(Self(bytes.into()))

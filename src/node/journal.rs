@@ -13,7 +13,7 @@ use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::entry::Entry;
+use super::entry::JournalEntry;
 use super::kubelet::KubeletDir;
 use crate::runtime::lock;
 use crate::safety::{BootId, VolumeId, printable};
@@ -26,21 +26,21 @@ const SEAL: &str = r#","sha256":""#;
 /// Far above any request that keeps to CSI's limits.
 const LARGEST_FILE: u64 = 16 << 20;
 
-pub type Entries = BTreeMap<VolumeId, Entry>;
+pub type Entries = BTreeMap<VolumeId, JournalEntry>;
 
 #[derive(PartialEq, Serialize, Deserialize)]
-pub struct Page {
+pub struct JournalFile {
     version: u32,
     driver: String,
     boot: BootId,
     volume: VolumeId,
     #[serde(flatten)]
-    entry: Entry,
+    entry: JournalEntry,
 }
 
 /// The parser's own message is left out, since it can quote the file.
 #[derive(Debug, thiserror::Error)]
-pub enum Skip {
+pub enum SkipReason {
     #[error("it is torn, damaged, or not one of our files")]
     Malformed,
     #[error("it has format version {0}, and this release reads {VERSION}")]
@@ -55,7 +55,7 @@ pub enum Skip {
     Io(#[from] io::Error),
 }
 
-impl Page {
+impl JournalFile {
     pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
         let mut text = serde_json::to_vec(self)?;
         // The seal takes the place of the closing brace.
@@ -64,14 +64,14 @@ impl Page {
         Ok(text)
     }
 
-    pub fn decode(text: &[u8]) -> Result<Self, Skip> {
+    pub fn decode(text: &[u8]) -> Result<Self, SkipReason> {
         #[derive(Deserialize)]
         struct Head {
             version: u32,
         }
-        let Head { version } = serde_json::from_slice(text).map_err(|_| Skip::Malformed)?;
+        let Head { version } = serde_json::from_slice(text).map_err(|_| SkipReason::Malformed)?;
         if version != VERSION {
-            return Err(Skip::Version(version));
+            return Err(SkipReason::Version(version));
         }
         // In version 1 the seal is optional.
         if let Some(start) = text
@@ -79,9 +79,9 @@ impl Page {
             .rposition(|it| it == SEAL.as_bytes())
             && text[start..].trim_ascii_end() != seal(&text[..start]).as_bytes()
         {
-            return Err(Skip::Malformed);
+            return Err(SkipReason::Malformed);
         }
-        serde_json::from_slice(text).map_err(|_| Skip::Malformed)
+        serde_json::from_slice(text).map_err(|_| SkipReason::Malformed)
     }
 }
 
@@ -180,19 +180,19 @@ impl Journal {
     }
 
     /// `None` if it is about the mounts of an earlier boot.
-    fn read(&self, file: &Path, kubelet: &KubeletDir) -> Result<Option<Page>, Skip> {
+    fn read(&self, file: &Path, kubelet: &KubeletDir) -> Result<Option<JournalFile>, SkipReason> {
         let metadata = fs::symlink_metadata(file)?;
         if !metadata.is_file() || !is_private(&metadata) || metadata.len() > LARGEST_FILE {
-            return Err(Skip::Untrusted);
+            return Err(SkipReason::Untrusted);
         }
-        let page = Page::decode(&fs::read(file)?)?;
+        let page = JournalFile::decode(&fs::read(file)?)?;
         let is_inside = |path: &PathBuf| kubelet.resolve(path).as_ref() == Some(path);
         if self.directory.file_of(&page.volume) != file {
-            Err(Skip::Malformed)
+            Err(SkipReason::Malformed)
         } else if page.driver != self.driver {
-            Err(Skip::OtherDriver)
+            Err(SkipReason::OtherDriver)
         } else if !page.entry.paths().all(is_inside) {
-            Err(Skip::Outside)
+            Err(SkipReason::Outside)
         } else if page.boot != self.directory.boot {
             Ok(self.directory.remove(file).map(|()| None)?)
         } else {
@@ -205,12 +205,12 @@ impl Journal {
         Arc::clone(&lock(&self.entries))
     }
 
-    pub fn entry(&self, volume: &VolumeId) -> Entry {
+    pub fn entry(&self, volume: &VolumeId) -> JournalEntry {
         lock(&self.entries).get(volume).cloned().unwrap_or_default()
     }
 
     /// A full disk must not fail a mount, so the entry in memory changes even if the file cannot.
-    pub fn update<T>(&self, volume: &VolumeId, change: impl FnOnce(&mut Entry) -> T) -> T {
+    pub fn update<T>(&self, volume: &VolumeId, change: impl FnOnce(&mut JournalEntry) -> T) -> T {
         let old = self.entry(volume);
         let mut entry = old.clone();
         let result = change(&mut entry);
@@ -234,7 +234,7 @@ impl Journal {
     }
 
     /// Not synced: what a power cut would lose is about mounts that it ends too.
-    fn write(&self, volume: &VolumeId, entry: &Entry) -> io::Result<()> {
+    fn write(&self, volume: &VolumeId, entry: &JournalEntry) -> io::Result<()> {
         let directory = &self.directory;
         let file = directory.file_of(volume);
         let draft = file.with_extension("new");
@@ -242,7 +242,7 @@ impl Journal {
         if entry.is_empty() || directory.read_only {
             return directory.remove(&file);
         }
-        let page = Page {
+        let page = JournalFile {
             version: VERSION,
             driver: self.driver.clone(),
             boot: directory.boot.clone(),
@@ -312,13 +312,13 @@ mod tests {
 
     #[test]
     fn a_file_with_one_digit_changed_is_not_read() {
-        let page = Page::decode(VERSION_1.as_bytes()).unwrap();
+        let page = JournalFile::decode(VERSION_1.as_bytes()).unwrap();
         let text = String::from_utf8(page.encode().unwrap()).unwrap();
-        assert!(Page::decode(text.as_bytes()).unwrap() == page);
+        assert!(JournalFile::decode(text.as_bytes()).unwrap() == page);
 
-        let damaged = Page::decode(text.replace("0a0176", "0a0177").as_bytes());
+        let damaged = JournalFile::decode(text.replace("0a0176", "0a0177").as_bytes());
 
-        assert!(matches!(damaged, Err(Skip::Malformed)));
+        assert!(matches!(damaged, Err(SkipReason::Malformed)));
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use nix::fcntl::OFlag;
 use serde::Deserialize;
 
-use super::table::Table;
+use super::table::MountTable;
 use crate::safety::{NodeName, Uid, VolumeId};
 
 const LONGEST_VOLUME_DATA: u64 = 64 << 10;
@@ -59,20 +59,21 @@ impl KubeletDir {
     pub fn resolve(&self, path: impl AsRef<Path>) -> Option<PathBuf> {
         let strip = |root| path.as_ref().strip_prefix(root).ok();
         let inner = strip(&self.real).or_else(|| strip(&self.named))?;
-        let mut parts = inner.components().peekable();
-        let plain = parts.peek().is_some() && parts.all(|it| matches!(it, Component::Normal(_)));
+        let mut components = inner.components().peekable();
+        let plain =
+            components.peek().is_some() && components.all(|it| matches!(it, Component::Normal(_)));
         plain.then(|| self.real.components().chain(inner.components()).collect())
     }
 
-    fn parts<'a>(&self, path: &'a Path) -> Option<Vec<&'a str>> {
+    fn components<'a>(&self, path: &'a Path) -> Option<Vec<&'a str>> {
         let inner = path.strip_prefix(&self.real).ok()?;
         inner.iter().map(|it| it.to_str()).collect()
     }
 
     pub fn is_staging(&self, path: &Path) -> bool {
-        let parts = self.parts(path).unwrap_or_default();
+        let components = self.components(path).unwrap_or_default();
         matches!(
-            parts[..],
+            components[..],
             ["plugins", "kubernetes.io", "csi", _, _, "globalmount"]
         )
     }
@@ -83,7 +84,7 @@ impl KubeletDir {
     }
 
     pub fn pod_volume(&self, target: &Path) -> Option<PodVolume> {
-        match self.parts(target)?[..] {
+        match self.components(target)?[..] {
             ["pods", pod, "volumes", "kubernetes.io~csi", name, "mount"] => Some(PodVolume {
                 pod: Uid::new(pod),
                 name: name.to_owned(),
@@ -94,7 +95,7 @@ impl KubeletDir {
     }
 
     /// The binds that kubelet has made of `target`, one for each use of `subPath`.
-    pub fn sub_paths(&self, target: &Path, table: &Table) -> Vec<PathBuf> {
+    pub fn sub_paths(&self, target: &Path, table: &MountTable) -> Vec<PathBuf> {
         let Some(it) = self.pod_volume(target) else {
             return Vec::new();
         };

@@ -1,10 +1,10 @@
 //! The node sidecar: finds a driver's dead mounts, and repairs them through the driver's own calls.
 
-mod concerns;
+mod affected;
 mod entry;
-mod fresh;
 mod journal;
 mod kubelet;
+mod locks;
 mod mounter;
 mod pods;
 mod probe;
@@ -14,11 +14,11 @@ mod repair;
 mod replay;
 mod setup;
 mod sidecar;
-mod survey;
 mod syscalls;
 mod table;
 mod teardown;
-mod turns;
+mod unmount;
+mod watch_list;
 mod watchdog;
 
 use std::path::{Path, PathBuf};
@@ -29,27 +29,27 @@ use crate::cluster::PodClient;
 use crate::expiring_map::ExpiringMap;
 use crate::proxy::Upstream;
 use crate::runtime::Runtime;
-use crate::safety::{NodeName, Now, Policy, Spot, Trouble};
+use crate::safety::{NodeName, Now, PathState, Policy, RepairError};
 use crate::telemetry::MountMetrics;
-use concerns::Concerns;
+use affected::AffectedTargets;
 use journal::Journal;
+use locks::{VolumeGuard, VolumeLocks};
 use mounter::Mounter;
 use probe::Prober;
-use table::Table;
-use turns::{Turn, Turns};
+use table::MountTable;
 
 pub use journal::StateDir;
 pub use kubelet::KubeletDir;
 pub use sidecar::Sidecar;
-pub use table::Mounts;
+pub use table::MountInfo;
 
 /// What the sidecar is given.
-pub struct Parts {
+pub struct Context {
     pub runtime: Runtime,
     pub driver: Arc<Upstream>,
     pub kubelet: KubeletDir,
-    pub state: Arc<StateDir>,
-    pub mounts: Arc<Mounts>,
+    pub state_dir: Arc<StateDir>,
+    pub mounts: Arc<MountInfo>,
     pub metrics: MountMetrics,
     pub policy: Policy,
     pub probe_interval: Duration,
@@ -60,61 +60,66 @@ pub struct Parts {
 }
 
 /// Looks after the mounts of one driver, once its name is known.
-struct Steward {
-    parts: Arc<Parts>,
+struct MountManager {
+    context: Arc<Context>,
     driver_name: String,
     journal: Journal,
     prober: Arc<Prober>,
     mounter: Mounter,
-    concerns: Concerns,
-    turns: Turns,
+    affected: AffectedTargets,
+    locks: VolumeLocks,
     /// When the driver unmounted each of these paths, and failed its teardown all the same.
     unfinished: Mutex<ExpiringMap<PathBuf, Now>>,
     /// When we last answered OK to the teardown of each of these paths.
     finished: Mutex<ExpiringMap<PathBuf, Now>>,
 }
 
-impl Steward {
-    fn start(parts: &Arc<Parts>, driver_name: String) -> Arc<Self> {
+impl MountManager {
+    fn start(context: &Arc<Context>, driver_name: String) -> Arc<Self> {
         let this = Arc::new(Self {
-            parts: Arc::clone(parts),
-            journal: Journal::load(Arc::clone(&parts.state), &driver_name, &parts.kubelet),
+            context: Arc::clone(context),
+            journal: Journal::load(
+                Arc::clone(&context.state_dir),
+                &driver_name,
+                &context.kubelet,
+            ),
             driver_name,
-            prober: Prober::new(parts.hung_after),
+            prober: Prober::new(context.hung_after),
             mounter: Mounter {
-                mounts: Arc::clone(&parts.mounts),
-                runtime: parts.runtime.clone(),
+                mounts: Arc::clone(&context.mounts),
+                runtime: context.runtime.clone(),
             },
-            concerns: Concerns::default(),
-            turns: Turns::default(),
+            affected: AffectedTargets::default(),
+            locks: VolumeLocks::default(),
             unfinished: Mutex::default(),
             finished: Mutex::default(),
         });
-        parts.runtime.spawn(Arc::clone(&this).watch());
-        parts.runtime.spawn(Arc::clone(&this).look_after_pods());
+        context.runtime.spawn(Arc::clone(&this).watch());
+        context.runtime.spawn(Arc::clone(&this).watch_pods());
         this
     }
 
-    fn table(&self) -> Result<Arc<Table>, Trouble> {
-        let unreadable = |error| Trouble::Failed(format!("cannot read the mount table: {error}"));
-        self.parts.mounts.table().map_err(unreadable)
+    fn table(&self) -> Result<Arc<MountTable>, RepairError> {
+        let unreadable =
+            |error| RepairError::Failed(format!("cannot read the mount table: {error}"));
+        self.context.mounts.table().map_err(unreadable)
     }
 
     /// What is mounted at `path`, without a probe.
-    fn glance(&self, path: &Path) -> Result<Spot, Trouble> {
-        Ok(Spot {
-            read_at: self.parts.runtime.now(),
+    fn mounts_at(&self, path: &Path) -> Result<PathState, RepairError> {
+        Ok(PathState {
+            read_at: self.context.runtime.now(),
             path: path.to_owned(),
             stack: self.table()?.stack(path).to_vec(),
             health: None,
         })
     }
 
-    async fn observe(&self, path: &Path) -> Result<Spot, Trouble> {
-        let mut spot = self.glance(path)?;
-        if let Some(top) = spot.top() {
-            spot.health = Some(self.prober.check(top).await);
+    async fn observe(&self, path: &Path) -> Result<PathState, RepairError> {
+        let mut state = self.mounts_at(path)?;
+        if let Some(top) = state.top() {
+            state.health = Some(self.prober.check(top).await);
         }
-        Ok(spot)
+        Ok(state)
     }
 }

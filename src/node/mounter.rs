@@ -10,10 +10,10 @@ use nix::sys::stat::{Mode, mkdirat};
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::syscalls::{self, Bind};
-use super::table::Mounts;
+use super::table::MountInfo;
 use crate::runtime::{Runtime, before};
 use crate::safety::{
-    Cover, Medium, Mount, Now, Permit, Regroup, Restage, Restrictions, Trouble, Unmount,
+    AddLayer, Medium, Mount, Now, Permit, Rebind, RepairError, Restage, Restrictions, Unmount,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -49,12 +49,12 @@ pub struct Layer {
 
 #[derive(Clone)]
 pub struct Mounter {
-    pub mounts: Arc<Mounts>,
+    pub mounts: Arc<MountInfo>,
     pub runtime: Runtime,
 }
 
 impl Mounter {
-    pub async fn unmount(&self, permit: Permit<Unmount>) -> Result<(), Trouble> {
+    pub async fn unmount(&self, permit: Permit<Unmount>) -> Result<(), RepairError> {
         self.act("unmount", permit, |this, Unmount(mount), expires| {
             // Files that are open on a dead client would keep its mount busy for ever. A disk's
             // must really be gone, because kubelet takes that as leave to detach it.
@@ -68,32 +68,43 @@ impl Mounter {
         .await
     }
 
-    pub async fn cover(&self, permit: Permit<Cover>, layer: Layer) -> Result<(), Trouble> {
-        self.act("lay a fresh mount", permit, move |this, cover, expires| {
-            let Layer { source, root, .. } = &layer;
-            let inner = source
-                .root
-                .as_ref()
-                .and_then(|it| root.strip_prefix(it).ok());
-            let inner = inner.ok_or(MountError::NotInVolume)?;
-            let mut handle = syscalls::open(&source.path)?;
-            // Had the source gone by now, we would be holding the bare directory beneath it.
-            this.check(&source.path, Some(source), expires)?;
-            if inner != Path::new("") {
-                handle = syscalls::open_within(&handle, inner).map_err(|errno| match errno {
-                    Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP => MountError::NotInVolume,
-                    other => other.into(),
-                })?;
-            }
-            let bind = Bind::of(&handle)?.restrict(layer.restrictions)?;
-            this.check(&cover.path, cover.floor.as_ref(), expires)?;
-            Ok(bind.attach(&cover.path)?)
-        })
+    pub async fn add_layer(
+        &self,
+        permit: Permit<AddLayer>,
+        layer: Layer,
+    ) -> Result<(), RepairError> {
+        self.act(
+            "lay a fresh mount",
+            permit,
+            move |this, add_layer, expires| {
+                let Layer { source, root, .. } = &layer;
+                let inner = source
+                    .root
+                    .as_ref()
+                    .and_then(|it| root.strip_prefix(it).ok());
+                let inner = inner.ok_or(MountError::NotInVolume)?;
+                let mut handle = syscalls::open(&source.path)?;
+                // Had the source gone by now, we would be holding the bare directory beneath it.
+                this.check(&source.path, Some(source), expires)?;
+                if inner != Path::new("") {
+                    handle =
+                        syscalls::open_within(&handle, inner).map_err(|errno| match errno {
+                            Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP => {
+                                MountError::NotInVolume
+                            }
+                            other => other.into(),
+                        })?;
+                }
+                let bind = Bind::of(&handle)?.restrict(layer.restrictions)?;
+                this.check(&add_layer.path, add_layer.floor.as_ref(), expires)?;
+                Ok(bind.attach(&add_layer.path)?)
+            },
+        )
         .await
     }
 
-    pub async fn regroup(&self, permit: Permit<Regroup>) -> Result<(), Trouble> {
-        self.act("regroup", permit, |this, Regroup(mount), expires| {
+    pub async fn rebind(&self, permit: Permit<Rebind>) -> Result<(), RepairError> {
+        self.act("regroup", permit, |this, Rebind(mount), expires| {
             let bind = Bind::of(&syscalls::open(&mount.path)?)?;
             // Even a slave would get the layers of a pod that is still in the source's group.
             let bind = bind.restrict(mount.restrictions)?;
@@ -105,9 +116,9 @@ impl Mounter {
     }
 
     /// The driver makes this mount, so all that we can do is to look last before we ask it.
-    pub fn may_restage(&self, permit: Permit<Restage>, path: &Path) -> Result<(), Trouble> {
+    pub fn may_restage(&self, permit: Permit<Restage>, path: &Path) -> Result<(), RepairError> {
         self.check(path, None, permit.expires())
-            .map_err(|error| Trouble::Failed(format!("cannot stage it again: {error}")))
+            .map_err(|error| RepairError::Failed(format!("cannot stage it again: {error}")))
     }
 
     /// On a thread, since any call that reaches a file system can hang.
@@ -116,17 +127,17 @@ impl Mounter {
         what: &str,
         permit: Permit<A>,
         action: impl FnOnce(&Self, &A, Now) -> Result<(), MountError> + Send + 'static,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), RepairError> {
         let (this, expires) = (self.clone(), permit.expires());
         let work = tokio::task::spawn_blocking(move || action(&this, permit.action(), expires));
         let error = match before(Some(expires.instant), work).await {
             Some(Ok(Ok(()))) => return Ok(()),
-            Some(Ok(Err(MountError::NotInVolume))) => return Err(Trouble::LostDirectory),
+            Some(Ok(Err(MountError::NotInVolume))) => return Err(RepairError::LostDirectory),
             Some(Ok(Err(error))) => error,
             Some(Err(panic)) => io::Error::from(panic).into(),
             None => MountError::Late,
         };
-        Err(Trouble::Failed(format!("cannot {what}: {error}")))
+        Err(RepairError::Failed(format!("cannot {what}: {error}")))
     }
 
     fn check(&self, path: &Path, top: Option<&Mount>, expires: Now) -> Result<(), MountError> {
@@ -168,35 +179,36 @@ mod tests {
 
     use super::*;
     use crate::safety::limits::PERMIT_LIFE;
-    use crate::safety::{Known, Policy, Remedy, Spot, decide_staging};
+    use crate::safety::{PathState, Policy, Recorded, RepairStep, decide_staging};
 
     /// `path` was seen bare just now, and the mounter's clock shows `now`.
-    fn may_restage(path: &str, now: Timestamp) -> Result<(), Trouble> {
-        let spot = Spot {
+    fn may_restage(path: &str, now: Timestamp) -> Result<(), RepairError> {
+        let state = PathState {
             path: path.into(),
             stack: Vec::new(),
             health: None,
             read_at: Runtime::with_wall_clock(|| Timestamp::UNIX_EPOCH).now(),
         };
-        let known = Known {
+        let recorded = Recorded {
             medium: Medium::Remote,
             replayable: true,
         };
-        let Ok(Remedy::Mount(permit)) = decide_staging(&spot, Some(known), &Policy::default())
+        let Ok(RepairStep::Mount(permit)) =
+            decide_staging(&state, Some(recorded), &Policy::default())
         else {
             panic!("a missing mount is made again");
         };
         let mounter = Mounter {
-            mounts: Arc::new(Mounts::open().unwrap()),
+            mounts: Arc::new(MountInfo::open().unwrap()),
             runtime: Runtime::with_wall_clock(move || now),
         };
-        mounter.may_restage(permit, &spot.path)
+        mounter.may_restage(permit, &state.path)
     }
 
     #[test]
     fn a_volume_is_staged_again_only_in_time_and_on_a_path_that_is_still_bare() {
         let then = Timestamp::UNIX_EPOCH;
-        let refused = |why| Err(Trouble::Failed(format!("cannot stage it again: {why}")));
+        let refused = |why| Err(RepairError::Failed(format!("cannot stage it again: {why}")));
         assert_eq!(may_restage("/bare", then), Ok(()));
         assert_eq!(
             may_restage("/bare", then + PERMIT_LIFE),

@@ -14,9 +14,9 @@ use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
 use super::syscalls::{self, Bind};
-use super::table::Table;
+use super::table::MountTable;
 use crate::runtime::{before, lock, sleep_until};
-use crate::safety::{Death, Device, Health, Medium, Mount};
+use crate::safety::{DeadCause, Device, Health, Medium, Mount};
 
 /// Only a repair waits longer than this for an answer.
 const SLOW: Duration = Duration::from_secs(1);
@@ -85,7 +85,11 @@ impl Prober {
 
     /// As [`Self::check`], but waits on until the mount answers or counts as hung. An answer that
     /// comes late is healthy here, and `Slow` means that `should_stop` ended the wait.
-    pub async fn insist(self: &Arc<Self>, mount: &Mount, should_stop: impl Fn() -> bool) -> Health {
+    pub async fn check_until_hung(
+        self: &Arc<Self>,
+        mount: &Mount,
+        should_stop: impl Fn() -> bool,
+    ) -> Health {
         let health = self.check(mount).await;
         if !matches!(health, Health::Slow | Health::Hung) {
             return health;
@@ -120,7 +124,7 @@ impl Prober {
     }
 
     /// Probes many in turn on one thread, which costs far less than waking one for each.
-    pub async fn sweep(self: &Arc<Self>, mounts: impl Iterator<Item = &Mount>) {
+    pub async fn probe_all(self: &Arc<Self>, mounts: impl Iterator<Item = &Mount>) {
         let queue: VecDeque<_> = mounts.filter(|it| self.claim(it)).cloned().collect();
         let queue = Arc::new(Mutex::new(queue));
         while !lock(&queue).is_empty() {
@@ -145,7 +149,7 @@ impl Prober {
     }
 
     /// Device numbers are used again.
-    pub fn forget_unmounted(&self, table: &Table) {
+    pub fn forget_unmounted(&self, table: &MountTable) {
         let mounted: BTreeSet<_> = table.all().map(key).collect();
         lock(&self.readings).retain(|key, it| it.pending.is_some() || mounted.contains(key));
     }
@@ -193,7 +197,7 @@ impl Prober {
 
 fn ask(mount: &Mount) -> Health {
     if is_gone(mount.device) {
-        return Health::Dead(Death::DeviceGone);
+        return Health::Dead(DeadCause::DeviceGone);
     }
     let answer = syscalls::open(&mount.path).and_then(|mut handle| match mount.medium {
         Medium::Remote => {
@@ -214,10 +218,10 @@ fn ask(mount: &Mount) -> Health {
         Medium::Local => fstat(&handle).and_then(|_| syscalls::read_attribute(&handle)),
     });
     match answer {
-        Err(Errno::ENOTCONN | Errno::ECONNABORTED) => Health::Dead(Death::Disconnected),
-        Err(Errno::ESTALE) => Health::Dead(Death::Stale),
-        Err(Errno::EIO) => Health::Dead(Death::InputOutput),
-        Err(Errno::ENODEV) => Health::Dead(Death::DeviceGone),
+        Err(Errno::ENOTCONN | Errno::ECONNABORTED) => Health::Dead(DeadCause::Disconnected),
+        Err(Errno::ESTALE) => Health::Dead(DeadCause::Stale),
+        Err(Errno::EIO) => Health::Dead(DeadCause::InputOutput),
+        Err(Errno::ENODEV) => Health::Dead(DeadCause::DeviceGone),
         Err(Errno::EACCES | Errno::EPERM) => Health::Forbidden,
         // Any other error proves no death.
         Ok(()) | Err(_) => Health::Healthy,

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use prost::Message;
 
-use super::journal::Page;
+use super::journal::JournalFile;
 use super::kubelet::KubeletDir;
-use super::table::Table;
+use super::table::MountTable;
 use crate::csi::{self, NodePublishVolumeRequest};
 use crate::properties::{Property, dice, owned};
 use crate::safety::MountId;
@@ -42,7 +42,7 @@ fn any_name_reads_back_from_the_kernels_escapes(name: &[u8]) {
     let mut lines = [ROOT.into(), line(b"3 1 0:3"), line(b"2 3 0:2")];
     dice(name).shuffle(&mut lines);
 
-    let table = Table::parse(&lines.concat()).expect("the kernel could have written it");
+    let table = MountTable::parse(&lines.concat()).expect("the kernel could have written it");
 
     let path = OsStr::from_bytes(&path);
     let stack = table.stack(Path::new(path));
@@ -54,9 +54,9 @@ fn any_name_reads_back_from_the_kernels_escapes(name: &[u8]) {
 }
 
 fn a_table_is_read_whole_or_not_at_all(text: &[u8]) -> bool {
-    let table = Table::parse(text);
+    let table = MountTable::parse(text);
     let mut lines = text.split(|it| *it == b'\n');
-    assert_eq!(table.is_ok(), lines.all(|it| Table::parse(it).is_ok()));
+    assert_eq!(table.is_ok(), lines.all(|it| MountTable::parse(it).is_ok()));
     let Ok(table) = table else {
         return false;
     };
@@ -112,17 +112,17 @@ pub const JOURNAL: Property = Property {
 };
 
 fn a_page_reads_back_as_itself_or_not_at_all(bytes: &[u8]) -> bool {
-    let Ok(page) = Page::decode(bytes) else {
+    let Ok(page) = JournalFile::decode(bytes) else {
         return false;
     };
     let file = page.encode().expect("it came from JSON");
-    assert!(Page::decode(&file).is_ok_and(|it| it == page));
+    assert!(JournalFile::decode(&file).is_ok_and(|it| it == page));
     let mut dice = dice(bytes);
     for _ in 0..8 {
         let (at, mut damaged) = (dice.usize(..file.len()), file.clone());
-        assert!(Page::decode(&file[..at]).is_err(), "torn at {at}");
+        assert!(JournalFile::decode(&file[..at]).is_err(), "torn at {at}");
         damaged[at] ^= 1 << dice.u8(..8);
-        let read = Page::decode(&damaged).ok();
+        let read = JournalFile::decode(&damaged).ok();
         assert!(read.is_none_or(|it| it == page), "damaged at {at}");
     }
     true

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use super::entry::{Origin, Target};
 use super::mounter::Layer;
-use super::{Steward, Turn};
+use super::{MountManager, VolumeGuard};
 use crate::safety::{
-    Fault, Harm, Medium, Mending, Mount, Remedy, Trouble, decide_clearing, decide_staging,
-    decide_target, decide_uncovering, printable,
+    Medium, Mount, MountFault, RepairError, RepairStep, RepairTimes, TargetStatus,
+    decide_remove_layer, decide_staging, decide_target, decide_unmount_dead, printable,
 };
 
 /// More mounts than this on one path means that someone adds them as fast as we take them away.
@@ -17,120 +17,125 @@ const MOST_STEPS: usize = 64;
 
 /// One try at a volume, which is reported as a whole.
 pub(super) struct Repair<'a> {
-    steward: &'a Steward,
-    turn: &'a Turn,
+    manager: &'a MountManager,
+    guard: &'a VolumeGuard,
     began: Instant,
     /// Whether any mount that was broken works now.
     changed: bool,
     /// Why the staging mount is still broken, if it is.
-    staging: Option<Trouble>,
-    trouble: Option<Trouble>,
+    staging: Option<RepairError>,
+    error: Option<RepairError>,
 }
 
 impl<'a> Repair<'a> {
-    pub fn begin(steward: &'a Steward, turn: &'a Turn) -> Self {
+    pub fn begin(manager: &'a MountManager, guard: &'a VolumeGuard) -> Self {
         Self {
-            steward,
-            turn,
+            manager,
+            guard,
             began: Instant::now(),
             changed: false,
             staging: None,
-            trouble: None,
+            error: None,
         }
     }
 
     pub async fn staging(&mut self, path: &Path) {
-        self.staging = self.mend_staging(path).await.err();
-        self.trouble = self.staging.clone().or(self.trouble.take());
+        self.staging = self.repair_staging(path).await.err();
+        self.error = self.staging.clone().or(self.error.take());
     }
 
     /// Comes after [`Self::staging`], whose mount a target may be a bind of. Needs the target's turn.
     pub async fn target(&mut self, path: &Path) {
-        let (steward, volume) = (self.steward, &self.turn.volume);
-        let mut result = self.mend_view(path, path).await;
+        let (manager, volume) = (self.manager, &self.guard.volume);
+        let mut result = self.repair_path(path, path).await;
         if result.is_ok() {
-            result = self.mend_sub_paths(path).await;
+            result = self.repair_sub_paths(path).await;
         }
-        let since = steward.parts.runtime.now().wall;
-        let harm = match result.clone() {
+        let since = manager.context.runtime.now().wall;
+        let status = match result.clone() {
             Ok(()) => self
                 .record(path)
-                .and_then(|it| it.mending)
-                .map(Harm::Mended),
-            Err(trouble) => Some(Harm::Broken {
-                trouble,
+                .and_then(|it| it.repaired)
+                .map(TargetStatus::Repaired),
+            Err(error) => Some(TargetStatus::Broken {
+                error,
                 since,
-                is_bare: !steward.glance(path).is_ok_and(|it| it.top().is_some()),
+                is_bare: !manager.mounts_at(path).is_ok_and(|it| it.top().is_some()),
             }),
         };
-        steward.concerns.set(volume, path, harm);
+        manager.affected.set(volume, path, status);
         // A failure decides when we try again.
-        self.trouble = match (self.trouble.take(), result.err()) {
+        self.error = match (self.error.take(), result.err()) {
             (_, Some(next)) if next.is_failure() => Some(next),
             (first, next) => first.or(next),
         };
     }
 
-    pub fn end(self) -> Result<(), Trouble> {
-        let (metrics, volume) = (&self.steward.parts.metrics, &self.turn.volume);
+    pub fn end(self) -> Result<(), RepairError> {
+        let (metrics, volume) = (&self.manager.context.metrics, &self.guard.volume);
         if self.changed {
             metrics.repaired(self.began.elapsed());
             tracing::info!(%volume, reason = "repaired", "mounted the volume again");
         }
-        if self.trouble.as_ref().is_some_and(Trouble::is_failure) {
+        if self.error.as_ref().is_some_and(RepairError::is_failure) {
             metrics.repair_failed();
         }
-        self.trouble.map_or(Ok(()), Err)
+        self.error.map_or(Ok(()), Err)
     }
 
-    async fn mend_staging(&mut self, path: &Path) -> Result<(), Trouble> {
-        let (steward, turn) = (self.steward, self.turn);
-        let entry = steward.journal.entry(&turn.volume);
+    async fn repair_staging(&mut self, path: &Path) -> Result<(), RepairError> {
+        let (manager, guard) = (self.manager, self.guard);
+        let entry = manager.journal.entry(&guard.volume);
         let stage = entry.stage_at(path);
         for _ in 0..MOST_STEPS {
-            let (spot, known) = (
-                steward.observe(path).await?,
-                stage.and_then(|it| it.known()),
+            let (state, recorded) = (
+                manager.observe(path).await?,
+                stage.and_then(|it| it.recorded()),
             );
             let request = stage.and_then(|it| it.request.as_ref());
-            let is_remote = spot.top().is_some_and(|it| it.medium == Medium::Remote);
-            match decide_staging(&spot, known, &steward.parts.policy)? {
+            let is_remote = state.top().is_some_and(|it| it.medium == Medium::Remote);
+            match decide_staging(&state, recorded, &manager.context.policy)? {
                 // An earlier try was cut short before the fresh mount had answered.
-                Remedy::Unneeded if is_remote && steward.is_disturbed(turn, path) => {}
-                Remedy::Unneeded => return Ok(()),
-                Remedy::Unmount(permit) => {
-                    steward.note_disturbed(turn, path, true);
-                    steward.mounter.unmount(permit).await?;
+                RepairStep::Unneeded if is_remote && manager.is_under_repair(guard, path) => {}
+                RepairStep::Unneeded => return Ok(()),
+                RepairStep::Unmount(permit) => {
+                    manager.set_under_repair(guard, path, true);
+                    manager.mounter.unmount(permit).await?;
                     continue;
                 }
-                Remedy::Mount(permit) => {
-                    let request = request.ok_or(Trouble::NoEntry(Fault::Missing))?;
-                    steward.note_disturbed(turn, path, true);
-                    steward.restage(permit, path, request).await?;
+                RepairStep::Mount(permit) => {
+                    let request = request.ok_or(RepairError::NoEntry(MountFault::Missing))?;
+                    manager.set_under_repair(guard, path, true);
+                    manager.restage(permit, path, request).await?;
                 }
             }
-            steward.confirm_staging(turn, path, request).await?;
+            manager.confirm_staging(guard, path, request).await?;
             self.changed = true;
             return Ok(());
         }
         Err(too_many())
     }
 
-    async fn mend_sub_paths(&mut self, target: &Path) -> Result<(), Trouble> {
-        let (steward, table) = (self.steward, self.steward.table()?);
-        let sub_paths = steward.parts.kubelet.sub_paths(target, &table);
+    async fn repair_sub_paths(&mut self, target: &Path) -> Result<(), RepairError> {
+        let (manager, table) = (self.manager, self.manager.table()?);
+        let sub_paths = manager.context.kubelet.sub_paths(target, &table);
         // Kubelet clears a deleted pod's subPaths before it calls us, one layer at each try.
         // If we laid ours again in between, the pod would never end.
-        let covered = self.record(target).map(|it| it.covered).unwrap_or_default();
-        let laid_bare = covered.iter().find_map(|it| match table.stack(it) {
-            [floor] => Some(floor),
-            _ => None,
-        });
+        let layered_sub_paths = self
+            .record(target)
+            .map(|it| it.layered_sub_paths)
+            .unwrap_or_default();
+        let laid_bare = layered_sub_paths
+            .iter()
+            .find_map(|it| match table.stack(it) {
+                [floor] => Some(floor),
+                _ => None,
+            });
         let mut result = Ok(());
         for view in &sub_paths {
             result = result.and(match laid_bare {
-                None => self.mend_view(target, view).await,
-                Some(outer) => self.lift_from_within(outer, target, view).await,
+                None => self.repair_path(target, view).await,
+                Some(outer) => self.remove_inner_layer(outer, target, view).await,
             });
         }
         result
@@ -138,52 +143,52 @@ impl<'a> Repair<'a> {
 
     /// A layer on a subPath also appears inside the floor of any that holds its directory, and
     /// keeps kubelet from unmounting that one.
-    async fn lift_from_within(
+    async fn remove_inner_layer(
         &self,
         outer: &Mount,
         target: &Path,
         view: &Path,
-    ) -> Result<(), Trouble> {
-        let (steward, spot) = (self.steward, self.steward.glance(view)?);
-        let root = spot.stack.first().and_then(|it| it.root.as_ref());
+    ) -> Result<(), RepairError> {
+        let (manager, state) = (self.manager, self.manager.mounts_at(view)?);
+        let root = state.stack.first().and_then(|it| it.root.as_ref());
         let is_within = root
             .zip(outer.root.as_ref())
             .is_some_and(|(it, outer)| it.starts_with(outer));
-        if is_within && let Some(permit) = decide_uncovering(&spot, &steward.parts.policy) {
-            self.note_covered(target, |it| it.retain(|path| path != view));
-            steward.mounter.unmount(permit).await?;
+        if is_within && let Some(permit) = decide_remove_layer(&state, &manager.context.policy) {
+            self.update_layered(target, |it| it.retain(|path| path != view));
+            manager.mounter.unmount(permit).await?;
         }
         Ok(())
     }
 
     /// `view` is a path that a container is given: `target` itself, or a subPath of it.
-    async fn mend_view(&mut self, target: &Path, view: &Path) -> Result<(), Trouble> {
-        let (steward, record) = (self.steward, self.record(target));
+    async fn repair_path(&mut self, target: &Path, view: &Path) -> Result<(), RepairError> {
+        let (manager, record) = (self.manager, self.record(target));
         let (mut source, mut uncovered) = (None, false);
         for _ in 0..MOST_STEPS {
-            let (spot, table) = (steward.observe(view).await?, steward.table()?);
-            let mut peers = spot.top().into_iter().flat_map(|it| table.peers(it));
-            let shared = peers.any(|it| steward.parts.kubelet.is_in_another_pod(&it.path, view));
+            let (state, table) = (manager.observe(view).await?, manager.table()?);
+            let mut peers = state.top().into_iter().flat_map(|it| table.peers(it));
+            let shared = peers.any(|it| manager.context.kubelet.is_in_another_pod(&it.path, view));
             // Kubelet makes a subPath that is missing by itself.
             let record = record
                 .as_ref()
-                .filter(|_| view == target || spot.top().is_some());
-            let known = record.map(Target::known);
+                .filter(|_| view == target || state.top().is_some());
+            let recorded = record.map(Target::recorded);
             let (permit, record) = match (
-                decide_target(&spot, known, shared, &steward.parts.policy)?,
+                decide_target(&state, recorded, shared, &manager.context.policy)?,
                 record,
             ) {
-                (Remedy::Unmount(permit), _) => {
-                    self.note_covered(target, |it| it.retain(|path| path != view));
-                    steward.mounter.unmount(permit).await?;
+                (RepairStep::Unmount(permit), _) => {
+                    self.update_layered(target, |it| it.retain(|path| path != view));
+                    manager.mounter.unmount(permit).await?;
                     uncovered = true;
                     continue;
                 }
-                (Remedy::Mount(permit), Some(record)) => (permit, record),
-                (Remedy::Unneeded | Remedy::Mount(_), _) => {
+                (RepairStep::Mount(permit), Some(record)) => (permit, record),
+                (RepairStep::Unneeded | RepairStep::Mount(_), _) => {
                     // The floor has come back to life, but containers that began on the layer have not.
                     if uncovered {
-                        self.note_mending(target, true);
+                        self.record_repair(target, true);
                         self.changed = true;
                     }
                     return Ok(());
@@ -198,7 +203,7 @@ impl<'a> Repair<'a> {
             let layer = Layer {
                 root: match &floor {
                     Some(floor) if view != target => {
-                        floor.root.clone().ok_or(Trouble::LostDirectory)?
+                        floor.root.clone().ok_or(RepairError::LostDirectory)?
                     }
                     _ => root,
                 },
@@ -208,13 +213,13 @@ impl<'a> Repair<'a> {
                 source,
             };
             // Noted first: after a crash in between, nobody would tell the pod or lift the layer.
-            self.note_mending(target, floor.is_some());
-            steward.mounter.cover(permit, layer).await?;
-            self.note_covered(target, |it| match view == target {
+            self.record_repair(target, floor.is_some());
+            manager.mounter.add_layer(permit, layer).await?;
+            self.update_layered(target, |it| match view == target {
                 true => it.clear(),
                 false => it.extend([view.to_owned()]),
             });
-            steward.usable(self.turn, view).await?;
+            manager.usable(self.guard, view).await?;
             self.changed = true;
             return Ok(());
         }
@@ -227,75 +232,79 @@ impl<'a> Repair<'a> {
         target: &Path,
         view: &Path,
         record: &Target,
-    ) -> Result<(Mount, PathBuf), Trouble> {
-        let (steward, no_entry) = (self.steward, Trouble::NoEntry(Fault::Missing));
+    ) -> Result<(Mount, PathBuf), RepairError> {
+        let (manager, no_entry) = (self.manager, RepairError::NoEntry(MountFault::Missing));
         let (mount, root) = match (&record.origin, &self.staging) {
-            _ if view != target => (steward.usable(self.turn, target).await?, None),
-            (_, Some(trouble)) => return Err(trouble.clone()),
+            _ if view != target => (manager.usable(self.guard, target).await?, None),
+            (_, Some(error)) => return Err(error.clone()),
             (Origin::Staging { root }, None) => {
-                let stage = steward.journal.entry(&self.turn.volume).stage;
+                let stage = manager.journal.entry(&self.guard.volume).stage;
                 let path = stage.ok_or(no_entry)?.path;
-                (steward.usable(self.turn, &path).await?, Some(root.clone()))
+                (manager.usable(self.guard, &path).await?, Some(root.clone()))
             }
             (Origin::Publish { request }, None) => {
                 let request = request.as_ref().ok_or(no_entry)?;
                 (
-                    steward.publish_spare(self.turn, target, request).await?,
+                    manager.publish_spare(self.guard, target, request).await?,
                     None,
                 )
             }
         };
         let root = root.or_else(|| mount.root.clone());
-        Ok((mount, root.ok_or(Trouble::LostDirectory)?))
+        Ok((mount, root.ok_or(RepairError::LostDirectory)?))
     }
 
     fn record(&self, target: &Path) -> Option<Target> {
-        let mut entry = self.steward.journal.entry(&self.turn.volume);
+        let mut entry = self.manager.journal.entry(&self.guard.volume);
         entry.targets.remove(target)
     }
 
-    fn note_covered(&self, target: &Path, change: impl FnOnce(&mut BTreeSet<PathBuf>)) {
-        self.steward.journal.update(&self.turn.volume, |entry| {
+    fn update_layered(&self, target: &Path, change: impl FnOnce(&mut BTreeSet<PathBuf>)) {
+        self.manager.journal.update(&self.guard.volume, |entry| {
             if let Some(record) = entry.targets.get_mut(target) {
-                change(&mut record.covered);
+                change(&mut record.layered_sub_paths);
             }
         });
     }
 
-    fn note_mending(&self, target: &Path, over_floor: bool) {
-        let at = self.steward.parts.runtime.now().wall;
-        self.steward.journal.update(&self.turn.volume, |entry| {
+    fn record_repair(&self, target: &Path, over_floor: bool) {
+        let at = self.manager.context.runtime.now().wall;
+        self.manager.journal.update(&self.guard.volume, |entry| {
             if let Some(record) = entry.targets.get_mut(target) {
-                let earlier = record.mending.and_then(|it| it.first_covered);
-                let first_covered = earlier.or(over_floor.then_some(at));
-                record.mending = Some(Mending { at, first_covered });
+                let earlier = record.repaired.and_then(|it| it.first_layer_at);
+                let first_layer_at = earlier.or(over_floor.then_some(at));
+                record.repaired = Some(RepairTimes { at, first_layer_at });
             }
         });
     }
 }
 
-impl Steward {
+impl MountManager {
     /// Unmounts what is dead at a path that no live pod sees, and says whether there was any.
-    pub(super) async fn clear(&self, turn: &Turn, path: &Path) -> Result<bool, Trouble> {
+    pub(super) async fn clear(
+        &self,
+        guard: &VolumeGuard,
+        path: &Path,
+    ) -> Result<bool, RepairError> {
         for cleared in 0..MOST_STEPS {
-            let spot = self.observe(path).await?;
-            let Some(permit) = decide_clearing(&spot, &self.parts.policy) else {
+            let state = self.observe(path).await?;
+            let Some(permit) = decide_unmount_dead(&state, &self.context.policy) else {
                 return Ok(cleared > 0);
             };
             self.mounter.unmount(permit).await?;
-            self.note_disturbed(turn, path, true);
+            self.set_under_repair(guard, path, true);
             // A dead disk has nothing left to write.
-            self.journal.update(&turn.volume, |entry| {
-                if let Some(leaving) = entry.leaving.get_mut(path) {
-                    leaving.is_disk = false;
+            self.journal.update(&guard.volume, |entry| {
+                if let Some(unpublishing) = entry.unpublishing.get_mut(path) {
+                    unpublishing.is_disk = false;
                 }
             });
-            tracing::info!(volume = %turn.volume, reason = "cleared", path = printable(&path.to_string_lossy()), "unmounted a dead mount");
+            tracing::info!(volume = %guard.volume, reason = "cleared", path = printable(&path.to_string_lossy()), "unmounted a dead mount");
         }
         Err(too_many())
     }
 }
 
-fn too_many() -> Trouble {
-    Trouble::Failed(format!("there are over {MOST_STEPS} mounts on one path"))
+fn too_many() -> RepairError {
+    RepairError::Failed(format!("there are over {MOST_STEPS} mounts on one path"))
 }

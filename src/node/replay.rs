@@ -6,26 +6,26 @@ use std::time::{Duration, Instant};
 use prost::Message;
 use tonic::Code;
 
-use super::entry::Request;
+use super::entry::SavedRequest;
 use super::kubelet::spare_of;
 use super::mounter::{make_directory, remove_directory};
-use super::{Steward, Turn};
+use super::{MountManager, VolumeGuard};
 use crate::csi;
 use crate::proxy::{Failure, UnaryCall};
 use crate::runtime::before;
-use crate::safety::{Health, Medium, Mount, Permit, Restage, Trouble};
+use crate::safety::{Health, Medium, Mount, Permit, RepairError, Restage};
 use crate::telemetry::code_name;
 
 /// Half of what kubelet gives a call, which may be waiting for its turn behind this one.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-impl Steward {
+impl MountManager {
     pub(super) async fn restage(
         &self,
         permit: Permit<Restage>,
         path: &Path,
-        request: &Request,
-    ) -> Result<(), Trouble> {
+        request: &SavedRequest,
+    ) -> Result<(), RepairError> {
         self.may_replay_at(path)?;
         self.mounter.may_restage(permit, path)?;
         let stage = async || {
@@ -34,11 +34,11 @@ impl Steward {
             self.call(csi::NODE_STAGE, &request.0).await
         };
         stage().await?;
-        if self.glance(path)?.stack.is_empty() {
+        if self.mounts_at(path)?.stack.is_empty() {
             // The driver goes by its memory, which has the volume staged still.
             self.undo_stage(request).await?;
             // The permit is spent, and may be minutes old.
-            if self.glance(path)?.stack.is_empty() {
+            if self.mounts_at(path)?.stack.is_empty() {
                 stage().await?;
             }
         }
@@ -48,22 +48,22 @@ impl Steward {
     /// Waits for the staging mount of a replay to answer, and undoes the replay if it never does.
     pub(super) async fn confirm_staging(
         &self,
-        turn: &Turn,
+        guard: &VolumeGuard,
         path: &Path,
-        request: Option<&Request>,
-    ) -> Result<(), Trouble> {
-        let fresh = self.usable(turn, path).await;
-        if fresh == Err(Trouble::Unanswered)
-            && self.give_up_on(path).await?
+        request: Option<&SavedRequest>,
+    ) -> Result<(), RepairError> {
+        let fresh = self.usable(guard, path).await;
+        if fresh == Err(RepairError::Unanswered)
+            && self.abandon_if_silent(path).await?
             && let Some(request) = request
         {
             // This lets the driver stop its client. If it fails, kubelet's Unstage is still to come.
             let _ = self.undo_stage(request).await;
         }
-        fresh.map(|_| self.note_disturbed(turn, path, false))
+        fresh.map(|_| self.set_under_repair(guard, path, false))
     }
 
-    async fn undo_stage(&self, request: &Request) -> Result<(), Trouble> {
+    async fn undo_stage(&self, request: &SavedRequest) -> Result<(), RepairError> {
         let asked: csi::NodeStageVolumeRequest = decoded(request)?;
         let undo = csi::NodeTeardownRequest {
             volume_id: asked.volume_id,
@@ -75,18 +75,18 @@ impl Steward {
     /// Has the driver publish beside `target`. It would unmount the target itself first.
     pub(super) async fn publish_spare(
         &self,
-        turn: &Turn,
+        guard: &VolumeGuard,
         target: &Path,
-        request: &Request,
-    ) -> Result<Mount, Trouble> {
+        request: &SavedRequest,
+    ) -> Result<Mount, RepairError> {
         let (spare, asked) = (
             spare_of(target),
             decoded::<csi::NodePublishVolumeRequest>(request)?,
         );
-        let spot = self.observe(&spare).await?;
-        if spot.top().is_none_or(|it| it.medium != Medium::Remote) || spot.death().is_some() {
+        let state = self.observe(&spare).await?;
+        if state.top().is_none_or(|it| it.medium != Medium::Remote) || state.dead_top().is_some() {
             self.may_replay_at(&spare)?;
-            self.unpublish_spare(turn, target, &asked.target_path)
+            self.unpublish_spare(guard, target, &asked.target_path)
                 .await?;
             // Should the call outlast us, this tells the pod's teardown to ask the driver about it.
             make_directory(&spare).map_err(|errno| failed("make our own directory", errno))?;
@@ -94,9 +94,9 @@ impl Steward {
             let moved = csi::with_target(&request.0, &named.to_string_lossy());
             self.call(csi::NODE_PUBLISH, &moved).await?;
         }
-        let fresh = self.usable(turn, &spare).await;
-        if fresh == Err(Trouble::Unanswered) && self.give_up_on(&spare).await? {
-            self.unpublish_spare(turn, target, &asked.target_path)
+        let fresh = self.usable(guard, &spare).await;
+        if fresh == Err(RepairError::Unanswered) && self.abandon_if_silent(&spare).await? {
+            self.unpublish_spare(guard, target, &asked.target_path)
                 .await?;
         }
         fresh
@@ -105,25 +105,26 @@ impl Steward {
     /// `named` is `target` as kubelet, and so the driver, knows it.
     pub(super) async fn unpublish_spare(
         &self,
-        turn: &Turn,
+        guard: &VolumeGuard,
         target: &Path,
         named: &str,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), RepairError> {
         let spare = spare_of(target);
         // With a mount on it, a look at the directory itself could hang.
-        let exists = !self.glance(&spare)?.stack.is_empty() || spare.symlink_metadata().is_ok();
-        if !exists || self.parts.policy.dry_run {
+        let exists = !self.mounts_at(&spare)?.stack.is_empty() || spare.symlink_metadata().is_ok();
+        if !exists || self.context.policy.dry_run {
             return Ok(());
         }
         // A client that is only slow may be writing, and is left for its driver to end.
-        if let Some(top) = self.glance(&spare)?.top()
-            && self.prober.insist(top, || false).await == Health::Hung
+        if let Some(top) = self.mounts_at(&spare)?.top()
+            && self.prober.check_until_hung(top, || false).await == Health::Hung
         {
-            self.withdraw(&self.observe(&spare).await?, false).await?;
+            self.unmount_silent(&self.observe(&spare).await?, false)
+                .await?;
         }
-        let undo = unpublishing(turn, &spare_of(named).to_string_lossy());
+        let undo = unpublish_request(guard, &spare_of(named).to_string_lossy());
         let mut code = self.ask(csi::NODE_UNPUBLISH, &undo).await?;
-        if self.clear(turn, &spare).await? && code != Code::Ok {
+        if self.clear(guard, &spare).await? && code != Code::Ok {
             code = self.ask(csi::NODE_UNPUBLISH, &undo).await?;
         }
         // Some drivers fail for a path with nothing on it, and would hold up the pod for ever. One
@@ -132,33 +133,37 @@ impl Steward {
             code,
             Code::Aborted | Code::DeadlineExceeded | Code::Cancelled
         );
-        if is_at_work || !self.glance(&spare)?.stack.is_empty() {
+        if is_at_work || !self.mounts_at(&spare)?.stack.is_empty() {
             judge(csi::NODE_UNPUBLISH, code)?;
         }
         remove_directory(&spare).map_err(|errno| failed("remove our own directory", errno))
     }
 
-    pub(super) async fn unpublish_at(&self, turn: &Turn, named: &str) -> Result<(), Trouble> {
-        self.call(csi::NODE_UNPUBLISH, &unpublishing(turn, named))
+    pub(super) async fn unpublish_at(
+        &self,
+        guard: &VolumeGuard,
+        named: &str,
+    ) -> Result<(), RepairError> {
+        self.call(csi::NODE_UNPUBLISH, &unpublish_request(guard, named))
             .await
     }
 
-    async fn call(&self, path: &'static str, message: &[u8]) -> Result<(), Trouble> {
+    async fn call(&self, path: &'static str, message: &[u8]) -> Result<(), RepairError> {
         judge(path, self.ask(path, message).await?)
     }
 
     /// Only the status is kept: a driver's message can quote the mount options.
-    async fn ask(&self, path: &'static str, message: &[u8]) -> Result<Code, Trouble> {
+    async fn ask(&self, path: &'static str, message: &[u8]) -> Result<Code, RepairError> {
         let (call, deadline) = (UnaryCall::to(path, message), Some(Instant::now() + TIMEOUT));
-        match before(deadline, call.send(&self.parts.driver, deadline)).await {
-            Some(Err(Failure::Unreachable(_))) => Err(Trouble::DriverDown),
+        match before(deadline, call.send(&self.context.driver, deadline)).await {
+            Some(Err(Failure::Unreachable(_))) => Err(RepairError::DriverDown),
             Some(reply) => Ok(crate::driver::code_of(&reply)),
             None => Ok(Code::DeadlineExceeded),
         }
     }
 }
 
-fn judge(path: &'static str, code: Code) -> Result<(), Trouble> {
+fn judge(path: &'static str, code: Code) -> Result<(), RepairError> {
     let (method, name) = (csi::method_name(path), code_name(code));
     let why = format!("{method} ended with {name}; see the driver's log");
     match code {
@@ -167,24 +172,24 @@ fn judge(path: &'static str, code: Code) -> Result<(), Trouble> {
         | Code::AlreadyExists
         | Code::FailedPrecondition
         | Code::PermissionDenied
-        | Code::Unauthenticated => Err(Trouble::Rejected(why)),
-        _ => Err(Trouble::Failed(why)),
+        | Code::Unauthenticated => Err(RepairError::Rejected(why)),
+        _ => Err(RepairError::Failed(why)),
     }
 }
 
-fn unpublishing(turn: &Turn, named: &str) -> Vec<u8> {
+fn unpublish_request(guard: &VolumeGuard, named: &str) -> Vec<u8> {
     let request = csi::NodeTeardownRequest {
-        volume_id: turn.volume.as_str().to_owned(),
+        volume_id: guard.volume.as_str().to_owned(),
         path: named.to_owned(),
     };
     request.encode_to_vec()
 }
 
-fn decoded<M: Message + Default>(request: &Request) -> Result<M, Trouble> {
+fn decoded<M: Message + Default>(request: &SavedRequest) -> Result<M, RepairError> {
     M::decode(request.0.clone())
-        .map_err(|_| Trouble::Failed("the journal's request is malformed".to_owned()))
+        .map_err(|_| RepairError::Failed("the journal's request is malformed".to_owned()))
 }
 
-fn failed(what: &str, errno: nix::errno::Errno) -> Trouble {
-    Trouble::Failed(format!("cannot {what}: {}", errno.desc()))
+fn failed(what: &str, errno: nix::errno::Errno) -> RepairError {
+    RepairError::Failed(format!("cannot {what}: {}", errno.desc()))
 }

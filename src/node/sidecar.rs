@@ -8,12 +8,12 @@ use nix::errno::Errno;
 use tokio::sync::OnceCell;
 use tonic::Code;
 
-use super::setup::Publication;
-use super::{Parts, Steward, syscalls};
+use super::setup::PublishCall;
+use super::{Context, MountManager, syscalls};
 use crate::csi;
 use crate::driver::{self, DISCOVERY_PAUSE, Silence};
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall};
-use crate::safety::{Trouble, VolumeId};
+use crate::safety::{RepairError, VolumeId};
 
 const INTERCEPTED: [&str; 4] = [
     csi::NODE_STAGE,
@@ -23,52 +23,52 @@ const INTERCEPTED: [&str; 4] = [
 ];
 
 /// The driver's own answer, unless we refuse the call.
-pub(super) type Answer = Result<Result<Reply, Failure>, Refusal>;
+pub(super) type Answer = Result<Result<Reply, Failure>, CallRefusal>;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Refusal {
+pub(super) enum CallRefusal {
     #[error("{0}{advice}", advice = advice(.0))]
-    Trouble(#[from] Trouble),
+    RepairError(#[from] RepairError),
     #[error("the driver answered OK, but the path is still mounted")]
     StillMounted,
     #[error("the driver has not told us its name: {0}")]
     Nameless(Silence),
 }
 
-fn advice(trouble: &Trouble) -> &'static str {
-    match trouble.needs_restart() {
+fn advice(error: &RepairError) -> &'static str {
+    match error.needs_restart() {
         true => "; kubelet mounts it afresh once no pod on this node wants the volume",
         false => "",
     }
 }
 
-impl Refusal {
+impl CallRefusal {
     fn code(&self) -> Code {
         match self {
             Self::StillMounted => Code::Internal,
             // After a final status kubelet would forget the mounts, and never tear them down.
-            Self::Trouble(_) | Self::Nameless(_) => Code::Unavailable,
+            Self::RepairError(_) | Self::Nameless(_) => Code::Unavailable,
         }
     }
 }
 
 pub struct Sidecar {
-    parts: Arc<Parts>,
+    context: Arc<Context>,
     /// Empty until we know the driver's name.
-    steward: OnceCell<Arc<Steward>>,
+    manager: OnceCell<Arc<MountManager>>,
 }
 
 impl Sidecar {
-    pub fn start(parts: Parts) -> Arc<Self> {
+    pub fn start(context: Context) -> Arc<Self> {
         let this = Arc::new(Self {
-            parts: Arc::new(parts),
-            steward: OnceCell::new(),
+            context: Arc::new(context),
+            manager: OnceCell::new(),
         });
         let shared = Arc::clone(&this);
-        this.parts.runtime.spawn(async move {
+        this.context.runtime.spawn(async move {
             // Mounts are down for as long as this waits, so it asks often at first.
             let mut pause = DISCOVERY_PAUSE / 16;
-            while shared.steward().await.is_err() {
+            while shared.manager().await.is_err() {
                 tokio::time::sleep(pause).await;
                 pause = DISCOVERY_PAUSE.min(pause * 2);
             }
@@ -77,7 +77,7 @@ impl Sidecar {
     }
 
     pub async fn handle(self: Arc<Self>, request: Request<Body>) -> Outcome {
-        let (driver, path) = (&self.parts.driver, request.uri().path());
+        let (driver, path) = (&self.context.driver, request.uri().path());
         if path == csi::PROBE {
             return driver::forward_probe(driver, request).await;
         }
@@ -91,21 +91,23 @@ impl Sidecar {
     async fn handle_ours(&self, method: &'static str, request: Request<Body>) -> Outcome {
         let call = match Received::read(request).await? {
             Received::Call(call) => call,
-            Received::Opaque(request) => return driver::forward(&self.parts.driver, request).await,
+            Received::Opaque(request) => {
+                return driver::forward(&self.context.driver, request).await;
+            }
         };
-        let counted = self.parts.metrics.calls.begin(method);
-        let answer = match self.steward().await {
-            Ok(steward) => steward.intercept(method, &call).await,
+        let counted = self.context.metrics.calls.begin(method);
+        let answer = match self.manager().await {
+            Ok(manager) => manager.intercept(method, &call).await,
             // The driver may come up just now, and must not get a call that we have not looked at.
             Err(Silence::Down(failure)) => Ok(Err(failure)),
-            Err(silence) => Err(Refusal::Nameless(silence)),
+            Err(silence) => Err(CallRefusal::Nameless(silence)),
         };
         let reply = match answer {
             Ok(reply) => reply,
             // The driver may have had it already, but CSI lets any call be repeated.
-            Err(refusal) if self.parts.policy.dry_run => {
+            Err(refusal) if self.context.policy.dry_run => {
                 tracing::warn!(method, detail = %refusal, "a dry run, so the call is not refused");
-                call.send(&self.parts.driver, call.deadline()).await
+                call.send(&self.context.driver, call.deadline()).await
             }
             Err(refusal) => {
                 tracing::warn!(method, detail = %refusal, "refusing a call");
@@ -118,16 +120,16 @@ impl Sidecar {
             .or_else(Failure::into_response)
     }
 
-    async fn steward(&self) -> Result<&Arc<Steward>, Silence> {
+    async fn manager(&self) -> Result<&Arc<MountManager>, Silence> {
         let start = async || {
-            let name = driver::name(&self.parts.driver).await?;
-            Ok(Steward::start(&self.parts, name))
+            let name = driver::name(&self.context.driver).await?;
+            Ok(MountManager::start(&self.context, name))
         };
-        self.steward.get_or_try_init(start).await
+        self.manager.get_or_try_init(start).await
     }
 }
 
-impl Steward {
+impl MountManager {
     /// What is malformed, a raw block volume's, or outside kubelet's directory passes untouched.
     async fn intercept(&self, method: &'static str, call: &UnaryCall) -> Answer {
         let inside = |path: &str| self.inside(path);
@@ -136,8 +138,11 @@ impl Steward {
                 && !csi::is_block(asked.volume_capability.as_ref())
                 && let Some(path) = inside(&asked.staging_target_path)
             {
-                let turn = self.turns.of_volume(&VolumeId::new(&asked.volume_id)).await;
-                return self.stage(&turn, &path, call).await;
+                let guard = self
+                    .locks
+                    .lock_volume(&VolumeId::new(&asked.volume_id))
+                    .await;
+                return self.stage(&guard, &path, call).await;
             }
         } else if method == csi::NODE_PUBLISH {
             if let Some(asked) = call.decode::<csi::NodePublishVolumeRequest>()
@@ -147,23 +152,26 @@ impl Steward {
                 && let staging = inside(&asked.staging_target_path)
                 && (staging.is_some() || asked.staging_target_path.is_empty())
             {
-                let publication = Publication {
+                let publish = PublishCall {
                     staging: staging.as_deref(),
                     target: &target,
                     asked: &asked,
                 };
-                let turn = self.turns.of_volume(&VolumeId::new(&asked.volume_id)).await;
-                return self.publish(&turn, &publication, call).await;
+                let guard = self
+                    .locks
+                    .lock_volume(&VolumeId::new(&asked.volume_id))
+                    .await;
+                return self.publish(&guard, &publish, call).await;
             }
         } else if let Some(asked) = call.decode::<csi::NodeTeardownRequest>()
             && let Some(path) =
-                inside(&asked.path).filter(|it: &PathBuf| !self.parts.kubelet.is_device(it))
+                inside(&asked.path).filter(|it: &PathBuf| !self.context.kubelet.is_device(it))
         {
             let volume = VolumeId::new(&asked.volume_id);
             return match method {
                 csi::NODE_UNSTAGE => {
-                    let turn = self.turns.of_volume(&volume).await;
-                    self.unstage(&turn, &path, call).await
+                    let guard = self.locks.lock_volume(&volume).await;
+                    self.unstage(&guard, &path, call).await
                 }
                 _ => self.unpublish(&volume, (&path, &asked.path), call).await,
             };
@@ -174,13 +182,13 @@ impl Steward {
     /// The mount table's name for `path`, unless it is outside kubelet's directory or a symlink
     /// may lead it out.
     fn inside(&self, path: &str) -> Option<PathBuf> {
-        let path = self.parts.kubelet.resolve(path)?;
+        let path = self.context.kubelet.resolve(path)?;
         // The table's paths have no symlinks, and a look at a mount could hang.
         let is_mounted = self.table().is_ok_and(|it| it.top(&path).is_some());
         (is_mounted || syscalls::open(&path).err() != Some(Errno::ELOOP)).then_some(path)
     }
 
     pub(super) async fn send(&self, call: &UnaryCall) -> Result<Reply, Failure> {
-        call.send(&self.parts.driver, call.deadline()).await
+        call.send(&self.context.driver, call.deadline()).await
     }
 }

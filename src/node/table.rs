@@ -20,9 +20,9 @@ const NETWORK_TYPES: [&str; 10] = [
 ];
 
 /// Parses the table again only when the kernel says that it has changed.
-pub struct Mounts(Mutex<(File, Option<Arc<Table>>)>);
+pub struct MountInfo(Mutex<(File, Option<Arc<MountTable>>)>);
 
-impl Mounts {
+impl MountInfo {
     pub fn open() -> io::Result<Self> {
         Ok(Self(Mutex::new((
             File::open("/proc/self/mountinfo")?,
@@ -30,7 +30,7 @@ impl Mounts {
         ))))
     }
 
-    pub fn table(&self) -> io::Result<Arc<Table>> {
+    pub fn table(&self) -> io::Result<Arc<MountTable>> {
         let (file, cached) = &mut *lock(&self.0);
         let mut changes = [PollFd::new(file.as_fd(), PollFlags::POLLPRI)];
         let unchanged = poll(&mut changes, PollTimeout::ZERO) == Ok(0);
@@ -40,15 +40,17 @@ impl Mounts {
         let mut text = Vec::new();
         file.rewind()?;
         file.read_to_end(&mut text)?;
-        Ok(Arc::clone(cached.insert(Arc::new(Table::parse(&text)?))))
+        Ok(Arc::clone(
+            cached.insert(Arc::new(MountTable::parse(&text)?)),
+        ))
     }
 }
 
 /// The mounts that a path leads to. Those hidden by a mount on a directory above are left out.
 #[derive(Debug, Default)]
-pub struct Table(BTreeMap<PathBuf, Vec<Mount>>);
+pub struct MountTable(BTreeMap<PathBuf, Vec<Mount>>);
 
-impl Table {
+impl MountTable {
     /// A line that we cannot read might be the very mount that matters, so it fails the whole table.
     pub fn parse(text: &[u8]) -> io::Result<Self> {
         let mut unplaced: BTreeMap<PathBuf, Vec<(MountId, Mount)>> = BTreeMap::new();
@@ -195,16 +197,16 @@ fn unescaped(mut field: &[u8]) -> PathBuf {
 mod tests {
     use super::*;
 
-    fn table(lines: &str) -> Table {
+    fn table(lines: &str) -> MountTable {
         let root = "1 0 8:1 / / rw shared:1 - ext4 /dev/sda1 rw\n";
-        Table::parse(format!("{root}{lines}").as_bytes()).unwrap()
+        MountTable::parse(format!("{root}{lines}").as_bytes()).unwrap()
     }
 
     fn only(line: &str) -> Mount {
         table(line).all().nth(1).unwrap().clone()
     }
 
-    fn ids(table: &Table, path: &str) -> Vec<u64> {
+    fn ids(table: &MountTable, path: &str) -> Vec<u64> {
         let stack = table.stack(Path::new(path));
         stack.iter().map(|it| it.id.0).collect()
     }
@@ -280,7 +282,7 @@ mod tests {
     #[test]
     fn a_malformed_line_fails_the_table() {
         for line in ["x", "7 1 0:50 / /x rw", "7 1 50 / /x rw - fuse s rw"] {
-            assert!(Table::parse(line.as_bytes()).is_err(), "{line}");
+            assert!(MountTable::parse(line.as_bytes()).is_err(), "{line}");
         }
     }
 }

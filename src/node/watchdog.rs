@@ -8,18 +8,18 @@ use std::time::{Duration, Instant};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
-use super::Steward;
+use super::MountManager;
 use super::kubelet::{is_abandoned, volume_data};
 use super::repair::Repair;
-use super::survey::{Paths, Survey, Watched};
-use crate::safety::{Health, Trouble, VolumeId};
+use super::watch_list::{Paths, WatchList, Watched};
+use crate::safety::{Health, RepairError, VolumeId};
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// What the watchdog remembers of a volume that is not well.
 #[derive(Default)]
-struct Case {
+struct RepairState {
     under_repair: bool,
     /// After a failure: when to try again, and how long that pause was.
     retry: Option<(Instant, Duration)>,
@@ -27,27 +27,27 @@ struct Case {
     told: Option<&'static str>,
 }
 
-impl Case {
+impl RepairState {
     fn is_news(&mut self, reason: &'static str) -> bool {
         self.told.replace(reason) != Some(reason)
     }
 }
 
-impl Steward {
+impl MountManager {
     pub(super) async fn watch(self: Arc<Self>) {
-        let mut rounds = tokio::time::interval(self.parts.probe_interval);
+        let mut rounds = tokio::time::interval(self.context.probe_interval);
         rounds.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut survey, mut cases) = (None, BTreeMap::<VolumeId, Case>::new());
+        let (mut watch_list, mut states) = (None, BTreeMap::<VolumeId, RepairState>::new());
         let mut repairs = JoinSet::new();
         loop {
             tokio::select! {
                 Some(ended) = repairs.join_next() => match ended {
-                    Ok((volume, result)) => self.close(&mut cases, volume, result),
+                    Ok((volume, result)) => self.close(&mut states, volume, result),
                     Err(error) => tracing::error!(%error, "a repair broke off"),
                 },
                 _ = rounds.tick() => {
-                    for (volume, paths) in self.round(&mut survey, &mut cases).await {
-                        repairs.spawn(Arc::clone(&self).tend(volume, paths));
+                    for (volume, paths) in self.round(&mut watch_list, &mut states).await {
+                        repairs.spawn(Arc::clone(&self).repair_volume(volume, paths));
                     }
                 }
             }
@@ -57,46 +57,46 @@ impl Steward {
     /// Probes every volume, and gives those that are due for a repair.
     async fn round(
         &self,
-        survey: &mut Option<Survey>,
-        cases: &mut BTreeMap<VolumeId, Case>,
+        watch_list: &mut Option<WatchList>,
+        states: &mut BTreeMap<VolumeId, RepairState>,
     ) -> Vec<(VolumeId, Paths)> {
         let (table, entries) = match self.table() {
             Ok(table) => (table, self.journal.entries()),
-            Err(trouble) => {
-                tracing::error!(detail = %trouble, "cannot look for dead mounts");
+            Err(error) => {
+                tracing::error!(detail = %error, "cannot look for dead mounts");
                 return Vec::new();
             }
         };
-        survey.take_if(|it| !it.is_of(&table, &entries));
-        let volumes = &survey
+        watch_list.take_if(|it| !it.is_of(&table, &entries));
+        let volumes = &watch_list
             .get_or_insert_with(|| {
                 self.prober.forget_unmounted(&table);
-                Survey::take(self, table, entries)
+                WatchList::take(self, table, entries)
             })
             .volumes;
-        cases.retain(|volume, it| it.under_repair || volumes.contains_key(volume));
+        states.retain(|volume, it| it.under_repair || volumes.contains_key(volume));
         // A probe of a disk would keep its mount busy just as the driver unmounts it.
         let idle = || {
             volumes
                 .iter()
-                .filter(|(volume, _)| !self.turns.is_busy(volume))
+                .filter(|(volume, _)| !self.locks.is_busy(volume))
         };
         self.prober
-            .sweep(idle().flat_map(|(_, it)| &it.mounts))
+            .probe_all(idle().flat_map(|(_, it)| &it.mounts))
             .await;
 
         let all = volumes.values().flat_map(|it| &it.mounts);
         let healths: Vec<_> = all.filter_map(|it| self.prober.health(it)).collect();
-        self.parts.metrics.set_mounts(&healths);
+        self.context.metrics.set_mounts(&healths);
         idle()
-            .filter(|(volume, watched)| self.is_due(cases, volume, watched))
+            .filter(|(volume, watched)| self.is_due(states, volume, watched))
             .map(|(volume, watched)| (volume.clone(), watched.paths.clone()))
             .collect()
     }
 
     fn is_due(
         &self,
-        cases: &mut BTreeMap<VolumeId, Case>,
+        states: &mut BTreeMap<VolumeId, RepairState>,
         volume: &VolumeId,
         watched: &Watched,
     ) -> bool {
@@ -106,42 +106,42 @@ impl Steward {
                 .iter()
                 .filter_map(|it| self.prober.health(it))
         };
-        let is_broken = watched.is_askew || healths().any(|it| matches!(it, Health::Dead(_)));
+        let is_broken = watched.looks_broken || healths().any(|it| matches!(it, Health::Dead(_)));
         // A mount can come back by itself, and then its pods must not be evicted.
-        if is_broken || self.concerns.has_broken(volume) {
-            let case = cases.entry(volume.clone()).or_default();
+        if is_broken || self.affected.has_broken(volume) {
+            let state = states.entry(volume.clone()).or_default();
             let is_due =
-                !case.under_repair && case.retry.is_none_or(|(at, _)| Instant::now() >= at);
-            case.under_repair |= is_due;
+                !state.under_repair && state.retry.is_none_or(|(at, _)| Instant::now() >= at);
+            state.under_repair |= is_due;
             return is_due;
         }
         if !healths().any(|it| it == Health::Hung) {
-            cases.remove(volume);
-        } else if cases.entry(volume.clone()).or_default().is_news("hung") {
+            states.remove(volume);
+        } else if states.entry(volume.clone()).or_default().is_news("hung") {
             tracing::warn!(%volume, reason = "hung", "a mount does not answer, and is left alone");
-            self.parts.metrics.actions.refused("hung");
+            self.context.metrics.actions.refused("hung");
         }
         false
     }
 
-    async fn tend(
+    async fn repair_volume(
         self: Arc<Self>,
         volume: VolumeId,
         paths: Paths,
-    ) -> (VolumeId, Result<(), Trouble>) {
-        let turn = self.turns.of_volume(&volume).await;
+    ) -> (VolumeId, Result<(), RepairError>) {
+        let guard = self.locks.lock_volume(&volume).await;
         self.retire_abandoned(&volume);
-        let mut repair = Repair::begin(&self, &turn);
+        let mut repair = Repair::begin(&self, &guard);
         for path in &paths.staging {
             repair.staging(path).await;
         }
         for path in &paths.targets {
             // One that is taken is being torn down.
-            if let Some(_turn) = self.turns.of_idle_target(&volume, path) {
+            if let Some(_guard) = self.locks.try_lock_target(&volume, path) {
                 repair.target(path).await;
             }
         }
-        self.concerns.keep_only(&volume, &paths.targets);
+        self.affected.keep_only(&volume, &paths.targets);
         (volume, repair.end())
     }
 
@@ -155,7 +155,9 @@ impl Steward {
             .collect();
         self.journal.update(volume, |entry| {
             entry.targets.retain(|path, _| !over.contains(&&**path));
-            entry.leaving.retain(|path, _| !over.contains(&&**path));
+            entry
+                .unpublishing
+                .retain(|path, _| !over.contains(&&**path));
             // Kubelet also cleans up after a Stage that failed under running pods.
             let is_unused = entry.targets.is_empty();
             entry
@@ -166,26 +168,26 @@ impl Steward {
 
     fn close(
         &self,
-        cases: &mut BTreeMap<VolumeId, Case>,
+        states: &mut BTreeMap<VolumeId, RepairState>,
         volume: VolumeId,
-        result: Result<(), Trouble>,
+        result: Result<(), RepairError>,
     ) {
-        let Err(trouble) = result else {
-            cases.remove(&volume);
+        let Err(error) = result else {
+            states.remove(&volume);
             return;
         };
-        let case = cases.entry(volume.clone()).or_default();
-        let failed = trouble.is_failure();
-        let pause = case
+        let state = states.entry(volume.clone()).or_default();
+        let failed = error.is_failure();
+        let pause = state
             .retry
             .map_or(FIRST_PAUSE, |(_, last)| LONGEST_PAUSE.min(last * 2));
-        case.under_repair = false;
-        case.retry = failed.then(|| (Instant::now() + pause, pause));
-        if case.is_news(trouble.code()) || failed {
-            tracing::warn!(%volume, reason = trouble.code(), detail = %trouble, "a mount is broken");
-            match trouble {
-                Trouble::DryRun(_) => self.parts.metrics.actions.dry_run("repair_mount"),
-                _ if trouble.needs_restart() => self.parts.metrics.actions.refused(trouble.code()),
+        state.under_repair = false;
+        state.retry = failed.then(|| (Instant::now() + pause, pause));
+        if state.is_news(error.code()) || failed {
+            tracing::warn!(%volume, reason = error.code(), detail = %error, "a mount is broken");
+            match error {
+                RepairError::DryRun(_) => self.context.metrics.actions.dry_run("repair_mount"),
+                _ if error.needs_restart() => self.context.metrics.actions.refused(error.code()),
                 _ => {}
             }
         }

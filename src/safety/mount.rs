@@ -61,7 +61,7 @@ pub enum Health {
     /// It answers, but not to us.
     Forbidden,
     Hung,
-    Dead(Death),
+    Dead(DeadCause),
 }
 
 impl Health {
@@ -77,14 +77,14 @@ impl Health {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Death {
+pub enum DeadCause {
     Disconnected,
     Stale,
     InputOutput,
     DeviceGone,
 }
 
-impl fmt::Display for Death {
+impl fmt::Display for DeadCause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Disconnected => "transport endpoint is not connected",
@@ -97,7 +97,7 @@ impl fmt::Display for Death {
 
 /// What is mounted at one path.
 #[derive(Clone, Debug)]
-pub struct Spot {
+pub struct PathState {
     pub path: PathBuf,
     /// Lowest first.
     pub stack: Vec<Mount>,
@@ -106,14 +106,14 @@ pub struct Spot {
     pub read_at: Now,
 }
 
-impl Spot {
+impl PathState {
     pub fn top(&self) -> Option<&Mount> {
         self.stack.last()
     }
 
-    pub fn death(&self) -> Option<(&Mount, Death)> {
+    pub fn dead_top(&self) -> Option<(&Mount, DeadCause)> {
         match (self.top()?, self.health?) {
-            (top, Health::Dead(death)) => Some((top, death)),
+            (top, Health::Dead(cause)) => Some((top, cause)),
             _ => None,
         }
     }
@@ -130,7 +130,7 @@ impl Spot {
 
 /// What the journal knows of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Known {
+pub struct Recorded {
     /// What the driver mounted there.
     pub medium: Medium,
     /// Whether we have what it takes to mount it again.
@@ -147,17 +147,17 @@ pub struct Restage;
 
 /// Lays a fresh mount on `path`, if its top mount is still `floor`.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Cover {
+pub struct AddLayer {
     pub path: PathBuf,
     pub floor: Option<Mount>,
 }
 
 /// Swaps a bind that nobody uses yet for the same bind, in a peer group of its own.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Regroup(pub Mount);
+pub struct Rebind(pub Mount);
 
 #[derive(Debug)]
-pub enum Remedy<A> {
+pub enum RepairStep<A> {
     Unneeded,
     /// Then look again.
     Unmount(Permit<Unmount>),
@@ -166,17 +166,17 @@ pub enum Remedy<A> {
 
 /// Why a broken mount stays broken.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Trouble {
+pub enum RepairError {
     #[error("the mount is {0}, and the journal has no request to mount it again with")]
-    NoEntry(Fault),
+    NoEntry(MountFault),
     #[error("the mount is {0}, and only FUSE and network volumes are safe to mount again")]
-    DeadDevice(Fault),
+    DeadDevice(MountFault),
     #[error("the mount is dead, and a layer over it would appear in another pod too")]
     SharedFloor,
     #[error("the mount is dead, and the directory that it showed is no longer there")]
     LostDirectory,
     #[error("the mount is {0}; a dry run does not repair it")]
-    DryRun(Fault),
+    DryRun(MountFault),
     #[error("the repair failed: {0}")]
     Failed(String),
     /// The old request will not do, as when its token has run out. Kubelet's next one may.
@@ -188,7 +188,7 @@ pub enum Trouble {
     DriverDown,
 }
 
-impl Trouble {
+impl RepairError {
     pub fn code(&self) -> &'static str {
         match self {
             Self::NoEntry(_) => "no_entry",
@@ -215,33 +215,37 @@ impl Trouble {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    Dead(Death),
+pub enum MountFault {
+    Dead(DeadCause),
     Missing,
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for MountFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Dead(death) => write!(f, "dead ({death})"),
+            Self::Dead(cause) => write!(f, "dead ({cause})"),
             Self::Missing => f.write_str("missing"),
         }
     }
 }
 
-/// What is wrong at `spot`, if it is something that we may repair.
-fn curable(spot: &Spot, known: Option<Known>, policy: &Policy) -> Result<Option<Fault>, Trouble> {
-    let (fault, medium) = match (spot.death(), known) {
-        (Some((top, death)), _) => (Fault::Dead(death), top.medium),
-        (None, Some(known)) if spot.stack.is_empty() => (Fault::Missing, known.medium),
+/// What is wrong at `state`, if it is something that we may repair.
+fn repairable_fault(
+    state: &PathState,
+    recorded: Option<Recorded>,
+    policy: &Policy,
+) -> Result<Option<MountFault>, RepairError> {
+    let (fault, medium) = match (state.dead_top(), recorded) {
+        (Some((top, cause)), _) => (MountFault::Dead(cause), top.medium),
+        (None, Some(recorded)) if state.stack.is_empty() => (MountFault::Missing, recorded.medium),
         (None, _) => return Ok(None),
     };
-    if medium == Medium::Local || known.is_some_and(|it| it.medium == Medium::Local) {
-        Err(Trouble::DeadDevice(fault))
-    } else if !known.is_some_and(|it| it.replayable) {
-        Err(Trouble::NoEntry(fault))
+    if medium == Medium::Local || recorded.is_some_and(|it| it.medium == Medium::Local) {
+        Err(RepairError::DeadDevice(fault))
+    } else if !recorded.is_some_and(|it| it.replayable) {
+        Err(RepairError::NoEntry(fault))
     } else if policy.dry_run {
-        Err(Trouble::DryRun(fault))
+        Err(RepairError::DryRun(fault))
     } else {
         Ok(Some(fault))
     }
@@ -249,75 +253,81 @@ fn curable(spot: &Spot, known: Option<Known>, policy: &Policy) -> Result<Option<
 
 /// For a staging path. No pod sees it, so it may be bare while every Publish is refused.
 pub fn decide_staging(
-    spot: &Spot,
-    known: Option<Known>,
+    state: &PathState,
+    recorded: Option<Recorded>,
     policy: &Policy,
-) -> Result<Remedy<Restage>, Trouble> {
-    Ok(match (curable(spot, known, policy)?, spot.top()) {
-        (None, _) => Remedy::Unneeded,
-        (Some(_), Some(top)) => Remedy::Unmount(spot.permit(Unmount(top.clone()))),
-        (Some(_), None) => Remedy::Mount(spot.permit(Restage)),
-    })
+) -> Result<RepairStep<Restage>, RepairError> {
+    Ok(
+        match (repairable_fault(state, recorded, policy)?, state.top()) {
+            (None, _) => RepairStep::Unneeded,
+            (Some(_), Some(top)) => RepairStep::Unmount(state.permit(Unmount(top.clone()))),
+            (Some(_), None) => RepairStep::Mount(state.permit(Restage)),
+        },
+    )
 }
 
 /// For a path that a live pod sees. `shared`: the top mount has a peer in another pod.
 pub fn decide_target(
-    spot: &Spot,
-    known: Option<Known>,
+    state: &PathState,
+    recorded: Option<Recorded>,
     shared: bool,
     policy: &Policy,
-) -> Result<Remedy<Cover>, Trouble> {
+) -> Result<RepairStep<AddLayer>, RepairError> {
     // A disk that someone unmounted here is still sound in the containers that have it.
-    let known = known.filter(|it| it.medium == Medium::Remote || !spot.stack.is_empty());
-    if curable(spot, known, policy)?.is_none() {
-        return Ok(Remedy::Unneeded);
+    let recorded = recorded.filter(|it| it.medium == Medium::Remote || !state.stack.is_empty());
+    if repairable_fault(state, recorded, policy)?.is_none() {
+        return Ok(RepairStep::Unneeded);
     }
-    match spot.top() {
-        Some(_) if shared => Err(Trouble::SharedFloor),
-        Some(top) if spot.has_floor() => Ok(Remedy::Unmount(spot.permit(Unmount(top.clone())))),
-        Some(top) if top.root.is_none() => Err(Trouble::LostDirectory),
-        floor => Ok(Remedy::Mount(spot.permit(Cover {
-            path: spot.path.clone(),
+    match state.top() {
+        Some(_) if shared => Err(RepairError::SharedFloor),
+        Some(top) if state.has_floor() => {
+            Ok(RepairStep::Unmount(state.permit(Unmount(top.clone()))))
+        }
+        Some(top) if top.root.is_none() => Err(RepairError::LostDirectory),
+        floor => Ok(RepairStep::Mount(state.permit(AddLayer {
+            path: state.path.clone(),
             floor: floor.cloned(),
         }))),
     }
 }
 
 /// For a path that no live pod sees: kubelet is about to stage it or to tear it down.
-pub fn decide_clearing(spot: &Spot, policy: &Policy) -> Option<Permit<Unmount>> {
-    let (top, _) = spot.death().filter(|_| !policy.dry_run)?;
-    Some(spot.permit(Unmount(top.clone())))
+pub fn decide_unmount_dead(state: &PathState, policy: &Policy) -> Option<Permit<Unmount>> {
+    let (top, _) = state.dead_top().filter(|_| !policy.dry_run)?;
+    Some(state.permit(Unmount(top.clone())))
 }
 
 /// For a target or subPath that we have covered and that kubelet is tearing down.
-pub fn decide_uncovering(spot: &Spot, policy: &Policy) -> Option<Permit<Unmount>> {
-    let top = spot.top().filter(|_| spot.has_floor() && !policy.dry_run)?;
-    Some(spot.permit(Unmount(top.clone())))
+pub fn decide_remove_layer(state: &PathState, policy: &Policy) -> Option<Permit<Unmount>> {
+    let top = state
+        .top()
+        .filter(|_| state.has_floor() && !policy.dry_run)?;
+    Some(state.permit(Unmount(top.clone())))
 }
 
 /// For a target that the driver has just mounted, and that kubelet has not been told of yet.
 ///
 /// Binds of one mount are peers. A layer over one pod's would appear over all, writable over those
 /// that are read-only, and would leave all when one pod does.
-pub fn decide_regrouping(spot: &Spot, has_peer: bool, policy: &Policy) -> Option<Permit<Regroup>> {
-    match spot.stack.as_slice() {
+pub fn decide_rebind(state: &PathState, has_peer: bool, policy: &Policy) -> Option<Permit<Rebind>> {
+    match state.stack.as_slice() {
         [only] if only.medium == Medium::Remote && has_peer && !policy.dry_run => {
-            Some(spot.permit(Regroup(only.clone())))
+            Some(state.permit(Rebind(only.clone())))
         }
         _ => None,
     }
 }
 
 /// For a mount that a pod is about to be given. `Slow` means that it has not answered yet.
-pub fn decide_showing(spot: &Spot) -> Result<&Mount, Trouble> {
-    let failed = |why: &str| Err(Trouble::Failed(why.to_owned()));
-    match (spot.top(), spot.health) {
+pub fn require_usable(state: &PathState) -> Result<&Mount, RepairError> {
+    let failed = |why: &str| Err(RepairError::Failed(why.to_owned()));
+    match (state.top(), state.health) {
         (None, _) => failed("the driver mounted nothing"),
-        (_, Some(Health::Dead(death))) => failed(&format!("the fresh mount is dead too ({death})")),
-        (_, Some(Health::Hung)) => Err(Trouble::Unanswered),
+        (_, Some(Health::Dead(cause))) => failed(&format!("the fresh mount is dead too ({cause})")),
+        (_, Some(Health::Hung)) => Err(RepairError::Unanswered),
         (_, Some(Health::Slow) | None) => failed("the fresh mount has not answered yet"),
         // Such as a bind of a directory whose own mount has gone: the pod would write to the host.
-        (Some(top), _) if top.medium == Medium::Local => Err(Trouble::Rejected(
+        (Some(top), _) if top.medium == Medium::Local => Err(RepairError::Rejected(
             "the driver mounted something of the host's".to_owned(),
         )),
         (Some(top), Some(Health::Healthy | Health::Forbidden)) => Ok(top),
@@ -326,42 +336,46 @@ pub fn decide_showing(spot: &Spot) -> Result<&Mount, Trouble> {
 
 /// For a mount that a replay of ours made, at a path that no pod sees. `is_shown`: a pod that
 /// stays has the same file system, and could lose it if the driver stopped its client.
-pub fn decide_giving_up(spot: &Spot, is_shown: bool, policy: &Policy) -> Option<Permit<Unmount>> {
-    let is_silent = matches!(spot.health, Some(Health::Slow | Health::Hung));
-    let top = spot.top().filter(|it| it.medium == Medium::Remote)?;
-    (is_silent && !is_shown && !policy.dry_run).then(|| spot.permit(Unmount(top.clone())))
+pub fn decide_unmount_silent(
+    state: &PathState,
+    is_shown: bool,
+    policy: &Policy,
+) -> Option<Permit<Unmount>> {
+    let is_silent = matches!(state.health, Some(Health::Slow | Health::Hung));
+    let top = state.top().filter(|it| it.medium == Medium::Remote)?;
+    (is_silent && !is_shown && !policy.dry_run).then(|| state.permit(Unmount(top.clone())))
 }
 
 /// What becomes of a Publish although a mount of its volume is broken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Publishing {
+pub enum PublishDecision {
     Forward,
-    /// Forward it, and undo it unless [`decide_showing`] then accepts the target.
+    /// Forward it, and undo it unless [`require_usable`] then accepts the target.
     Try,
     Refuse,
 }
 
 /// `is_hosts`: what is mounted at the target is of the file system that kubelet's directories are on.
-pub fn decide_publishing(target: &Spot, is_hosts: bool, trouble: &Trouble) -> Publishing {
-    match (target.top(), trouble) {
+pub fn decide_publish(target: &PathState, is_hosts: bool, error: &RepairError) -> PublishDecision {
+    match (target.top(), error) {
         // A driver would unmount a dead target, and could leave the host's directory in its place.
-        (Some(_), _) if is_hosts || target.death().is_some() => Publishing::Refuse,
-        (Some(_), _) => Publishing::Forward,
+        (Some(_), _) if is_hosts || target.dead_top().is_some() => PublishDecision::Refuse,
+        (Some(_), _) => PublishDecision::Forward,
         // Some drivers stage again by themselves, with the secrets of this very call.
-        (None, Trouble::NoEntry(_) | Trouble::Rejected(_)) => Publishing::Try,
-        (None, _) => Publishing::Refuse,
+        (None, RepairError::NoEntry(_) | RepairError::Rejected(_)) => PublishDecision::Try,
+        (None, _) => PublishDecision::Refuse,
     }
 }
 
 /// What is left at a path for which the driver has failed an Unpublish or an Unstage.
 #[derive(Clone, Copy, Debug)]
-pub struct Remains {
+pub struct TeardownEvidence {
     /// On the path or beneath it.
     pub has_mounts: bool,
     /// Whether it is an empty directory, or does not exist.
     pub is_empty: bool,
     /// Whether the host's mounts there reach our mount table.
-    pub is_in_view: bool,
+    pub sees_host_mounts: bool,
     pub last_use: LastUse,
     /// When the driver unmounted the path and failed all the same.
     pub unfinished_since: Option<Now>,
@@ -390,23 +404,23 @@ pub struct Staged {
     /// `None` if the driver mounts nothing there.
     pub medium: Option<Medium>,
     /// Whether it is bare because we took its dead mount away.
-    pub disturbed: bool,
+    pub under_repair: bool,
 }
 
 /// Whether the driver's failure may become OK.
-pub fn is_torn_down(remains: &Remains, policy: &Policy) -> bool {
-    let is_recent = |at: Now| !remains.read_at.reached(at + CLEAN_UP_TIME);
+pub fn is_torn_down(evidence: &TeardownEvidence, policy: &Policy) -> bool {
+    let is_recent = |at: Now| !evidence.read_at.reached(at + CLEAN_UP_TIME);
     // A disk may still be mounted in another namespace, or held by device-mapper, and only its
     // driver can tell. Kubelet takes OK as leave to detach it.
-    let may_hold_a_disk = match remains.last_use {
+    let may_hold_a_disk = match evidence.last_use {
         LastUse::Target { is_disk } => is_disk,
-        LastUse::Staging(it) => it.medium != Some(Medium::Remote) && !it.disturbed,
+        LastUse::Staging(it) => it.medium != Some(Medium::Remote) && !it.under_repair,
         LastUse::Unknown {
             before_this_boot,
             torn_down_at,
         } => !before_this_boot && !torn_down_at.is_some_and(is_recent),
     };
-    let is_cleaning_up = remains.unfinished_since.is_some_and(is_recent);
-    let is_clear = remains.is_in_view && !remains.has_mounts && remains.is_empty;
+    let is_cleaning_up = evidence.unfinished_since.is_some_and(is_recent);
+    let is_clear = evidence.sees_host_mounts && !evidence.has_mounts && evidence.is_empty;
     is_clear && !may_hold_a_disk && !is_cleaning_up && !policy.dry_run
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Now, Permit, Pod, PodStage, Policy, Trouble};
+use super::{Now, Permit, Pod, PodStage, Policy, RepairError};
 
 /// How long kubelet may take to report that a container has started or crashed.
 const STATUS_LAG: Duration = Duration::from_secs(5);
@@ -15,17 +15,18 @@ pub const EVICTION_PAUSE: Duration = Duration::from_secs(10 * 60);
 
 /// When we changed what a target shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mending {
+pub struct RepairTimes {
     pub at: Timestamp,
     /// When we first covered a dead mount there; `None` if the mount was only ever missing.
-    pub first_covered: Option<Timestamp>,
+    #[serde(rename = "first_covered")]
+    pub first_layer_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Harm {
-    Mended(Mending),
+pub enum TargetStatus {
+    Repaired(RepairTimes),
     Broken {
-        trouble: Trouble,
+        error: RepairError,
         since: Timestamp,
         /// Nothing is mounted on the host, which says nothing of the mounts that containers keep.
         is_bare: bool,
@@ -34,7 +35,7 @@ pub enum Harm {
 
 /// A running container that mounts the volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Container {
+pub struct RunningContainer {
     pub started: Timestamp,
     /// Whether mounts made on the host appear in it.
     pub follows_host: bool,
@@ -42,22 +43,23 @@ pub struct Container {
     pub liveness: Option<Duration>,
 }
 
-impl Container {
+impl RunningContainer {
     /// A container keeps the mount that was on top when it started. Only the floor gets new layers.
-    fn misses(self, mending: Mending) -> bool {
+    fn has_stale_mount(self, repaired: RepairTimes) -> bool {
         // Kubernetes keeps whole seconds.
         let started_before = |then: Timestamp| self.started.as_second() < then.as_second();
-        let follows_floor = self.follows_host && mending.first_covered.is_some_and(started_before);
-        started_before(mending.at) && !follows_floor
+        let follows_floor =
+            self.follows_host && repaired.first_layer_at.is_some_and(started_before);
+        started_before(repaired.at) && !follows_floor
     }
 }
 
 /// A pod, as a user of one volume.
 #[derive(Clone, Debug)]
-pub struct Tenant {
+pub struct VolumeConsumer {
     pub pod: Pod,
     pub created: Option<Timestamp>,
-    pub containers: Vec<Container>,
+    pub containers: Vec<RunningContainer>,
     /// Whether its claim asks us to keep our hands off.
     pub opted_out: bool,
     pub read_at: Now,
@@ -67,7 +69,7 @@ pub struct Tenant {
 pub struct Evict(pub Pod);
 
 #[derive(Debug)]
-pub enum Restart {
+pub enum RestartDecision {
     Unneeded,
     /// A repair or a liveness probe may yet spare the pod.
     NotYet,
@@ -78,41 +80,46 @@ pub enum Restart {
 
 /// `evictions`: when we asked to evict other pods for the same volume.
 pub fn decide_restart(
-    tenant: &Tenant,
-    harm: &Harm,
+    consumer: &VolumeConsumer,
+    status: &TargetStatus,
     evictions: &[Timestamp],
     policy: &Policy,
-) -> Restart {
-    let now = tenant.read_at;
-    if !matches!(tenant.pod.stage, PodStage::Running | PodStage::Waiting) {
-        return Restart::Unneeded;
+) -> RestartDecision {
+    let now = consumer.read_at;
+    if !matches!(consumer.pod.stage, PodStage::Running | PodStage::Waiting) {
+        return RestartDecision::Unneeded;
     }
-    let (since, patience, proven) = match harm {
-        Harm::Broken { trouble, .. } if !trouble.needs_restart() => return Restart::NotYet,
-        Harm::Broken { since, is_bare, .. } => (*since, Duration::ZERO, !is_bare),
-        Harm::Mended(mending) => {
-            let stale = tenant.containers.iter().filter(|it| it.misses(*mending));
+    let (since, patience, proven) = match status {
+        TargetStatus::Broken { error, .. } if !error.needs_restart() => {
+            return RestartDecision::NotYet;
+        }
+        TargetStatus::Broken { since, is_bare, .. } => (*since, Duration::ZERO, !is_bare),
+        TargetStatus::Repaired(repaired) => {
+            let stale = consumer
+                .containers
+                .iter()
+                .filter(|it| it.has_stale_mount(*repaired));
             // One container that nothing will restart settles it for the pod.
             match stale.map(|it| it.liveness.unwrap_or_default()).min() {
-                Some(patience) => (mending.at, patience, mending.first_covered.is_some()),
-                None if now.age_of(mending.at) < STATUS_LAG => return Restart::NotYet,
-                None => return Restart::Unneeded,
+                Some(patience) => (repaired.at, patience, repaired.first_layer_at.is_some()),
+                None if now.age_of(repaired.at) < STATUS_LAG => return RestartDecision::NotYet,
+                None => return RestartDecision::Unneeded,
             }
         }
     };
     if now.age_of(since) < STATUS_LAG + patience {
-        return Restart::NotYet;
+        return RestartDecision::NotYet;
     }
     let would_loop = evictions.iter().any(|&then| {
-        let is_older = tenant
+        let is_older = consumer
             .created
             .is_some_and(|it| it.as_second() < then.as_second());
         !is_older && now.age_of(then) < EVICTION_PAUSE
     });
-    let allowed = policy.evict_pods && !policy.dry_run && !tenant.opted_out;
-    if allowed && proven && tenant.pod.has_controller && !would_loop {
-        Restart::Evict(Permit::new(Evict(tenant.pod.clone()), now))
+    let allowed = policy.evict_pods && !policy.dry_run && !consumer.opted_out;
+    if allowed && proven && consumer.pod.has_controller && !would_loop {
+        RestartDecision::Evict(Permit::new(Evict(consumer.pod.clone()), now))
     } else {
-        Restart::Needed
+        RestartDecision::Needed
     }
 }

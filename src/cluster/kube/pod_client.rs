@@ -9,7 +9,7 @@ use super::fault::call;
 use super::{Access, annotations, pods_on, translate, write};
 use crate::cluster::{Event, Outcome};
 use crate::runtime::Runtime;
-use crate::safety::{Container, Evict, NodeName, Now, Permit, Tenant, Uid};
+use crate::safety::{Evict, NodeName, Now, Permit, RunningContainer, Uid, VolumeConsumer};
 
 pub struct PodClient {
     access: Access,
@@ -55,7 +55,7 @@ impl PodClient {
         node_pods: &NodePods,
         uid: &Uid,
         volume: &str,
-    ) -> Outcome<Option<Tenant>> {
+    ) -> Outcome<Option<VolumeConsumer>> {
         let Some(pod) = node_pods.find(uid) else {
             return Ok(None);
         };
@@ -77,7 +77,7 @@ impl PodClient {
                 names.push(volume);
             }
         }
-        Ok(Some(Tenant {
+        Ok(Some(VolumeConsumer {
             created: pod.metadata.creation_timestamp.as_ref().map(|it| it.0),
             containers: running_on(pod, &names).unwrap_or_default(),
             pod: summary,
@@ -97,7 +97,7 @@ impl PodClient {
 }
 
 /// The running containers that mount any of the pod's `volumes`.
-fn running_on(pod: &core::Pod, volumes: &[&str]) -> Option<Vec<Container>> {
+fn running_on(pod: &core::Pod, volumes: &[&str]) -> Option<Vec<RunningContainer>> {
     let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
     let running = |container: &core::Container| {
         let statuses = status.container_statuses.iter();
@@ -111,7 +111,7 @@ fn running_on(pod: &core::Pod, volumes: &[&str]) -> Option<Vec<Container>> {
             .filter(|it| volumes.contains(&it.name.as_str()))
             .peekable();
         mounts.peek()?;
-        Some(Container {
+        Some(RunningContainer {
             started: state.running.as_ref()?.started_at.as_ref()?.0,
             follows_host: mounts.all(|it| {
                 matches!(

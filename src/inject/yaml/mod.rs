@@ -85,14 +85,14 @@ impl Node {
 }
 
 /// What became of one item of a list.
-enum Fate<'a> {
+enum ItemChange<'a> {
     Kept(&'a Node, &'a Value),
     Removed(&'a Node),
     Added(&'a Value),
 }
 
 /// Pairs old items with new ones: objects by kind and name, and anything else by value or position.
-fn align<'a>(old: &'a [Node], new: &'a [Value]) -> Vec<Fate<'a>> {
+fn align<'a>(old: &'a [Node], new: &'a [Value]) -> Vec<ItemChange<'a>> {
     let identity = |item: &Value| match item {
         Value::Object(_) => {
             let metadata = &item["metadata"];
@@ -108,22 +108,22 @@ fn align<'a>(old: &'a [Node], new: &'a [Value]) -> Vec<Fate<'a>> {
     };
     let old_ids: Vec<Value> = old.iter().map(|it| identity(&it.value())).collect();
     let new_ids: Vec<Value> = new.iter().map(identity).collect();
-    let (mut fates, mut i, mut j) = (Vec::new(), 0, 0);
+    let (mut changes, mut i, mut j) = (Vec::new(), 0, 0);
     while i < old.len() && j < new.len() {
         let stays = new_ids[j..].contains(&old_ids[i]);
         let replaced = !stays && !new[j].is_object() && !old_ids[i..].contains(&new_ids[j]);
         if old_ids[i] == new_ids[j] || replaced {
-            fates.push(Fate::Kept(&old[i], &new[j]));
+            changes.push(ItemChange::Kept(&old[i], &new[j]));
             (i, j) = (i + 1, j + 1);
         } else if stays {
-            fates.push(Fate::Added(&new[j]));
+            changes.push(ItemChange::Added(&new[j]));
             j += 1;
         } else {
-            fates.push(Fate::Removed(&old[i]));
+            changes.push(ItemChange::Removed(&old[i]));
             i += 1;
         }
     }
-    fates.extend(old[i..].iter().map(Fate::Removed));
-    fates.extend(new[j..].iter().map(Fate::Added));
-    fates
+    changes.extend(old[i..].iter().map(ItemChange::Removed));
+    changes.extend(new[j..].iter().map(ItemChange::Added));
+    changes
 }

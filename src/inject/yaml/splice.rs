@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use super::write::{Draft, new_entries};
-use super::{Budget, Fate, Node, Shape, Style, align, read, scalar};
+use super::{Budget, ItemChange, Node, Shape, Style, align, read, scalar};
 
 /// `text`, edited to mean `wanted`. `None` if edits cannot do that, as when an anchor shares the
 /// changed value with another place: the result is read back before it is trusted.
@@ -97,13 +97,13 @@ impl Editor<'_> {
         let first = self.dash(node.items().first().filter(|_| !wanted.is_empty())?)?;
         let column = self.column(first)?;
         let mut next_line = first - column;
-        for fate in align(node.items(), wanted) {
-            match fate {
-                Fate::Added(value) => {
+        for change in align(node.items(), wanted) {
+            match change {
+                ItemChange::Added(value) => {
                     self.insert(next_line, column, &Draft::new(value).as_item(column))
                 }
-                Fate::Removed(item) => self.remove(self.dash(item)?..item.span.end)?,
-                Fate::Kept(item, value) => {
+                ItemChange::Removed(item) => self.remove(self.dash(item)?..item.span.end)?,
+                ItemChange::Kept(item, value) => {
                     if self.node(item, value, false).is_none() {
                         let draft = Draft {
                             value,

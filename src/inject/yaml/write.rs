@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value};
 
-use super::{Fate, Node, Shape, align, scalar};
+use super::{ItemChange, Node, Shape, align, scalar};
 
 /// New keys come in the order that people write them in, and then by the alphabet.
 const CUSTOMARY_ORDER: [&str; 11] = [
@@ -146,14 +146,14 @@ impl<'a> Draft<'a> {
     }
 
     fn items(self, items: &'a [Value]) -> impl Iterator<Item = Self> {
-        let fates = align(self.origin.map_or(&[], Node::items), items);
-        fates.into_iter().filter_map(|fate| match fate {
-            Fate::Kept(node, value) => Some(Self {
+        let changes = align(self.origin.map_or(&[], Node::items), items);
+        changes.into_iter().filter_map(|change| match change {
+            ItemChange::Kept(node, value) => Some(Self {
                 value,
                 origin: Some(node),
             }),
-            Fate::Added(value) => Some(Self::new(value)),
-            Fate::Removed(_) => None,
+            ItemChange::Added(value) => Some(Self::new(value)),
+            ItemChange::Removed(_) => None,
         })
     }
 

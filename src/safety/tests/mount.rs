@@ -1,23 +1,23 @@
 //! Which mounts may be taken away, made again or covered.
 
 use super::*;
-use Cure::*;
+use Expected::*;
 
-const DEAD: Fault = Fault::Dead(Death::Disconnected);
+const DEAD: MountFault = MountFault::Dead(DeadCause::Disconnected);
 
 struct Mounted {
-    spot: Spot,
-    known: Option<Known>,
+    state: PathState,
+    recorded: Option<Recorded>,
     shared: bool,
     policy: Policy,
 }
 
 #[derive(Debug, PartialEq)]
-enum Cure {
+enum Expected {
     Leave,
-    Lift(u64),
+    Remove(u64),
     Remount,
-    Decline(Trouble),
+    Decline(RepairError),
 }
 
 fn mount(id: u64) -> Mount {
@@ -35,13 +35,13 @@ fn mount(id: u64) -> Mount {
 /// One dead FUSE mount that the journal can make again.
 fn dead() -> Mounted {
     Mounted {
-        spot: Spot {
+        state: PathState {
             path: "/target".into(),
             stack: vec![mount(1)],
-            health: Some(Health::Dead(Death::Disconnected)),
+            health: Some(Health::Dead(DeadCause::Disconnected)),
             read_at: now(),
         },
-        known: Some(Known {
+        recorded: Some(Recorded {
             medium: Medium::Remote,
             replayable: true,
         }),
@@ -51,25 +51,25 @@ fn dead() -> Mounted {
 }
 
 impl Mounted {
-    fn known(&mut self) -> &mut Known {
-        self.known.as_mut().unwrap()
+    fn recorded(&mut self) -> &mut Recorded {
+        self.recorded.as_mut().unwrap()
     }
 
     fn bare(&mut self) {
-        (self.spot.stack, self.spot.health) = (Vec::new(), None);
+        (self.state.stack, self.state.health) = (Vec::new(), None);
     }
 
-    fn target(&self) -> Result<Remedy<Cover>, Trouble> {
-        decide_target(&self.spot, self.known, self.shared, &self.policy)
+    fn target(&self) -> Result<RepairStep<AddLayer>, RepairError> {
+        decide_target(&self.state, self.recorded, self.shared, &self.policy)
     }
 }
 
-fn cure<A>(decision: Result<Remedy<A>, Trouble>) -> Cure {
+fn step<A>(decision: Result<RepairStep<A>, RepairError>) -> Expected {
     match decision {
-        Ok(Remedy::Unneeded) => Leave,
-        Ok(Remedy::Unmount(permit)) => Lift(permit.action().0.id.0),
-        Ok(Remedy::Mount(_)) => Remount,
-        Err(trouble) => Decline(trouble),
+        Ok(RepairStep::Unneeded) => Leave,
+        Ok(RepairStep::Unmount(permit)) => Remove(permit.action().0.id.0),
+        Ok(RepairStep::Mount(_)) => Remount,
+        Err(error) => Decline(error),
     }
 }
 
@@ -82,75 +82,78 @@ fn a_mount_that_is_not_dead_is_never_touched() {
     use Health::{Forbidden, Healthy, Hung, Slow};
     for health in [Some(Healthy), Some(Slow), Some(Forbidden), Some(Hung), None] {
         let mut it = dead();
-        it.spot.stack.push(mount(2));
-        it.spot.health = health;
-        assert_eq!(cure(decide_staging(&it.spot, it.known, &it.policy)), Leave);
-        assert_eq!(cure(it.target()), Leave);
-        assert_eq!(unmounted(decide_clearing(&it.spot, &it.policy)), None);
+        it.state.stack.push(mount(2));
+        it.state.health = health;
+        assert_eq!(
+            step(decide_staging(&it.state, it.recorded, &it.policy)),
+            Leave
+        );
+        assert_eq!(step(it.target()), Leave);
+        assert_eq!(unmounted(decide_unmount_dead(&it.state, &it.policy)), None);
     }
 }
 
 #[test]
 fn staging_is_cleared_and_replayed_only_for_a_remote_volume_that_we_can_mount_again() {
     table! {
-        let it = dead(); check cure(decide_staging(&it.spot, it.known, &it.policy));
-        => Lift(1);
-        it.spot.stack.push(mount(2)) => Lift(2);
+        let it = dead(); check step(decide_staging(&it.state, it.recorded, &it.policy));
+        => Remove(1);
+        it.state.stack.push(mount(2)) => Remove(2);
         it.bare() => Remount;
-        it.bare(), it.known = None => Leave;
-        it.known = None => Decline(Trouble::NoEntry(DEAD));
-        it.known().replayable = false => Decline(Trouble::NoEntry(DEAD));
-        it.bare(), it.known().replayable = false => Decline(Trouble::NoEntry(Fault::Missing));
-        it.spot.stack[0].medium = Medium::Local => Decline(Trouble::DeadDevice(DEAD));
-        it.known().medium = Medium::Local => Decline(Trouble::DeadDevice(DEAD));
-        it.bare(), it.known().medium = Medium::Local => Decline(Trouble::DeadDevice(Fault::Missing));
-        it.policy.dry_run = true => Decline(Trouble::DryRun(DEAD));
+        it.bare(), it.recorded = None => Leave;
+        it.recorded = None => Decline(RepairError::NoEntry(DEAD));
+        it.recorded().replayable = false => Decline(RepairError::NoEntry(DEAD));
+        it.bare(), it.recorded().replayable = false => Decline(RepairError::NoEntry(MountFault::Missing));
+        it.state.stack[0].medium = Medium::Local => Decline(RepairError::DeadDevice(DEAD));
+        it.recorded().medium = Medium::Local => Decline(RepairError::DeadDevice(DEAD));
+        it.bare(), it.recorded().medium = Medium::Local => Decline(RepairError::DeadDevice(MountFault::Missing));
+        it.policy.dry_run = true => Decline(RepairError::DryRun(DEAD));
     }
 }
 
 #[test]
 fn a_live_pods_dead_mount_stays_as_a_floor_with_at_most_one_layer() {
     table! {
-        let it = dead(); check cure(it.target());
+        let it = dead(); check step(it.target());
         => Remount;
         it.bare() => Remount;
-        it.spot.stack.push(mount(2)) => Lift(2);
-        it.spot.stack.push(mount(2)), it.spot.stack[0].medium = Medium::Local => Remount;
-        it.spot.stack.push(mount(2)), it.spot.stack[1].root = None => Lift(2);
-        it.spot.stack[0].root = None => Decline(Trouble::LostDirectory);
-        it.shared = true => Decline(Trouble::SharedFloor);
-        it.shared = true, it.spot.stack.push(mount(2)) => Decline(Trouble::SharedFloor);
-        it.known = None => Decline(Trouble::NoEntry(DEAD));
-        it.known().medium = Medium::Local => Decline(Trouble::DeadDevice(DEAD));
-        it.bare(), it.known().medium = Medium::Local => Leave;
-        it.policy.dry_run = true => Decline(Trouble::DryRun(DEAD));
+        it.state.stack.push(mount(2)) => Remove(2);
+        it.state.stack.push(mount(2)), it.state.stack[0].medium = Medium::Local => Remount;
+        it.state.stack.push(mount(2)), it.state.stack[1].root = None => Remove(2);
+        it.state.stack[0].root = None => Decline(RepairError::LostDirectory);
+        it.shared = true => Decline(RepairError::SharedFloor);
+        it.shared = true, it.state.stack.push(mount(2)) => Decline(RepairError::SharedFloor);
+        it.recorded = None => Decline(RepairError::NoEntry(DEAD));
+        it.recorded().medium = Medium::Local => Decline(RepairError::DeadDevice(DEAD));
+        it.bare(), it.recorded().medium = Medium::Local => Leave;
+        it.policy.dry_run = true => Decline(RepairError::DryRun(DEAD));
     }
 }
 
 #[test]
 fn a_cover_names_its_floor_and_expires() {
-    let Ok(Remedy::Mount(permit)) = dead().target() else {
+    let Ok(RepairStep::Mount(permit)) = dead().target() else {
         panic!("no permit");
     };
     let (path, floor) = ("/target".into(), Some(mount(1)));
-    assert_eq!(permit.action(), &Cover { path, floor });
+    assert_eq!(permit.action(), &AddLayer { path, floor });
     assert_eq!(permit.expires(), ahead(10 * SEC));
 }
 
 #[test]
 fn a_teardown_takes_away_dead_mounts_and_our_layer() {
     table! {
-        let it = dead(); check unmounted(decide_clearing(&it.spot, &it.policy));
+        let it = dead(); check unmounted(decide_unmount_dead(&it.state, &it.policy));
         => Some(1);
-        it.spot.stack[0].medium = Medium::Local => Some(1);
+        it.state.stack[0].medium = Medium::Local => Some(1);
         it.bare() => None;
         it.policy.dry_run = true => None;
     }
     table! {
-        let it = dead(); check unmounted(decide_uncovering(&it.spot, &it.policy));
-        it.spot.stack.push(mount(2)) => Some(2);
+        let it = dead(); check unmounted(decide_remove_layer(&it.state, &it.policy));
+        it.state.stack.push(mount(2)) => Some(2);
         => None;
-        it.spot.stack.push(mount(2)), it.policy.dry_run = true => None;
+        it.state.stack.push(mount(2)), it.policy.dry_run = true => None;
     }
 }
 
@@ -158,11 +161,11 @@ fn a_teardown_takes_away_dead_mounts_and_our_layer() {
 fn only_a_lone_remote_bind_with_a_peer_is_regrouped() {
     table! {
         let it = Mounted { shared: true, ..dead() };
-        check decide_regrouping(&it.spot, it.shared, &it.policy).is_some();
+        check decide_rebind(&it.state, it.shared, &it.policy).is_some();
         => true;
         it.shared = false => false;
-        it.spot.stack.push(mount(2)) => false;
-        it.spot.stack[0].medium = Medium::Local => false;
+        it.state.stack.push(mount(2)) => false;
+        it.state.stack[0].medium = Medium::Local => false;
         it.policy.dry_run = true => false;
     }
 }
@@ -170,15 +173,15 @@ fn only_a_lone_remote_bind_with_a_peer_is_regrouped() {
 #[test]
 fn a_pod_is_given_only_a_remote_mount_that_has_answered() {
     table! {
-        let it = dead(); check decide_showing(&it.spot).map(|it| it.id.0).map_err(|it| it.code());
-        it.spot.health = Some(Health::Healthy) => Ok(1);
-        it.spot.health = Some(Health::Forbidden) => Ok(1);
-        it.spot.health = Some(Health::Slow) => Err("repair_failed");
-        it.spot.health = None => Err("repair_failed");
-        it.spot.health = Some(Health::Hung) => Err("repair_unanswered");
+        let it = dead(); check require_usable(&it.state).map(|it| it.id.0).map_err(|it| it.code());
+        it.state.health = Some(Health::Healthy) => Ok(1);
+        it.state.health = Some(Health::Forbidden) => Ok(1);
+        it.state.health = Some(Health::Slow) => Err("repair_failed");
+        it.state.health = None => Err("repair_failed");
+        it.state.health = Some(Health::Hung) => Err("repair_unanswered");
         => Err("repair_failed");
         it.bare() => Err("repair_failed");
-        it.spot.health = Some(Health::Healthy), it.spot.stack[0].medium = Medium::Local => Err("repair_rejected");
+        it.state.health = Some(Health::Healthy), it.state.stack[0].medium = Medium::Local => Err("repair_rejected");
     }
 }
 
@@ -186,50 +189,55 @@ fn a_pod_is_given_only_a_remote_mount_that_has_answered() {
 fn only_a_silent_remote_mount_that_no_pod_has_is_withdrawn() {
     let hung = || {
         let mut it = dead();
-        it.spot.health = Some(Health::Hung);
+        it.state.health = Some(Health::Hung);
         it
     };
     table! {
-        let it = hung(); check unmounted(decide_giving_up(&it.spot, it.shared, &it.policy));
+        let it = hung(); check unmounted(decide_unmount_silent(&it.state, it.shared, &it.policy));
         => Some(1);
-        it.spot.health = Some(Health::Slow) => Some(1);
-        it.spot.health = Some(Health::Healthy) => None;
-        it.spot.health = Some(Health::Forbidden) => None;
+        it.state.health = Some(Health::Slow) => Some(1);
+        it.state.health = Some(Health::Healthy) => None;
+        it.state.health = Some(Health::Forbidden) => None;
         it.shared = true => None;
-        it.spot.stack[0].medium = Medium::Local => None;
+        it.state.stack[0].medium = Medium::Local => None;
         it.policy.dry_run = true => None;
     }
 }
 
 #[test]
 fn a_publish_is_refused_only_where_the_driver_could_not_give_the_pod_its_volume() {
-    use Publishing::{Forward, Refuse, Try};
+    use PublishDecision::{Forward, Refuse, Try};
     table! {
-        let it = (dead(), false, Trouble::NoEntry(DEAD));
-        check decide_publishing(&it.0.spot, it.1, &it.2);
+        let it = (dead(), false, RepairError::NoEntry(DEAD));
+        check decide_publish(&it.0.state, it.1, &it.2);
         => Refuse;
-        it.0.spot.health = Some(Health::Healthy) => Forward;
-        it.0.spot.health = Some(Health::Hung) => Forward;
-        it.0.spot.health = Some(Health::Healthy), it.1 = true => Refuse;
+        it.0.state.health = Some(Health::Healthy) => Forward;
+        it.0.state.health = Some(Health::Hung) => Forward;
+        it.0.state.health = Some(Health::Healthy), it.1 = true => Refuse;
         it.0.bare() => Try;
-        it.0.bare(), it.2 = Trouble::Rejected(String::new()) => Try;
-        it.0.bare(), it.2 = Trouble::DeadDevice(DEAD) => Refuse;
-        it.0.bare(), it.2 = Trouble::Unanswered => Refuse;
-        it.0.bare(), it.2 = Trouble::Failed(String::new()) => Refuse;
+        it.0.bare(), it.2 = RepairError::Rejected(String::new()) => Try;
+        it.0.bare(), it.2 = RepairError::DeadDevice(DEAD) => Refuse;
+        it.0.bare(), it.2 = RepairError::Unanswered => Refuse;
+        it.0.bare(), it.2 = RepairError::Failed(String::new()) => Refuse;
     }
 }
 
 #[test]
 fn a_failed_teardown_becomes_ok_only_for_a_path_that_is_proved_clear() {
-    let clear = Remains {
+    let clear = TeardownEvidence {
         has_mounts: false,
         is_empty: true,
-        is_in_view: true,
+        sees_host_mounts: true,
         last_use: LastUse::Target { is_disk: false },
         unfinished_since: None,
         read_at: now(),
     };
-    let staged = |medium, disturbed| LastUse::Staging(Staged { medium, disturbed });
+    let staged = |medium, under_repair| {
+        LastUse::Staging(Staged {
+            medium,
+            under_repair,
+        })
+    };
     let unknown = |before_this_boot, torn_down_at| LastUse::Unknown {
         before_this_boot,
         torn_down_at,
@@ -239,7 +247,7 @@ fn a_failed_teardown_becomes_ok_only_for_a_path_that_is_proved_clear() {
         => true;
         it.0.has_mounts = true => false;
         it.0.is_empty = false => false;
-        it.0.is_in_view = false => false;
+        it.0.sees_host_mounts = false => false;
         it.0.last_use = staged(Some(Medium::Remote), false) => true;
         it.0.last_use = staged(Some(Medium::Local), false) => false;
         it.0.last_use = staged(Some(Medium::Local), true) => true;
@@ -257,48 +265,60 @@ fn a_failed_teardown_becomes_ok_only_for_a_path_that_is_proved_clear() {
 
 #[test]
 fn each_trouble_has_a_code_and_says_whether_a_restart_cures_it() {
-    for (trouble, code, needs_restart, words) in [
+    for (error, code, needs_restart, words) in [
         (
-            Trouble::NoEntry(DEAD),
+            RepairError::NoEntry(DEAD),
             "no_entry",
             true,
             "dead (transport endpoint is not",
         ),
         (
-            Trouble::DeadDevice(Fault::Missing),
+            RepairError::DeadDevice(MountFault::Missing),
             "dead_device",
             true,
             "is missing",
         ),
-        (Trouble::SharedFloor, "shared_floor", true, "another pod"),
         (
-            Trouble::LostDirectory,
+            RepairError::SharedFloor,
+            "shared_floor",
+            true,
+            "another pod",
+        ),
+        (
+            RepairError::LostDirectory,
             "lost_directory",
             true,
             "no longer there",
         ),
-        (Trouble::DryRun(DEAD), "would_repair", false, "dry run"),
+        (RepairError::DryRun(DEAD), "would_repair", false, "dry run"),
         (
-            Trouble::Failed("why".to_owned()),
+            RepairError::Failed("why".to_owned()),
             "repair_failed",
             false,
             "why",
         ),
         (
-            Trouble::Rejected("why".to_owned()),
+            RepairError::Rejected("why".to_owned()),
             "repair_rejected",
             true,
             "why",
         ),
-        (Trouble::Unanswered, "repair_unanswered", true, "not answer"),
-        (Trouble::DriverDown, "driver_down", false, "not reachable"),
+        (
+            RepairError::Unanswered,
+            "repair_unanswered",
+            true,
+            "not answer",
+        ),
+        (
+            RepairError::DriverDown,
+            "driver_down",
+            false,
+            "not reachable",
+        ),
     ] {
-        assert_eq!(
-            (trouble.code(), trouble.needs_restart()),
-            (code, needs_restart)
-        );
-        assert!(trouble.to_string().contains(words), "{trouble}");
-        assert_eq!(trouble.is_failure(), code.starts_with("repair_"));
+        assert_eq!((error.code(), error.needs_restart()), (code, needs_restart));
+        assert!(error.to_string().contains(words), "{error}");
+        assert_eq!(error.is_failure(), code.starts_with("repair_"));
     }
-    assert_eq!(Health::Dead(Death::Stale).code(), "dead");
+    assert_eq!(Health::Dead(DeadCause::Stale).code(), "dead");
 }

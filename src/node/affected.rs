@@ -7,51 +7,49 @@ use std::sync::Mutex;
 use tokio::sync::Notify;
 
 use crate::runtime::lock;
-use crate::safety::{Harm, VolumeId};
+use crate::safety::{TargetStatus, VolumeId};
 
 #[derive(Clone)]
-pub struct Concern {
+pub struct AffectedTarget {
     pub volume: VolumeId,
-    pub harm: Harm,
+    pub status: TargetStatus,
     /// Whether the pod has been found to need nothing more.
     settled: bool,
 }
 
 #[derive(Default)]
-pub struct Concerns {
-    targets: Mutex<BTreeMap<PathBuf, Concern>>,
+pub struct AffectedTargets {
+    targets: Mutex<BTreeMap<PathBuf, AffectedTarget>>,
     pub changed: Notify,
 }
 
-impl Concerns {
-    pub fn set(&self, volume: &VolumeId, target: &Path, harm: Option<Harm>) {
+impl AffectedTargets {
+    pub fn set(&self, volume: &VolumeId, target: &Path, status: Option<TargetStatus>) {
         let mut targets = lock(&self.targets);
-        let Some(harm) = harm else {
+        let Some(status) = status else {
             targets.remove(target);
             return;
         };
         let is_old = targets
             .get(target)
-            .is_some_and(|it| match (&it.harm, &harm) {
+            .is_some_and(|it| match (&it.status, &status) {
                 (
-                    Harm::Broken {
-                        trouble: old,
+                    TargetStatus::Broken {
+                        error: old,
                         is_bare: was_bare,
                         ..
                     },
-                    Harm::Broken {
-                        trouble, is_bare, ..
-                    },
-                ) => (old, was_bare) == (trouble, is_bare),
+                    TargetStatus::Broken { error, is_bare, .. },
+                ) => (old, was_bare) == (error, is_bare),
                 (old, new) => old == new,
             });
         if !is_old {
-            let concern = Concern {
+            let affected = AffectedTarget {
                 volume: volume.clone(),
-                harm,
+                status,
                 settled: false,
             };
-            targets.insert(target.to_owned(), concern);
+            targets.insert(target.to_owned(), affected);
             self.changed.notify_one();
         }
     }
@@ -61,28 +59,28 @@ impl Concerns {
     }
 
     pub fn has_broken(&self, volume: &VolumeId) -> bool {
-        let is_broken = |it: &Concern| matches!(it.harm, Harm::Broken { .. });
+        let is_broken = |it: &AffectedTarget| matches!(it.status, TargetStatus::Broken { .. });
         lock(&self.targets)
             .values()
             .any(|it| it.volume == *volume && is_broken(it))
     }
 
-    pub fn open(&self) -> Vec<(PathBuf, Concern)> {
+    pub fn open(&self) -> Vec<(PathBuf, AffectedTarget)> {
         let targets = lock(&self.targets);
         let open = targets.iter().filter(|(_, it)| !it.settled);
         open.map(|(path, it)| (path.clone(), it.clone())).collect()
     }
 
-    /// Whether nothing has happened to `target` since `harm` was read.
-    pub fn stands(&self, target: &Path, harm: &Harm) -> bool {
+    /// Whether nothing has happened to `target` since `status` was read.
+    pub fn is_current(&self, target: &Path, status: &TargetStatus) -> bool {
         lock(&self.targets)
             .get(target)
-            .is_some_and(|it| it.harm == *harm)
+            .is_some_and(|it| it.status == *status)
     }
 
-    pub fn settle(&self, target: &Path, harm: &Harm) {
-        if let Some(concern) = lock(&self.targets).get_mut(target) {
-            concern.settled |= concern.harm == *harm;
+    pub fn settle(&self, target: &Path, status: &TargetStatus) {
+        if let Some(affected) = lock(&self.targets).get_mut(target) {
+            affected.settled |= affected.status == *status;
         }
     }
 }

@@ -18,29 +18,29 @@ type Queue = tokio::sync::Mutex<()>;
 type Key = (VolumeId, Option<PathBuf>);
 
 #[derive(Default)]
-pub struct Turns(Mutex<BTreeMap<Key, Weak<Queue>>>);
+pub struct VolumeLocks(Mutex<BTreeMap<Key, Weak<Queue>>>);
 
-pub struct Turn {
+pub struct VolumeGuard {
     pub volume: VolumeId,
     _held: OwnedMutexGuard<()>,
 }
 
-impl Turns {
-    pub async fn of_volume(&self, volume: &VolumeId) -> Turn {
-        Turn::new(volume, self.queue(volume, None).lock_owned().await)
+impl VolumeLocks {
+    pub async fn lock_volume(&self, volume: &VolumeId) -> VolumeGuard {
+        VolumeGuard::new(volume, self.queue(volume, None).lock_owned().await)
     }
 
-    pub async fn of_target(&self, volume: &VolumeId, target: &Path) -> Turn {
-        Turn::new(volume, self.queue(volume, Some(target)).lock_owned().await)
+    pub async fn lock_target(&self, volume: &VolumeId, target: &Path) -> VolumeGuard {
+        VolumeGuard::new(volume, self.queue(volume, Some(target)).lock_owned().await)
     }
 
-    pub fn of_idle_target(&self, volume: &VolumeId, target: &Path) -> Option<Turn> {
+    pub fn try_lock_target(&self, volume: &VolumeId, target: &Path) -> Option<VolumeGuard> {
         let held = self.queue(volume, Some(target)).try_lock_owned().ok()?;
-        Some(Turn::new(volume, held))
+        Some(VolumeGuard::new(volume, held))
     }
 
     /// Whether anyone has the volume's own turn.
-    pub fn is_taken(&self, volume: &VolumeId) -> bool {
+    pub fn is_locked(&self, volume: &VolumeId) -> bool {
         let queues = lock(&self.0);
         let queue = queues.get(&(volume.clone(), None));
         queue.is_some_and(|it| it.strong_count() > 0)
@@ -52,7 +52,7 @@ impl Turns {
     }
 
     /// Whether anyone is waiting for such a turn.
-    pub fn is_awaited(&self, volume: &VolumeId) -> bool {
+    pub fn has_waiters(&self, volume: &VolumeId) -> bool {
         self.longest_queue(volume) > 1
     }
 
@@ -73,7 +73,7 @@ impl Turns {
     }
 }
 
-impl Turn {
+impl VolumeGuard {
     fn new(volume: &VolumeId, held: OwnedMutexGuard<()>) -> Self {
         Self {
             volume: volume.clone(),
