@@ -173,7 +173,7 @@ impl Upkeep {
         Ok(drivers.into_iter().flatten().map(|it| it.name).collect())
     }
 
-    pub async fn inventory(&self, driver: &str, cloud: Arc<dyn Cloud>) -> Outcome<Inventory> {
+    pub async fn inventory(&self, driver: &str, cloud: Arc<Cloud>) -> Outcome<Inventory> {
         let (all, driver) = (ListParams::default, driver.to_owned());
         let translator = Translator { driver, cloud };
         let volumes = gather(self.access.all(), all(), |it| {

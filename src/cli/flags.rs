@@ -71,7 +71,7 @@ impl CloudFlags {
     }
 
     /// `None` if we cannot ask the driver's cloud directly.
-    pub fn open(&self, driver: &str, runtime: &Runtime) -> Option<Arc<dyn Cloud>> {
+    pub fn open(&self, driver: &str, runtime: &Runtime) -> Option<Arc<Cloud>> {
         Some(self.provider_of(driver)?.open(runtime, &self.settings()))
     }
 }

@@ -1,4 +1,4 @@
-//! Any other cloud, seen through its CSI driver: where volumes are published, and nothing of machines.
+//! The volume source for any other platform: its CSI driver, which lists where volumes are published.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -10,14 +10,14 @@ use prost::Message;
 use tokio::sync::Mutex;
 use tonic::Code;
 
-use super::{Answers, Cloud, Limits, Rate};
+use super::{Answers, Limits, Rate, Source, VolumeSource};
 use crate::csi::{self, controller_capability::rpc::Type as Capability};
 use crate::driver::{self, Silence};
 use crate::proxy::{Failure, Upstream};
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, AttachState, Attachment, Capabilities, CloudFault, Detach, Detaching, FaultKind,
-    Instance, InstanceId, Lookup, MachineRef, Permit, StateSource, Stop, Volume, VolumeId,
+    AttachState, Attachment, CloudFault, Detach, Detaching, FaultKind, InstanceId, Lookup, Permit,
+    Volume, VolumeId,
 };
 
 const READ_TIMEOUT: Duration = Duration::from_secs(7);
@@ -34,13 +34,12 @@ const GETS_AT_ONCE: usize = 8;
 /// Kubernetes allows no longer ID.
 const LONGEST_ID: usize = 1024;
 
-pub struct DriverCloud {
+pub struct DriverVolumes {
     driver: Arc<Upstream>,
     runtime: Runtime,
     can_list: bool,
     /// Held during a listing, so that slow ones cannot pile up.
     listing: Mutex<()>,
-    trusts_shutdown_taint: bool,
 }
 
 pub enum Unusable {
@@ -49,13 +48,9 @@ pub enum Unusable {
     Silent(Silence),
 }
 
-impl DriverCloud {
+impl DriverVolumes {
     /// Asks the driver what it can tell.
-    pub async fn open(
-        driver: &Arc<Upstream>,
-        runtime: &Runtime,
-        trusts_shutdown_taint: bool,
-    ) -> Result<Self, Unusable> {
+    pub async fn open(driver: &Arc<Upstream>, runtime: &Runtime) -> Result<Self, Unusable> {
         let offered = match driver::capabilities(driver).await {
             Err(Silence::Status(Code::Unimplemented)) => Vec::new(),
             answer => answer.map_err(Unusable::Silent)?,
@@ -73,7 +68,6 @@ impl DriverCloud {
             runtime: runtime.clone(),
             can_list,
             listing: Mutex::default(),
-            trusts_shutdown_taint,
         })
     }
 
@@ -155,7 +149,7 @@ impl DriverCloud {
 }
 
 #[async_trait]
-impl Cloud for DriverCloud {
+impl Source for DriverVolumes {
     /// One listing can cost the driver many requests to its cloud.
     fn limits(&self) -> Limits {
         let rate = Rate {
@@ -174,15 +168,15 @@ impl Cloud for DriverCloud {
         }
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            detaching: Detaching::Abrupt,
-            absence: Absence::Unproven,
-            sees_in_part: false,
-            state_source: StateSource::Driver {
-                trusts_shutdown_taint: self.trusts_shutdown_taint,
-            },
-        }
+    fn sees_in_part(&self) -> bool {
+        false
+    }
+}
+
+#[async_trait]
+impl VolumeSource for DriverVolumes {
+    fn detaching(&self) -> Detaching {
+        Detaching::Abrupt
     }
 
     fn volume_id(&self, handle: &str) -> Option<VolumeId> {
@@ -191,11 +185,6 @@ impl Cloud for DriverCloud {
 
     fn instance_id(&self, node_id: &str) -> Option<InstanceId> {
         is_id(node_id).then(|| InstanceId::new(node_id))
-    }
-
-    /// It cannot be compared with the driver's IDs.
-    fn provider_id(&self, _: &str) -> MachineRef {
-        MachineRef::Absent
     }
 
     async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
@@ -214,13 +203,6 @@ impl Cloud for DriverCloud {
         })
     }
 
-    async fn instances(
-        &self,
-        _: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
-        Err(knows_no_machines())
-    }
-
     /// An Unpublish of our own. It carries no secrets, so a driver that needs them rejects it.
     async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
         let path = csi::CONTROLLER_UNPUBLISH;
@@ -232,10 +214,6 @@ impl Cloud for DriverCloud {
             node_id: permit.action().instance.as_str().to_owned(),
         };
         self.ask(path, &request, DETACH_TIMEOUT).await
-    }
-
-    async fn stop(&self, _: Permit<Stop>) -> Result<(), CloudFault> {
-        Err(knows_no_machines())
     }
 }
 
@@ -262,11 +240,6 @@ fn volume(id: &VolumeId, nodes: Vec<String>) -> Result<Volume, CloudFault> {
         attachments: nodes.iter().map(attachment).collect(),
         in_use_by_nobody: false,
     })
-}
-
-fn knows_no_machines() -> CloudFault {
-    let detail = "a CSI driver knows nothing of machines";
-    CloudFault::new("the request", FaultKind::Unconfigured, detail)
 }
 
 /// The driver's message is left out, since it can quote credentials.

@@ -15,54 +15,69 @@ use crate::safety::{
 use crate::telemetry::Metrics;
 
 pub struct Gateway {
-    cloud: Arc<dyn Cloud>,
+    cloud: Arc<Cloud>,
     volumes: Arc<Batcher<VolumeId, Volume>>,
     instances: Arc<Batcher<InstanceId, Instance>>,
     instances_by_zone: Mutex<BTreeMap<Zone, Arc<Batcher<InstanceId, Instance>>>>,
-    reads: Arc<Budget>,
-    changes: Budget,
+    volume_quota: Quota,
+    machine_quota: Quota,
     metrics: Arc<Metrics>,
 }
 
+/// Our share of the requests that one API allows.
+#[derive(Clone)]
+struct Quota {
+    reads: Arc<Budget>,
+    changes: Arc<Budget>,
+}
+
 impl Gateway {
-    pub fn new(cloud: Arc<dyn Cloud>, runtime: &Runtime, metrics: Arc<Metrics>) -> Self {
-        let limits = cloud.limits();
-        Self::within(limits, cloud, runtime, metrics)
+    pub fn new(cloud: Arc<Cloud>, runtime: &Runtime, metrics: Arc<Metrics>) -> Self {
+        Self::with_read_bursts(1, cloud, runtime, metrics)
     }
 
     /// For a command that reads once and exits, and so can take twice the burst.
-    pub fn for_one_look(cloud: Arc<dyn Cloud>, runtime: &Runtime) -> Self {
-        let mut limits = cloud.limits();
-        limits.reads.burst *= 2;
-        Self::within(limits, cloud, runtime, Arc::default())
+    pub fn for_one_look(cloud: Arc<Cloud>, runtime: &Runtime) -> Self {
+        Self::with_read_bursts(2, cloud, runtime, Arc::default())
     }
 
-    fn within(
-        limits: Limits,
-        cloud: Arc<dyn Cloud>,
+    fn with_read_bursts(
+        bursts: u32,
+        cloud: Arc<Cloud>,
         runtime: &Runtime,
         metrics: Arc<Metrics>,
     ) -> Self {
-        let reads = Arc::new(Budget::new(limits.reads));
-        let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
+        let quota = |mut limits: Limits| {
+            limits.reads.burst *= bursts;
+            Quota {
+                reads: Arc::new(Budget::new(limits.reads)),
+                changes: Arc::new(Budget::new(limits.changes)),
+            }
+        };
+        let volume_quota = quota(cloud.volumes.limits());
+        let machine_quota = match cloud.is_one_platform() {
+            true => volume_quota.clone(),
+            false => quota(cloud.machines.limits()),
+        };
+        let shared = (Arc::clone(&cloud.volumes), Arc::clone(&metrics));
         let volumes = Batcher::new(
             runtime.clone(),
-            Arc::clone(&reads),
-            limits.batch,
+            Arc::clone(&volume_quota.reads),
+            cloud.volumes.limits().batch,
             move |ids| {
-                let (cloud, metrics) = shared.clone();
-                async move { metrics.cloud_request("read_volumes", cloud.volumes(&ids).await) }
+                let (source, metrics) = shared.clone();
+                async move { metrics.cloud_request("read_volumes", source.volumes(&ids).await) }
                     .boxed()
             },
         );
-        let shared = (Arc::clone(&cloud), Arc::clone(&metrics));
+        let shared = (Arc::clone(&cloud.machines), Arc::clone(&metrics));
         let instances = Batcher::new(
             runtime.clone(),
-            Arc::clone(&reads),
-            limits.batch,
+            Arc::clone(&machine_quota.reads),
+            cloud.machines.limits().batch,
             move |ids| {
-                let (cloud, metrics) = shared.clone();
-                async move { metrics.cloud_request("read_instances", cloud.instances(&ids).await) }
+                let (source, metrics) = shared.clone();
+                async move { metrics.cloud_request("read_instances", source.instances(&ids).await) }
                     .boxed()
             },
         );
@@ -71,18 +86,18 @@ impl Gateway {
             volumes,
             instances,
             instances_by_zone: Mutex::default(),
-            reads,
-            changes: Budget::new(limits.changes),
+            volume_quota,
+            machine_quota,
             metrics,
         }
     }
 
     pub fn volume_id(&self, handle: &str) -> Option<VolumeId> {
-        self.cloud.volume_id(handle)
+        self.cloud.volumes.volume_id(handle)
     }
 
     pub fn instance_id(&self, node_id: &str) -> Option<InstanceId> {
-        self.cloud.instance_id(node_id)
+        self.cloud.volumes.instance_id(node_id)
     }
 
     pub async fn volume(&self, id: &VolumeId) -> Lookup<Volume> {
@@ -90,7 +105,7 @@ impl Gateway {
     }
 
     pub async fn instance(&self, id: &InstanceId) -> Lookup<Instance> {
-        let batcher = match self.cloud.zone_in_outage(id) {
+        let batcher = match self.cloud.machines.zone_in_outage(id) {
             None => Arc::clone(&self.instances),
             Some(zone) => (lock(&self.instances_by_zone).entry(zone))
                 .or_insert_with(|| self.instances.for_one_zone())
@@ -101,9 +116,9 @@ impl Gateway {
 
     /// One request and no retry, so that a sweep which fails cannot crowd out urgent reads.
     pub async fn survey(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
-        self.reads.spend().await;
-        let result = self.cloud.volumes(ids).await;
-        self.reads.observe(&result);
+        self.volume_quota.reads.spend().await;
+        let result = self.cloud.volumes.volumes(ids).await;
+        self.volume_quota.reads.observe(&result);
         self.metrics.cloud_request("read_volumes", result)
     }
 
@@ -111,14 +126,19 @@ impl Gateway {
         if let Some(known) = instance.local_disks {
             return Ok(known);
         }
-        self.reads.spend().await;
-        let result = self.cloud.has_local_disks(instance).await;
-        self.reads.observe(&result);
+        self.machine_quota.reads.spend().await;
+        let result = self.cloud.machines.has_local_disks(instance).await;
+        self.machine_quota.reads.observe(&result);
         self.metrics.cloud_request("read_machine_type", result)
     }
 
+    /// The volume source's limits. A poll reads both sources, so it keeps the slower one's pace.
     pub fn limits(&self) -> Limits {
-        self.cloud.limits()
+        let (volumes, machines) = (self.cloud.volumes.limits(), self.cloud.machines.limits());
+        Limits {
+            poll_multiplier: volumes.poll_multiplier.max(machines.poll_multiplier),
+            ..volumes
+        }
     }
 
     pub fn capabilities(&self) -> Capabilities {
@@ -126,28 +146,31 @@ impl Gateway {
     }
 
     pub fn behaviour(&self) -> DriverBehaviour {
-        self.cloud.behaviour()
+        self.cloud.volumes.behaviour()
     }
 
     pub fn locate(&self, volume: &VolumeId, instance: Option<&InstanceId>, cloud: &str) {
-        self.cloud.locate(volume, instance, cloud);
+        self.cloud.volumes.locate(volume, instance, cloud);
     }
 
     /// Waits for room to make one change. Call it before reading the evidence for that change,
     /// so that no permit ages in a queue.
     pub async fn reserve_change(&self) {
-        self.changes.spend().await;
+        self.volume_quota.changes.spend().await;
+        if !self.cloud.is_one_platform() {
+            self.machine_quota.changes.spend().await;
+        }
     }
 
     pub async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
-        let result = self.cloud.detach(permit).await;
-        self.changes.observe(&result);
+        let result = self.cloud.volumes.detach(permit).await;
+        self.volume_quota.changes.observe(&result);
         self.metrics.cloud_request("detach", result)
     }
 
     pub async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
-        let result = self.cloud.stop(permit).await;
-        self.changes.observe(&result);
+        let result = self.cloud.machines.stop(permit).await;
+        self.machine_quota.changes.observe(&result);
         self.metrics.cloud_request("stop", result)
     }
 }

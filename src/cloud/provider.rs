@@ -71,16 +71,20 @@ impl Provider {
     /// Does no I/O. Configuration and credentials are read on first use, so that a fault in them
     /// cannot keep a sidecar from forwarding.
     #[cfg_attr(not(any(feature = "aws", feature = "rest")), expect(unused_variables))]
-    pub fn open(self, runtime: &Runtime, settings: &Settings) -> Arc<dyn Cloud> {
+    pub fn open(self, runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
         match self {
             #[cfg(feature = "aws")]
-            Self::Aws => Arc::new(super::aws::Aws::new(runtime, settings)),
+            Self::Aws => Cloud::of_platform(Arc::new(super::aws::Aws::new(runtime, settings))),
             #[cfg(feature = "gcp")]
-            Self::Gcp => Arc::new(super::gcp::Gcp::new(runtime, settings)),
+            Self::Gcp => Cloud::of_platform(Arc::new(super::gcp::Gcp::new(runtime, settings))),
             #[cfg(feature = "openstack")]
-            Self::OpenStack => Arc::new(super::openstack::OpenStack::new(runtime, settings)),
+            Self::OpenStack => Cloud::of_platform(Arc::new(super::openstack::OpenStack::new(
+                runtime, settings,
+            ))),
             #[cfg(feature = "qingcloud")]
-            Self::QingCloud => Arc::new(super::qingcloud::QingCloud::new(runtime, settings)),
+            Self::QingCloud => Cloud::of_platform(Arc::new(super::qingcloud::QingCloud::new(
+                runtime, settings,
+            ))),
         }
     }
 }

@@ -49,7 +49,7 @@ pub struct Recovery {
 impl Recovery {
     pub fn new(
         runtime: Runtime,
-        cloud: Arc<dyn Cloud>,
+        cloud: Arc<Cloud>,
         cluster: Option<Arc<ClusterClient>>,
         policy: Policy,
         metrics: Arc<Metrics>,

@@ -1,12 +1,13 @@
-//! How a cloud behaves, as far as the rules must know. Each cloud's module declares its own.
+//! How a platform behaves, as far as the rules must know. The volume source declares `detaching`,
+//! and the machine source `absence` and `state_source`.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub detaching: Detaching,
     pub absence: Absence,
     pub state_source: StateSource,
-    /// Whether one cluster may span zones or sites of which our settings show only some. Then to
-    /// see a part of the cluster does not vouch for a "not found" in another part.
+    /// Whether one cluster may span zones or clouds of which our settings show only some. If so, a
+    /// machine that is not found may be in a part that we cannot see, even though we see others.
     pub sees_in_part: bool,
 }
 

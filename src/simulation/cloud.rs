@@ -7,11 +7,11 @@ use async_trait::async_trait;
 use super::machines::Power;
 use super::process::Port;
 use super::world::{World, tell};
-use crate::cloud::{Answers, Cloud, DriverBehaviour, Limits, Rate};
+use crate::cloud::{Answers, DriverBehaviour, Limits, MachineSource, Rate, Source, VolumeSource};
 use crate::runtime;
 use crate::safety::{
-    Capabilities, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, Now, Permit,
-    Step, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineRef, Now,
+    Permit, StateSource, Step, Stop, Volume, VolumeId,
 };
 
 fn fault<T>(kind: FaultKind) -> Result<T, CloudFault> {
@@ -95,7 +95,7 @@ impl Port {
 }
 
 #[async_trait]
-impl Cloud for Port {
+impl Source for Port {
     fn limits(&self) -> Limits {
         let rate = Rate {
             burst: 20,
@@ -112,8 +112,15 @@ impl Cloud for Port {
         }
     }
 
-    fn capabilities(&self) -> Capabilities {
-        self.capabilities
+    fn sees_in_part(&self) -> bool {
+        self.capabilities.sees_in_part
+    }
+}
+
+#[async_trait]
+impl VolumeSource for Port {
+    fn detaching(&self) -> Detaching {
+        self.capabilities.detaching
     }
 
     fn behaviour(&self) -> DriverBehaviour {
@@ -138,24 +145,6 @@ impl Cloud for Port {
                 .collect()
         });
         let found = found.await?.into_iter().map(|it| (it.id.clone(), it));
-        Ok(Answers::complete(ids, found))
-    }
-
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
-        let found = self.read(|world, then| {
-            let flicker = world.rng.bool();
-            let machines = ids.iter().map(|id| &world.machines[world.machine_of(id)]);
-            let visible = machines.filter(|it| flicker || runtime::instant() >= it.hidden_until);
-            visible.filter_map(|it| as_of(&it.records, then)).collect()
-        });
-        let found = found.await?.into_iter().map(|it| (it.id.clone(), it));
-        let time = self.sim.world().machine_read_time;
-        if !time.is_zero() {
-            tokio::time::sleep(time).await;
-        }
         Ok(Answers::complete(ids, found))
     }
 
@@ -194,6 +183,39 @@ impl Cloud for Port {
             }
         })
         .await
+    }
+}
+
+#[async_trait]
+impl MachineSource for Port {
+    fn absence(&self) -> Absence {
+        self.capabilities.absence
+    }
+
+    fn state_source(&self) -> StateSource {
+        self.capabilities.state_source
+    }
+
+    fn provider_id(&self, provider_id: &str) -> MachineRef {
+        MachineRef::Id(InstanceId::new(provider_id))
+    }
+
+    async fn instances(
+        &self,
+        ids: &[InstanceId],
+    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+        let found = self.read(|world, then| {
+            let flicker = world.rng.bool();
+            let machines = ids.iter().map(|id| &world.machines[world.machine_of(id)]);
+            let visible = machines.filter(|it| flicker || runtime::instant() >= it.hidden_until);
+            visible.filter_map(|it| as_of(&it.records, then)).collect()
+        });
+        let found = found.await?.into_iter().map(|it| (it.id.clone(), it));
+        let time = self.sim.world().machine_read_time;
+        if !time.is_zero() {
+            tokio::time::sleep(time).await;
+        }
+        Ok(Answers::complete(ids, found))
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {

@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::settings::FORCE_AFTER;
 use super::world::{Sim, World, tell, wall_clock};
+use crate::cloud::Cloud;
 use crate::cluster::{ClusterClient, Kind, Role, Update, View};
 use crate::recover::{Phase, Recovery, Request};
 use crate::runtime::{self, Runtime};
@@ -128,7 +129,7 @@ impl World {
         );
         let recovery = Recovery::new(
             port.runtime.clone(),
-            port.clone(),
+            Cloud::of_platform(port.clone()),
             Some(cluster),
             self.settings.policy(),
             Arc::default(),
@@ -190,7 +191,7 @@ impl World {
         };
         let recovery = Recovery::new(
             port.runtime.clone(),
-            port.clone(),
+            Cloud::of_platform(port.clone()),
             None,
             policy,
             Arc::default(),

@@ -2,18 +2,18 @@
 
 use super::findings::Finding;
 use crate::admin::Inventory;
-use crate::cloud::{Answers, Cloud, DryRun, DryRunResult};
+use crate::cloud::{Answers, Cloud, DryRunResult};
 use crate::safety::{CloudFault, FaultKind, Instance, Lookup, Volume};
 
 pub const CREDENTIALS: &str = "cloud_credentials";
 
 /// `in_the_pod` is the command that runs this with the controller's credentials, unless these are.
-pub async fn check(
-    cloud: &dyn Cloud,
-    inventory: &Inventory,
-    in_the_pod: Option<&str>,
-) -> Vec<Finding> {
-    let batch = cloud.limits().batch;
+pub async fn check(cloud: &Cloud, inventory: &Inventory, in_the_pod: Option<&str>) -> Vec<Finding> {
+    let batch = cloud
+        .volumes
+        .limits()
+        .batch
+        .min(cloud.machines.limits().batch);
     let volume_ids = &inventory.volumes[..inventory.volumes.len().min(batch)];
     let instance_ids = &inventory.instances[..inventory.instances.len().min(batch)];
     if volume_ids.is_empty() || instance_ids.is_empty() {
@@ -25,8 +25,10 @@ pub async fn check(
             "run check again once it has both",
         )];
     }
-    let (volumes, instances) =
-        futures::join!(cloud.volumes(volume_ids), cloud.instances(instance_ids));
+    let (volumes, instances) = futures::join!(
+        cloud.volumes.volumes(volume_ids),
+        cloud.machines.instances(instance_ids)
+    );
     let volumes = volumes.and_then(|it| found(&it, volume_ids));
     let instances = instances.and_then(|it| found(&it, instance_ids));
     if let Err(fault) = &volumes
@@ -50,7 +52,7 @@ pub async fn check(
         visible("cloud_machines", "machines", instance_ids.len(), &instances),
     ];
     if instances.is_ok()
-        && let Err(fault) = cloud.check_hibernation_reads().await
+        && let Err(fault) = cloud.machines.check_hibernation_reads().await
     {
         let condition = ", if any node is a Spot machine that can be stopped or hibernated";
         findings.push(failed("cloud_hibernation", &fault, condition).failing_if(false));
@@ -116,23 +118,24 @@ fn visible<T>(
     }
 }
 
-async fn may_detach(cloud: &dyn Cloud, volume: &Volume, instance: &Instance) -> Finding {
+async fn may_detach(cloud: &Cloud, volume: &Volume, instance: &Instance) -> Finding {
     const TEST: &str = "cloud_detach";
-    match cloud
-        .dry_run(DryRun::Detach(&volume.id, &instance.id))
-        .await
-    {
+    match cloud.volumes.dry_run_detach(&volume.id, &instance.id).await {
         Ok(answer) => dry_run_result(TEST, answer, &format!("detach of {}", volume.id)),
         // A dry run that is rejected for the disk's state says nothing of the right.
         Err(fault) => failed(TEST, &fault, "").failing_if(fault.kind != FaultKind::Rejected),
     }
 }
 
-async fn may_stop(cloud: &dyn Cloud, instance: &Instance) -> Finding {
+async fn may_stop(cloud: &Cloud, instance: &Instance) -> Finding {
     const TEST: &str = "cloud_stop";
     let answer = async {
-        let answer = cloud.dry_run(DryRun::Stop(&instance.id)).await?;
-        cloud.has_local_disks(instance).await.map(|_| answer)
+        let answer = cloud.machines.dry_run_stop(&instance.id).await?;
+        cloud
+            .machines
+            .has_local_disks(instance)
+            .await
+            .map(|_| answer)
     };
     match answer.await {
         Ok(answer) => dry_run_result(TEST, answer, &format!("stop of {}", instance.id)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::args::Args;
 use crate::cli::Failure;
 use crate::cli::flags::{CloudChoice, CloudFlags, Trust, driver_name};
-use crate::cloud::{Cloud, DriverCloud, Unusable};
+use crate::cloud::{Cloud, DriverVolumes, NodeTaints, Unusable};
 use crate::cluster::{Access, ClusterClient, Kube, Role, View};
 use crate::driver::{self, Silence};
 use crate::proxy::Upstream;
@@ -95,9 +95,17 @@ impl Setup {
         } else if let Some(recovery) = self.alone(&name).await {
             return Ok(Some(recovery));
         } else {
-            let trusts = self.cloud.trust.contains(&Trust::ShutdownTaint);
-            match DriverCloud::open(&driver, &self.runtime, trusts).await {
-                Ok(cloud) => return Ok(Some(self.start(&name, "driver", Arc::new(cloud)))),
+            match DriverVolumes::open(&driver, &self.runtime).await {
+                Ok(volumes) => {
+                    let trusts_shutdown_taint = self.cloud.trust.contains(&Trust::ShutdownTaint);
+                    let cloud = Cloud {
+                        volumes: Arc::new(volumes),
+                        machines: Arc::new(NodeTaints {
+                            trusts_shutdown_taint,
+                        }),
+                    };
+                    return Ok(Some(self.start(&name, "driver", Arc::new(cloud))));
+                }
                 Err(Unusable::Silent(silence)) => return Err(silence),
                 Err(Unusable::Lacks(capability)) => format!(
                     "we have no cloud to ask, and it lacks the capability {capability}; see --cloud"
@@ -125,7 +133,7 @@ impl Setup {
     }
 
     /// Starts the cluster loop too, if there is a cluster.
-    fn start(&self, name: &str, cloud_name: &str, cloud: Arc<dyn Cloud>) -> Arc<Recovery> {
+    fn start(&self, name: &str, cloud_name: &str, cloud: Arc<Cloud>) -> Arc<Recovery> {
         let cluster = self.access.as_ref().map(|access| {
             let view = Arc::new(View::default());
             let api = Kube::start(

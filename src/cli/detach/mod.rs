@@ -75,7 +75,7 @@ pub struct Args {
 struct Target {
     handle: String,
     provider: Provider,
-    cloud: Arc<dyn Cloud>,
+    cloud: Arc<Cloud>,
     cluster: Option<Arc<ClusterClient>>,
 }
 
@@ -122,11 +122,13 @@ async fn detach(args: Args, target: Target, runtime: Runtime) -> Result<(), Fail
         ))
     };
     let volume = cloud
+        .volumes
         .volume_id(&handle)
         .ok_or_else(|| invalid("a volume", &handle))?;
     let named = (args.instance.as_deref())
         .map(|text| {
             cloud
+                .volumes
                 .instance_id(text)
                 .ok_or_else(|| invalid("an instance", text))
         })

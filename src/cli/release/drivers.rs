@@ -36,8 +36,8 @@ pub(super) fn hands(
         .filter_map(|&driver| Some((driver, args.cloud.open(driver, runtime)?)))
         .collect();
     // --cloud is given for every driver, but is only that of those whose node IDs it can read.
-    let fits = |driver: &String, cloud: &Arc<dyn Cloud>| {
-        node_ids[driver].is_none_or(|it| cloud.instance_id(it).is_some())
+    let fits = |driver: &String, cloud: &Arc<Cloud>| {
+        node_ids[driver].is_none_or(|it| cloud.volumes.instance_id(it).is_some())
     };
     if (clouds.iter()).any(|(driver, cloud)| holding.contains(driver) && fits(driver, cloud)) {
         clouds.retain(|driver, cloud| fits(driver, cloud));
@@ -54,7 +54,7 @@ pub(super) fn hands(
             "release needs a cloud, to prove that the machine is off; see --cloud".to_owned(),
         ));
     }
-    let hand = |(driver, cloud): (&String, Arc<dyn Cloud>)| {
+    let hand = |(driver, cloud): (&String, Arc<Cloud>)| {
         let cluster = listing.cluster(driver, Arc::clone(&cloud), Role::person(NamedTarget::Node));
         let (runtime, policy) = (runtime.clone(), args.policy.policy());
         ByHand::new(&Recovery::new(

@@ -6,29 +6,38 @@ use aws_sdk_ec2::Client;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 
 use super::fault;
-use crate::cloud::{DryRun, DryRunResult};
-use crate::safety::CloudFault;
+use crate::cloud::DryRunResult;
+use crate::safety::{CloudFault, InstanceId, VolumeId};
 
 pub const PROBE: &str = "ec2:DescribeVolumes";
 
-pub async fn dry_run(client: &Client, change: DryRun<'_>) -> Result<DryRunResult, CloudFault> {
-    // An endpoint that only resembles EC2 may ignore DryRun, and would really make the change.
-    let probe = client.describe_volumes().max_results(5).dry_run(true);
-    if answer(PROBE, probe.send().await)? == DryRunResult::NoDryRun {
+pub async fn detach(
+    client: &Client,
+    volume: &VolumeId,
+    instance: &InstanceId,
+) -> Result<DryRunResult, CloudFault> {
+    if !honours_dry_run(client).await? {
         return Ok(DryRunResult::NoDryRun);
     }
-    match change {
-        DryRun::Detach(volume, instance) => {
-            let request = (client.detach_volume().dry_run(true))
-                .volume_id(volume.as_str())
-                .instance_id(instance.as_str());
-            answer("ec2:DetachVolume", request.send().await)
-        }
-        DryRun::Stop(instance) => {
-            let request = (client.stop_instances().dry_run(true)).instance_ids(instance.as_str());
-            answer("ec2:StopInstances", request.send().await)
-        }
+    let request = (client.detach_volume().dry_run(true))
+        .volume_id(volume.as_str())
+        .instance_id(instance.as_str());
+    answer("ec2:DetachVolume", request.send().await)
+}
+
+pub async fn stop(client: &Client, instance: &InstanceId) -> Result<DryRunResult, CloudFault> {
+    if !honours_dry_run(client).await? {
+        return Ok(DryRunResult::NoDryRun);
     }
+    let request = (client.stop_instances().dry_run(true)).instance_ids(instance.as_str());
+    answer("ec2:StopInstances", request.send().await)
+}
+
+/// An endpoint that only resembles EC2 may ignore DryRun and really make the change, so we try
+/// DryRun on a read first.
+async fn honours_dry_run(client: &Client) -> Result<bool, CloudFault> {
+    let probe = client.describe_volumes().max_results(5).dry_run(true);
+    Ok(answer(PROBE, probe.send().await)? == DryRunResult::Allowed)
 }
 
 fn answer<T, E: ProvideErrorMetadata + Error + 'static>(

@@ -23,11 +23,14 @@ use aws_sdk_ec2::Client;
 use aws_sdk_ec2::types::InstanceType;
 use tokio::sync::OnceCell;
 
-use super::{Answers, Cloud, DriverBehaviour, DryRun, DryRunResult, Limits, Rate, Settings, Zone};
+use super::{
+    Answers, DriverBehaviour, DryRunResult, Limits, MachineSource, Rate, Settings, Source,
+    VolumeSource, Zone,
+};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, Capabilities, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, Permit,
-    StateSource, Step, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineRef, Permit,
+    Step, Stop, Volume, VolumeId,
 };
 use checkpoint::Checkpoint;
 use instances::Instances;
@@ -81,7 +84,7 @@ impl Aws {
 }
 
 #[async_trait]
-impl Cloud for Aws {
+impl Source for Aws {
     /// EC2 allows an account 100 reads at once and 20 a second, and 50 changes and 5 a second.
     fn limits(&self) -> Limits {
         Limits {
@@ -102,13 +105,19 @@ impl Cloud for Aws {
         }
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            detaching: Detaching::Forcible,
-            absence: Absence::Gone,
-            state_source: StateSource::Cloud,
-            sees_in_part: false,
-        }
+    fn sees_in_part(&self) -> bool {
+        false
+    }
+
+    fn locate_node(&self, provider_id: Option<&str>, labels: &BTreeMap<String, String>) {
+        lock(&self.places).add_node(provider_id, labels);
+    }
+}
+
+#[async_trait]
+impl VolumeSource for Aws {
+    fn detaching(&self) -> Detaching {
+        Detaching::Forcible
     }
 
     /// The driver keeps a device name reserved until it sees an Unpublish through.
@@ -125,18 +134,6 @@ impl Cloud for Aws {
 
     fn instance_id(&self, node_id: &str) -> Option<InstanceId> {
         ids::instance(node_id)
-    }
-
-    fn locate_node(&self, provider_id: Option<&str>, labels: &BTreeMap<String, String>) {
-        lock(&self.places).add_node(provider_id, labels);
-    }
-
-    fn zone_in_outage(&self, instance: &InstanceId) -> Option<Zone> {
-        (self.instances.suspects_an_outage()).then(|| lock(&self.places).zone(instance))?
-    }
-
-    async fn check_hibernation_reads(&self) -> Result<(), CloudFault> {
-        spot::try_reading(self.client("the request").await?).await
     }
 
     async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
@@ -167,14 +164,6 @@ impl Cloud for Aws {
         Ok(Answers::complete(ids, found))
     }
 
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
-        let client = self.client(instances::ACTION).await?;
-        self.instances.read(client, ids).await
-    }
-
     async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
         const ACTION: &str = "ec2:DetachVolume";
         let Detach {
@@ -191,6 +180,41 @@ impl Cloud for Aws {
             .send()
             .await;
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))
+    }
+
+    async fn dry_run_detach(
+        &self,
+        volume: &VolumeId,
+        instance: &InstanceId,
+    ) -> Result<DryRunResult, CloudFault> {
+        dry_run::detach(self.client(dry_run::PROBE).await?, volume, instance).await
+    }
+}
+
+#[async_trait]
+impl MachineSource for Aws {
+    fn absence(&self) -> Absence {
+        Absence::Gone
+    }
+
+    fn provider_id(&self, provider_id: &str) -> MachineRef {
+        ids::instance(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
+    }
+
+    fn zone_in_outage(&self, instance: &InstanceId) -> Option<Zone> {
+        (self.instances.suspects_an_outage()).then(|| lock(&self.places).zone(instance))?
+    }
+
+    async fn check_hibernation_reads(&self) -> Result<(), CloudFault> {
+        spot::try_reading(self.client("the request").await?).await
+    }
+
+    async fn instances(
+        &self,
+        ids: &[InstanceId],
+    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+        let client = self.client(instances::ACTION).await?;
+        self.instances.read(client, ids).await
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
@@ -229,7 +253,7 @@ impl Cloud for Aws {
         supported.ok_or_else(|| CloudFault::malformed(ACTION))
     }
 
-    async fn dry_run(&self, change: DryRun<'_>) -> Result<DryRunResult, CloudFault> {
-        dry_run::dry_run(self.client(dry_run::PROBE).await?, change).await
+    async fn dry_run_stop(&self, instance: &InstanceId) -> Result<DryRunResult, CloudFault> {
+        dry_run::stop(self.client(dry_run::PROBE).await?, instance).await
     }
 }

@@ -19,11 +19,13 @@ use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
 use super::rest::misconfigured;
-use super::{Answers, Cloud, DriverBehaviour, Limits, Rate, Settings};
+use super::{
+    Answers, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
+};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, Permit,
-    StateSource, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
+    VolumeId,
 };
 use api::{Api, Record};
 use config::Config;
@@ -71,7 +73,7 @@ impl Gcp {
 }
 
 #[async_trait]
-impl Cloud for Gcp {
+impl Source for Gcp {
     /// Compute's quotas are for each project and minute, and the driver draws on them too. A batch
     /// of the longest names makes a URL of 7 KB.
     fn limits(&self) -> Limits {
@@ -92,13 +94,20 @@ impl Cloud for Gcp {
         }
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            detaching: Detaching::Abrupt,
-            absence: Absence::NameIsFree,
-            state_source: StateSource::Cloud,
-            sees_in_part: false,
-        }
+    fn sees_in_part(&self) -> bool {
+        false
+    }
+
+    async fn check_config(&self) -> Result<(), CloudFault> {
+        let (api, _) = self.load().await?;
+        api.auth.checked_file().map(drop)
+    }
+}
+
+#[async_trait]
+impl VolumeSource for Gcp {
+    fn detaching(&self) -> Detaching {
+        Detaching::Abrupt
     }
 
     fn behaviour(&self) -> DriverBehaviour {
@@ -116,11 +125,6 @@ impl Cloud for Gcp {
         ids::instance(node_id)
     }
 
-    async fn check_config(&self) -> Result<(), CloudFault> {
-        let (api, _) = self.load().await?;
-        api.auth.checked_file().map(drop)
-    }
-
     async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
         let (api, defaults) = self.load().await?;
         let candidates = defaults.resolve(api, ids).await;
@@ -129,6 +133,25 @@ impl Cloud for Gcp {
             disk.volume(id, asked)
         })
         .await
+    }
+
+    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+        let (api, defaults) = self.load().await?;
+        let handle = slice::from_ref(&permit.action().volume);
+        let disks = defaults.resolve(api, handle).await.into_iter();
+        let disks: Vec<_> = disks.collect::<Result<_, _>>()?;
+        change::detach(api, &self.unfinished, &permit, &disks.concat()).await
+    }
+}
+
+#[async_trait]
+impl MachineSource for Gcp {
+    fn absence(&self) -> Absence {
+        Absence::NameIsFree
+    }
+
+    fn provider_id(&self, provider_id: &str) -> MachineRef {
+        ids::instance(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
     async fn instances(
@@ -147,14 +170,6 @@ impl Cloud for Gcp {
             machine.instance(id, &lock(&self.project_numbers))
         })
         .await
-    }
-
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
-        let (api, defaults) = self.load().await?;
-        let handle = slice::from_ref(&permit.action().volume);
-        let disks = defaults.resolve(api, handle).await.into_iter();
-        let disks: Vec<_> = disks.collect::<Result<_, _>>()?;
-        change::detach(api, &self.unfinished, &permit, &disks.concat()).await
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {

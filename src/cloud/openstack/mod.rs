@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Cloud, Limits, Rate, Settings};
+use super::{Answers, Limits, MachineSource, Rate, Settings, Source, VolumeSource};
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, Permit,
-    StateSource, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
+    VolumeId,
 };
 use clouds::Clouds;
 
@@ -40,7 +40,7 @@ impl OpenStack {
 }
 
 #[async_trait]
-impl Cloud for OpenStack {
+impl Source for OpenStack {
     /// OpenStack sets no limits of its own, and many sites are small. A large read lists the whole
     /// project, which only a sweep has time for.
     fn limits(&self) -> Limits {
@@ -61,18 +61,19 @@ impl Cloud for OpenStack {
         }
     }
 
-    /// With a server's host down, Nova deletes only its own records, and the guest may run on.
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            detaching: Detaching::Abrupt,
-            absence: if self.trusts_not_found {
-                Absence::Trusted
-            } else {
-                Absence::Unproven
-            },
-            state_source: StateSource::Cloud,
-            sees_in_part: self.clouds.are_several(),
-        }
+    fn sees_in_part(&self) -> bool {
+        self.clouds.are_several()
+    }
+
+    async fn check_config(&self) -> Result<(), CloudFault> {
+        self.clouds.sessions().map(drop)
+    }
+}
+
+#[async_trait]
+impl VolumeSource for OpenStack {
+    fn detaching(&self) -> Detaching {
+        Detaching::Abrupt
     }
 
     fn volume_id(&self, handle: &str) -> Option<VolumeId> {
@@ -90,18 +91,7 @@ impl Cloud for OpenStack {
         }
     }
 
-    async fn check_config(&self) -> Result<(), CloudFault> {
-        self.clouds.sessions().map(drop)
-    }
-
     async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
-        self.clouds.read(ids).await
-    }
-
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
         self.clouds.read(ids).await
     }
 
@@ -117,6 +107,28 @@ impl Cloud for OpenStack {
             let session = self.clouds.home_of(volume.as_str())?;
             cinder::detach(&session, instance, volume, permit.expires()).await
         }
+    }
+}
+
+#[async_trait]
+impl MachineSource for OpenStack {
+    /// With a server's host down, Nova deletes only its own records, and the guest may run on.
+    fn absence(&self) -> Absence {
+        match self.trusts_not_found {
+            true => Absence::Trusted,
+            false => Absence::Unproven,
+        }
+    }
+
+    fn provider_id(&self, provider_id: &str) -> MachineRef {
+        ids::server(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
+    }
+
+    async fn instances(
+        &self,
+        ids: &[InstanceId],
+    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+        self.clouds.read(ids).await
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {

@@ -17,11 +17,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Cloud, DriverBehaviour, Limits, Rate, Settings};
+use super::{
+    Answers, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
+};
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit,
-    StateSource, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
+    VolumeId,
 };
 use client::{Client, PAGE};
 use jobs::Jobs;
@@ -46,7 +48,7 @@ impl QingCloud {
 }
 
 #[async_trait]
-impl Cloud for QingCloud {
+impl Source for QingCloud {
     /// An account starts with 2,000 calls an hour, which the driver draws on too.
     fn limits(&self) -> Limits {
         Limits {
@@ -67,15 +69,21 @@ impl Cloud for QingCloud {
         }
     }
 
+    /// The configured `zone` may name only one zone of a region.
+    fn sees_in_part(&self) -> bool {
+        true
+    }
+
+    async fn check_config(&self) -> Result<(), CloudFault> {
+        self.client.config().map(drop)
+    }
+}
+
+#[async_trait]
+impl VolumeSource for QingCloud {
     /// The cloud refuses to detach a disk that the guest has mounted.
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            detaching: Detaching::Polite,
-            absence: Absence::Gone,
-            state_source: StateSource::Cloud,
-            // `zone` may name one zone of a region.
-            sees_in_part: true,
-        }
+    fn detaching(&self) -> Detaching {
+        Detaching::Polite
     }
 
     fn behaviour(&self) -> DriverBehaviour {
@@ -95,16 +103,23 @@ impl Cloud for QingCloud {
         ids::instance(node_id)
     }
 
-    fn provider_id(&self, provider_id: &str) -> MachineRef {
-        ids::provider(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
-    }
-
-    async fn check_config(&self) -> Result<(), CloudFault> {
-        self.client.config().map(drop)
-    }
-
     async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
         self.search.volumes(&self.client, ids).await
+    }
+
+    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+        self.jobs.detach(&self.client, &permit).await
+    }
+}
+
+#[async_trait]
+impl MachineSource for QingCloud {
+    fn absence(&self) -> Absence {
+        Absence::Gone
+    }
+
+    fn provider_id(&self, provider_id: &str) -> MachineRef {
+        ids::provider(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
     async fn instances(
@@ -124,10 +139,6 @@ impl Cloud for QingCloud {
         }
         let found = records.into_values().map(translate::instance);
         Ok(Answers::complete(ids, found.map(|it| (it.id.clone(), it))))
-    }
-
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
-        self.jobs.detach(&self.client, &permit).await
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {

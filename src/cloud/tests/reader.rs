@@ -81,15 +81,18 @@ async fn serve() {
     let (mut questions, mut machine) = (BufReader::new(tokio::io::stdin()).lines(), None);
     while let Some(line) = questions.next_line().await.unwrap() {
         let learnt = match serde_json::from_str(&line).unwrap() {
-            Read::Volumes(ids) => learnt(&ids, &cloud.volumes(&ids).await),
+            Read::Volumes(ids) => learnt(&ids, &cloud.volumes.volumes(&ids).await),
             Read::Machines(ids) => {
-                let answers = cloud.instances(&ids).await;
+                let answers = cloud.machines.instances(&ids).await;
                 let found = answers.iter().flat_map(Answers::found).next();
                 machine = found.cloned().or(machine);
                 learnt(&ids, &answers)
             }
             Read::LocalDisks => {
-                let answer = cloud.has_local_disks(machine.as_ref().unwrap()).await;
+                let answer = cloud
+                    .machines
+                    .has_local_disks(machine.as_ref().unwrap())
+                    .await;
                 vec![answer.ok().map(|it| it.to_string())]
             }
         };

@@ -118,7 +118,7 @@ impl Listing {
         }
     }
 
-    pub fn locate_nodes(&self, cloud: &dyn Cloud) {
+    pub fn locate_nodes(&self, cloud: &Cloud) {
         for node in &self.nodes {
             translate::locate(node, cloud);
         }
@@ -129,7 +129,7 @@ impl Listing {
     }
 
     /// The cluster as `driver`'s controller would see it, with this listing in place of watches.
-    pub fn cluster(&self, driver: &str, cloud: Arc<dyn Cloud>, role: Role) -> Arc<ClusterClient> {
+    pub fn cluster(&self, driver: &str, cloud: Arc<Cloud>, role: Role) -> Arc<ClusterClient> {
         let view = Arc::new(View::default());
         let api = Kube::new(
             &self.access,

@@ -61,7 +61,7 @@ impl Kube {
         access: &Access,
         runtime: &Runtime,
         names: (&str, &str),
-        cloud: Arc<dyn Cloud>,
+        cloud: Arc<Cloud>,
         view: &Arc<View>,
     ) -> Arc<Self> {
         let this = Self::new(access, runtime, names, cloud, view);
@@ -73,7 +73,7 @@ impl Kube {
         access: &Access,
         runtime: &Runtime,
         (driver, lease_namespace): (&str, &str),
-        cloud: Arc<dyn Cloud>,
+        cloud: Arc<Cloud>,
         view: &Arc<View>,
     ) -> Arc<Self> {
         let rights = Arc::clone(view);

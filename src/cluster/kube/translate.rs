@@ -30,7 +30,7 @@ const CONTROL_PLANE: [&str; 4] = [
 
 pub struct Translator {
     pub driver: String,
-    pub cloud: Arc<dyn Cloud>,
+    pub cloud: Arc<Cloud>,
 }
 
 impl Translator {
@@ -69,7 +69,7 @@ impl Translator {
             deleting: node.metadata.deletion_timestamp.is_some(),
             provider: (spec.and_then(|it| it.provider_id.as_deref()))
                 .filter(|it| !it.is_empty())
-                .map_or(MachineRef::Absent, |it| self.cloud.provider_id(it)),
+                .map_or(MachineRef::Absent, |it| self.cloud.machines.provider_id(it)),
             boot: boot.filter(|it| !it.is_empty()).map(BootId::new),
             ready: conditions.any(|it| it.type_ == "Ready" && it.status == "True"),
             control_plane: (node.labels().keys().chain(taints.map(|it| &it.key)))
@@ -104,7 +104,7 @@ impl Translator {
         Some(PersistentVolume {
             name: PvName::new(&pv.name_any()),
             version: version(&pv.metadata),
-            volume: self.cloud.volume_id(&handle)?,
+            volume: self.cloud.volumes.volume_id(&handle)?,
             handle,
             access: match modes {
                 [] => Access::Unknown,
@@ -168,6 +168,7 @@ impl Translator {
             None | Some("") => MachineRef::Absent,
             Some(id) => self
                 .cloud
+                .volumes
                 .instance_id(id)
                 .map_or(MachineRef::Foreign, MachineRef::Id),
         }
@@ -175,12 +176,12 @@ impl Translator {
 
     fn listed_volume(&self, entry: &str) -> Option<VolumeId> {
         let (_, handle) = listed_handle(entry).filter(|(driver, _)| *driver == self.driver)?;
-        self.cloud.volume_id(handle)
+        self.cloud.volumes.volume_id(handle)
     }
 }
 
 /// Lets the cloud learn its region and the machine's zone from a Node.
-pub fn locate(node: &core::Node, cloud: &dyn Cloud) {
+pub fn locate(node: &core::Node, cloud: &Cloud) {
     let provider_id = node.spec.as_ref().and_then(|it| it.provider_id.as_deref());
     cloud.locate_node(provider_id, node.labels());
 }

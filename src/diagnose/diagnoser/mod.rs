@@ -36,7 +36,7 @@ pub enum VolumeKey {
 
 /// What we have for one driver whose cloud we know.
 struct CloudClient {
-    cloud: Arc<dyn Cloud>,
+    cloud: Arc<Cloud>,
     gateway: Gateway,
     /// Why the cloud has no say.
     fault: Option<String>,
@@ -63,7 +63,7 @@ impl Diagnoser {
         listing: Listing,
         runtime: &Runtime,
         policy: Policy,
-        cloud_of: impl Fn(&str) -> Option<Arc<dyn Cloud>>,
+        cloud_of: impl Fn(&str) -> Option<Arc<Cloud>>,
     ) -> Self {
         let snapshot = listing.snapshot();
         let (mut attachments, mut slots_used) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
@@ -194,7 +194,7 @@ impl Diagnoser {
                 .values()
                 .filter_map(|it| it.drivers.get(driver));
             let witnesses = nodes
-                .filter_map(|it| cloud_client.cloud.instance_id(&it.node_id))
+                .filter_map(|it| cloud_client.cloud.volumes.instance_id(&it.node_id))
                 .take(cloud_client.gateway.limits().batch);
             let sees_a_node = async || {
                 let lookups =
@@ -284,7 +284,7 @@ impl Diagnoser {
         let cloud = driver
             .and_then(|it| self.cloud_clients.get(it))
             .map(|it| &it.cloud);
-        let instance = |id: Option<&String>| cloud?.instance_id(id?);
+        let instance = |id: Option<&String>| cloud?.volumes.instance_id(id?);
         let handle = volume.map(|it| it.handle.as_str()).or_else(|| {
             all_details
                 .iter()
@@ -292,7 +292,7 @@ impl Diagnoser {
         });
         let id = cloud
             .zip(handle)
-            .and_then(|(cloud, handle)| cloud.volume_id(handle));
+            .and_then(|(cloud, handle)| cloud.volumes.volume_id(handle));
         let pods = volume.and_then(|it| self.pods.get(it.claim.as_ref()?));
         let pods: Vec<_> = pods
             .into_iter()
@@ -310,7 +310,7 @@ impl Diagnoser {
                         .map(|it| &it.node_id),
                 ),
                 provider: (cloud.zip(node.and_then(|it| it.provider_id.as_deref())))
-                    .and_then(|(cloud, id)| cloud.provider_id(id).id().cloned()),
+                    .and_then(|(cloud, id)| cloud.machines.provider_id(id).id().cloned()),
                 slots_used: used.copied().unwrap_or_default(),
             };
             (name.clone(), summary)
@@ -357,7 +357,7 @@ impl Diagnoser {
             .driver
             .as_ref()
             .and_then(|it| self.cloud_clients.get(it));
-        let id = cloud_client.and_then(|it| it.cloud.volume_id(handle));
+        let id = cloud_client.and_then(|it| it.cloud.volumes.volume_id(handle));
         (id.is_some() && id == info.id)
             || info
                 .volume

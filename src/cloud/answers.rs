@@ -1,0 +1,46 @@
+//! The result of reading several volumes or machines at once.
+
+use std::collections::BTreeMap;
+
+use crate::safety::{CloudFault, FaultKind, Lookup};
+
+/// What a read says of each ID. Not found is evidence, so it must be said: an ID that is left out
+/// counts as a failed read.
+#[derive(Debug)]
+pub struct Answers<K, V>(BTreeMap<K, Lookup<V>>);
+
+impl<K: Clone + Ord, V: Clone> Answers<K, V> {
+    /// For an API whose answer is known to name every one of `asked` that exists.
+    pub fn complete(asked: &[K], found: impl IntoIterator<Item = (K, V)>) -> Self {
+        let missing = asked.iter().map(|id| (id.clone(), Lookup::NotFound));
+        let found = found.into_iter().map(|(id, it)| (id, Lookup::Found(it)));
+        missing.chain(found).collect()
+    }
+
+    pub fn of(&self, id: &K) -> Lookup<V> {
+        self.0.get(id).cloned().unwrap_or_else(|| {
+            Lookup::Failed(CloudFault::new(
+                "the read",
+                FaultKind::Unanswered,
+                "the answer does not mention it",
+            ))
+        })
+    }
+
+    pub fn mentions(&self, id: &K) -> bool {
+        self.0.contains_key(id)
+    }
+
+    pub fn found(&self) -> impl Iterator<Item = &V> {
+        self.0.values().filter_map(Lookup::found)
+    }
+}
+
+impl<K: Ord, V> FromIterator<(K, Lookup<V>)> for Answers<K, V> {
+    fn from_iter<I: IntoIterator<Item = (K, Lookup<V>)>>(answers: I) -> Self {
+        let mut all = BTreeMap::new();
+        // Of two answers for one ID, the later counts.
+        all.extend(answers);
+        Self(all)
+    }
+}
