@@ -2,19 +2,20 @@
 
 /// The length of the text with which a client begins.
 pub const PREFACE: usize = 24;
-pub const HEAD: usize = 9;
+pub const HEADER_LENGTH: usize = 9;
 
 #[derive(Clone, Copy)]
-pub struct Head {
+pub struct FrameHeader {
     pub length: usize,
     pub kind: u8,
     pub flags: u8,
     pub stream: [u8; 4],
 }
 
-impl Head {
+impl FrameHeader {
     pub fn read(bytes: &[u8]) -> Option<Self> {
-        let &[high, middle, low, kind, flags, stream @ ..] = bytes.first_chunk::<HEAD>()?;
+        let &[high, middle, low, kind, flags, stream @ ..] =
+            bytes.first_chunk::<HEADER_LENGTH>()?;
         Some(Self {
             length: usize::from(high) << 16 | usize::from(middle) << 8 | usize::from(low),
             kind,
@@ -26,8 +27,8 @@ impl Head {
 
 /// Whether these are whole frames, all about the connection itself and none about a call.
 pub fn are_housekeeping(mut frames: &[u8]) -> bool {
-    while let Some(head) = Head::read(frames).filter(|it| it.stream == [0; 4]) {
-        match frames.get(HEAD + head.length..) {
+    while let Some(head) = FrameHeader::read(frames).filter(|it| it.stream == [0; 4]) {
+        match frames.get(HEADER_LENGTH + head.length..) {
             Some(rest) => frames = rest,
             None => return false,
         }

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderValue};
 use prost::Message;
 use tonic::{Code, Status};
 
-use super::authority::Mender;
+use super::authority::AuthorityRewriter;
 use super::{Address, frame, grpc};
 use crate::properties::{Property, dice, owned};
 
@@ -16,7 +16,7 @@ pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\
 pub const HTTP2: Property = Property {
     check: |bytes| {
         a_calls_frame_never_passes_for_housekeeping(bytes.get(frame::PREFACE..).unwrap_or(bytes));
-        mending_is_final_however_the_bytes_arrive(bytes)
+        rewriting_is_final_however_the_bytes_arrive(bytes)
     },
     samples: || {
         let calls: [&[u8]; 3] = [
@@ -33,19 +33,19 @@ pub const HTTP2: Property = Property {
     cases: 1000,
 };
 
-pub fn mended(bytes: &[u8], chunk: usize) -> Vec<u8> {
-    let (mut mender, mut output) = (Mender::default(), BytesMut::new());
+pub fn rewritten(bytes: &[u8], chunk: usize) -> Vec<u8> {
+    let (mut rewriter, mut output) = (AuthorityRewriter::default(), BytesMut::new());
     bytes
         .chunks(chunk)
-        .for_each(|it| mender.feed(it, &mut output));
+        .for_each(|it| rewriter.feed(it, &mut output));
     output.to_vec()
 }
 
-fn mending_is_final_however_the_bytes_arrive(bytes: &[u8]) -> bool {
-    let whole = mended(bytes, usize::MAX);
+fn rewriting_is_final_however_the_bytes_arrive(bytes: &[u8]) -> bool {
+    let whole = rewritten(bytes, usize::MAX);
     let chunk = dice(bytes).usize(1..40);
-    assert!(mended(bytes, chunk) == whole, "in chunks of {chunk}");
-    assert!(mended(&whole, usize::MAX) == whole, "mended twice");
+    assert!(rewritten(bytes, chunk) == whole, "in chunks of {chunk}");
+    assert!(rewritten(&whole, usize::MAX) == whole, "mended twice");
     !bytes.starts_with(&whole)
 }
 

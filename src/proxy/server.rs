@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tower::{Service, ServiceExt};
 
-use super::authority::Mended;
+use super::authority::Rewritten;
 use super::body::Source;
 use super::gathered::Gathered;
 use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST, STREAM_WINDOW};
@@ -98,7 +98,7 @@ where
         .max_header_list_size(MAX_HEADER_LIST)
         .initial_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .handshake(Mended::new(socket));
+        .handshake(Rewritten::new(socket));
     let mut drain = pin!(draining.cancelled());
     let mut connection = tokio::select! {
         biased;

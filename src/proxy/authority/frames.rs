@@ -4,8 +4,8 @@
 
 use bytes::{BufMut, BytesMut};
 
-use super::hpack::Names;
-use crate::proxy::frame::{HEAD, Head, PREFACE};
+use super::hpack::DynamicTable;
+use crate::proxy::frame::{FrameHeader, HEADER_LENGTH, PREFACE};
 use crate::proxy::grpc::MAX_HEADER_LIST;
 
 /// We never announce a larger one.
@@ -20,28 +20,28 @@ const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 const PRIORITY_LENGTH: usize = 5;
 
-pub struct Mender {
+pub struct AuthorityRewriter {
     /// The frames of a header block, or the start of a frame, kept until the rest has come.
     held: Vec<u8>,
     /// Where in `held` the last frame begins.
     last: usize,
     /// How many of the next bytes pass unread.
     passing: u64,
-    names: Names,
+    table: DynamicTable,
 }
 
-impl Default for Mender {
+impl Default for AuthorityRewriter {
     fn default() -> Self {
         Self {
             held: Vec::new(),
             last: 0,
             passing: PREFACE as u64,
-            names: Names::default(),
+            table: DynamicTable::default(),
         }
     }
 }
 
-impl Mender {
+impl AuthorityRewriter {
     /// Takes the next bytes from the client, and adds to `output` all that can be passed on so far.
     pub fn feed(&mut self, mut input: &[u8], output: &mut BytesMut) {
         while !input.is_empty() {
@@ -52,24 +52,24 @@ impl Mender {
                 output.put_slice(passed);
                 continue;
             }
-            let length = Head::read(&self.held[self.last..]).map_or(0, |it| it.length);
-            let missing = self.last + HEAD + length - self.held.len();
+            let length = FrameHeader::read(&self.held[self.last..]).map_or(0, |it| it.length);
+            let missing = self.last + HEADER_LENGTH + length - self.held.len();
             self.held.extend(take(&mut input, missing));
-            if let Some(head) = Head::read(&self.held[self.last..]) {
+            if let Some(head) = FrameHeader::read(&self.held[self.last..]) {
                 self.consider(head, output);
             }
         }
     }
 
     /// `head` is that of the last frame, which may not be whole yet.
-    fn consider(&mut self, head: Head, output: &mut BytesMut) {
-        let end = self.last + HEAD + head.length;
+    fn consider(&mut self, head: FrameHeader, output: &mut BytesMut) {
+        let end = self.last + HEADER_LENGTH + head.length;
         let belongs = match self.last {
             0 if head.kind != HEADERS => return self.release(head.length as u64, output),
             0 => true,
             _ => {
                 head.kind == CONTINUATION
-                    && Head::read(&self.held).is_some_and(|it| it.stream == head.stream)
+                    && FrameHeader::read(&self.held).is_some_and(|it| it.stream == head.stream)
             }
         };
         if !belongs || head.length > LARGEST_FRAME || end > LARGEST_BLOCK {
@@ -82,7 +82,11 @@ impl Mender {
             self.last = end;
             return;
         }
-        let passing = if self.mend().is_some() { 0 } else { u64::MAX };
+        let passing = if self.rewrite().is_some() {
+            0
+        } else {
+            u64::MAX
+        };
         self.release(passing, output);
     }
 
@@ -94,9 +98,9 @@ impl Mender {
     }
 
     /// Rewrites the whole block in `held` if it needs that. `None` if it is malformed.
-    fn mend(&mut self) -> Option<()> {
-        let first = Head::read(&self.held)?;
-        let (mut payload, mut rest) = self.held[HEAD..].split_at_checked(first.length)?;
+    fn rewrite(&mut self) -> Option<()> {
+        let first = FrameHeader::read(&self.held)?;
+        let (mut payload, mut rest) = self.held[HEADER_LENGTH..].split_at_checked(first.length)?;
         if first.flags & PADDED != 0 {
             let (padding, padded) = payload.split_first()?;
             payload = &padded[..padded.len().checked_sub((*padding).into())?];
@@ -105,13 +109,13 @@ impl Mender {
         let (priority, fragment) =
             payload.split_at_checked(if has_priority { PRIORITY_LENGTH } else { 0 })?;
         let mut block = std::borrow::Cow::Borrowed(fragment);
-        while let Some(head) = Head::read(rest) {
-            let (fragment, next) = rest[HEAD..].split_at_checked(head.length)?;
+        while let Some(head) = FrameHeader::read(rest) {
+            let (fragment, next) = rest[HEADER_LENGTH..].split_at_checked(head.length)?;
             block.to_mut().extend(fragment);
             rest = next;
         }
-        if let Some(mended) = self.names.mend(&block).ok()? {
-            self.held = in_frames(first, &[priority, &mended].concat());
+        if let Some(rewritten) = self.table.rewrite(&block).ok()? {
+            self.held = in_frames(first, &[priority, &rewritten].concat());
         }
         Some(())
     }
@@ -124,7 +128,7 @@ fn take<'a>(input: &mut &'a [u8], most: usize) -> &'a [u8] {
 }
 
 /// Padding is dropped. On a HEADERS frame it counts against no window.
-fn in_frames(first: Head, payload: &[u8]) -> Vec<u8> {
+fn in_frames(first: FrameHeader, payload: &[u8]) -> Vec<u8> {
     let mut frames = Vec::new();
     let (mut kind, mut flags) = (HEADERS, first.flags & !(PADDED | END_HEADERS));
     let mut fragments = payload.chunks(LARGEST_FRAME).peekable();

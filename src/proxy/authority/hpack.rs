@@ -22,19 +22,19 @@ const MOST_ENTRIES: usize = 128;
 /// For each entry of the dynamic table, newest first, whether it is an `:authority`. Evictions need
 /// no tracking, since they change no other entry's index.
 #[derive(Default)]
-pub struct Names(VecDeque<bool>);
+pub struct DynamicTable(VecDeque<bool>);
 
 pub struct Malformed;
 
-struct Text<'a> {
+struct StringLiteral<'a> {
     bytes: &'a [u8],
     is_huffman: bool,
 }
 
-impl Names {
+impl DynamicTable {
     /// Must see every block of a connection, in order. `None` if this one needs no change.
-    pub fn mend(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
-        let (mut rest, mut mended, mut copied) = (block, Vec::new(), 0);
+    pub fn rewrite(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
+        let (mut rest, mut rewritten, mut copied) = (block, Vec::new(), 0);
         while let Some(first) = rest.first() {
             let (is_literal, prefix, is_kept) = match first {
                 0x80.. => (false, 7, false),
@@ -48,7 +48,7 @@ impl Names {
                 continue;
             }
             let is_authority = match index {
-                0 => Text::read(&mut rest)?.is_our_name(),
+                0 => StringLiteral::read(&mut rest)?.is_authority_name(),
                 1..FIRST_DYNAMIC_INDEX => index == STATIC_INDEX,
                 _ => self.0.get(index - FIRST_DYNAMIC_INDEX) == Some(&true),
             };
@@ -57,17 +57,17 @@ impl Names {
                 self.0.truncate(MOST_ENTRIES);
             }
             let start = block.len() - rest.len();
-            let value = Text::read(&mut rest)?;
+            let value = StringLiteral::read(&mut rest)?;
             if is_authority
                 && value.bytes.len() <= LONGEST
                 && let Some(value) = acceptable(value.decode()?)
             {
-                mended.extend(&block[copied..start]);
-                write_text(&value, &mut mended);
+                rewritten.extend(&block[copied..start]);
+                write_string(&value, &mut rewritten);
                 copied = block.len() - rest.len();
             }
         }
-        Ok((copied > 0).then(|| [&mended, &block[copied..]].concat()))
+        Ok((copied > 0).then(|| [&rewritten, &block[copied..]].concat()))
     }
 }
 
@@ -84,7 +84,7 @@ fn acceptable(mut authority: Vec<u8>) -> Option<Vec<u8>> {
     Some(authority)
 }
 
-impl<'a> Text<'a> {
+impl<'a> StringLiteral<'a> {
     fn read(rest: &mut &'a [u8]) -> Result<Self, Malformed> {
         let is_huffman = rest.first().is_some_and(|it| it & 0x80 != 0);
         let length = integer(rest, 7)?;
@@ -92,7 +92,7 @@ impl<'a> Text<'a> {
         Ok(Self { bytes, is_huffman })
     }
 
-    fn is_our_name(&self) -> bool {
+    fn is_authority_name(&self) -> bool {
         self.bytes
             == if self.is_huffman {
                 NAME_IN_HUFFMAN
@@ -134,7 +134,7 @@ fn integer(rest: &mut &[u8], prefix: u32) -> Result<usize, Malformed> {
     Err(Malformed)
 }
 
-fn write_text(text: &[u8], block: &mut Vec<u8>) {
+fn write_string(text: &[u8], block: &mut Vec<u8>) {
     const FULL: usize = 0x7f;
     block.push(text.len().min(FULL) as u8);
     if let Some(mut more) = text.len().checked_sub(FULL) {

@@ -15,29 +15,29 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, BytesMut};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-pub use frames::Mender;
+pub use frames::AuthorityRewriter;
 
 const KEPT_ROOM: usize = 128 << 10;
 
 /// A caller's connection. What we write is untouched.
-pub struct Mended<S> {
+pub struct Rewritten<S> {
     socket: S,
-    mender: Mender,
+    rewriter: AuthorityRewriter,
     /// Mended, and not yet read.
     ready: BytesMut,
 }
 
-impl<S> Mended<S> {
+impl<S> Rewritten<S> {
     pub fn new(socket: S) -> Self {
         Self {
             socket,
-            mender: Mender::default(),
+            rewriter: AuthorityRewriter::default(),
             ready: BytesMut::new(),
         }
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Mended<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for Rewritten<S> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -48,7 +48,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Mended<S> {
             ready!(Pin::new(&mut this.socket).poll_read(cx, buffer))?;
             match &buffer.filled()[start..] {
                 [] => return Poll::Ready(Ok(())),
-                bytes => this.mender.feed(bytes, &mut this.ready),
+                bytes => this.rewriter.feed(bytes, &mut this.ready),
             }
             buffer.set_filled(start);
         }
@@ -63,7 +63,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Mended<S> {
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Mended<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for Rewritten<S> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 
 use super::*;
 use crate::properties::tests::config;
-use crate::proxy::properties::{HTTP2, PREFACE, mended};
+use crate::proxy::properties::{HTTP2, PREFACE, rewritten};
 
 /// What a client sends, and what the service must see.
 const AUTHORITIES: [(&str, &str); 6] = [
@@ -184,7 +184,7 @@ fn integer(flags: u8, prefix: u32, value: usize, block: &mut Vec<u8>) {
 async fn served(bytes: &[u8], count: usize) -> Vec<(String, Vec<String>)> {
     let (mut client, socket) = tokio::io::duplex(1 << 20);
     client.write_all(bytes).await.unwrap();
-    let mut connection = h2::server::handshake(Mended::new(socket)).await.unwrap();
+    let mut connection = h2::server::handshake(Rewritten::new(socket)).await.unwrap();
     let mut seen = Vec::new();
     for _ in 0..count {
         let next = tokio::time::timeout(std::time::Duration::from_secs(1), connection.accept());
@@ -209,7 +209,7 @@ proptest! {
     fn a_client_that_h2_accepts_is_not_touched(mut calls in calls(), seed: u64, chunk in 1..5000_usize) {
         calls.iter_mut().for_each(|it| it.authority.0 %= 2);
         let bytes = Client::bytes_of(&calls, seed);
-        prop_assert!(mended(&bytes, chunk) == bytes);
+        prop_assert!(rewritten(&bytes, chunk) == bytes);
     }
 
     #[test]
@@ -227,11 +227,11 @@ proptest! {
 
 #[test]
 fn a_block_that_never_ends_is_held_only_up_to_the_limit() {
-    let (mut mender, mut output) = (Mender::default(), BytesMut::new());
-    mender.feed(&[PREFACE, b"\0\0\0\x01\0\0\0\0\x01"].concat(), &mut output);
+    let (mut rewriter, mut output) = (AuthorityRewriter::default(), BytesMut::new());
+    rewriter.feed(&[PREFACE, b"\0\0\0\x01\0\0\0\0\x01"].concat(), &mut output);
     let continuation = [&b"\0\x40\0\x09\0\0\0\0\x01"[..], &[0x83; 1 << 14]].concat();
-    (0..1023).for_each(|_| mender.feed(&continuation, &mut output));
+    (0..1023).for_each(|_| rewriter.feed(&continuation, &mut output));
     assert_eq!(output.len(), PREFACE.len());
-    mender.feed(&continuation, &mut output);
+    rewriter.feed(&continuation, &mut output);
     assert_eq!(output.len(), PREFACE.len() + 9 + 1024 * continuation.len());
 }
