@@ -41,12 +41,11 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -y -qq buildah
           rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-          rustup toolchain install --profile minimal --component llvm-tools "$rust"
+          rustup toolchain install --profile minimal "$rust"
           rustup default "$rust"
       - name: Build the binary and the image
         run: |
-          tools=$(dirname "$(rustc --print target-libdir)")/bin
-          binary=$(LLVM_PROFDATA=$tools/llvm-profdata deploy/build-image csi-unstick)
+          binary=$(deploy/build-image csi-unstick)
           buildah run --isolation chroot "$(buildah from --pull-never csi-unstick)" /csi-unstick --version
           mkdir -p out files
           buildah push csi-unstick "oci-archive:out/$ARCH.oci"

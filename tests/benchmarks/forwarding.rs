@@ -19,6 +19,9 @@ const CONNECTIONS: usize = 400;
 const ENDURANCE: usize = 1_000_000;
 const STARTS: usize = 21;
 
+/// On one connection, a sidecar may add this many times what HAProxy adds at the median.
+const TARGET: f64 = 1.25;
+
 /// A sidecar holds a Probe in memory, as it does the calls that it reads, and streams the rest.
 const HELD: &str = "/csi.v1.Identity/Probe";
 const STREAMED: &str = "/csi.v1.Node/NodeGetCapabilities";
@@ -67,14 +70,19 @@ pub async fn run() {
     ];
     let one_connection = format!("-n {CALLS} -c 1");
     let many = format!("-n {CONNECTIONS} -c {CONNECTIONS} -r 1 --rate-period 1ms");
-    for (method, load, what) in [
-        (STREAMED, &one_connection, "one connection"),
-        (HELD, &one_connection, "one connection"),
-        (STREAMED, &many, "a new connection for each call"),
-    ] {
-        println!("\n{method}, {what}; microseconds, the median of {ROUNDS} rounds:");
-        bench.compare(&routes, method, load);
+    for method in [STREAMED, HELD] {
+        println!("\n{method}, one connection; microseconds, the median of {ROUNDS} rounds:");
+        let added = bench.compare(&routes, method, &one_connection);
+        for (sidecar, own) in routes.iter().zip(&added).skip(3) {
+            let (name, ratio) = (sidecar.name, own / added[1]);
+            let verdict = if ratio <= TARGET { "met" } else { "missed" };
+            println!(
+                "  {name} adds {ratio:.2} times HAProxy's latency; the target of at most {TARGET} is {verdict}"
+            );
+        }
     }
+    println!("\n{STREAMED}, a new connection for each call, which has no target:");
+    bench.compare(&routes, STREAMED, &many);
     println!();
     for sidecar in &routes[3..] {
         bench.endure(sidecar);
@@ -199,7 +207,8 @@ impl Bench {
         sorted(log.lines().map(|it| time(it).expect("a call's time")))
     }
 
-    fn compare(&self, routes: &[Route], method: &str, load: &str) {
+    /// Prints a table, and returns what each route adds to the direct call at the median.
+    fn compare(&self, routes: &[Route], method: &str, load: &str) -> Vec<f64> {
         let round = |_| {
             let times = routes.iter().map(|it| self.load(it, method, load));
             Vec::from_iter(times.map(|it| [quantile(&it, 0.5), quantile(&it, 0.99)]))
@@ -208,17 +217,16 @@ impl Bench {
         let typical = |figure: &dyn Fn(&Vec<[f64; 2]>) -> f64| {
             quantile(&sorted(rounds.iter().map(figure)), 0.5)
         };
-        println!(
-            "  {:<11} median  added    p99  added  rounds no slower than HAProxy",
-            ""
-        );
+        println!("  {:<11} median  added    p99  added", "");
+        let mut added_at_median = Vec::new();
         for (at, route) in routes.iter().enumerate() {
             let own = |which: usize| typical(&|it| it[at][which]);
             let added = |which: usize| typical(&|it| it[at][which] - it[0][which]);
-            let wins = rounds.iter().filter(|it| it[at][0] <= it[1][0]).count();
             let (name, [a, b, c, d]) = (route.name, [own(0), added(0), own(1), added(1)]);
-            println!("  {name:<11} {a:>6.0} {b:>6.0} {c:>6.0} {d:>6.0}  {wins}");
+            println!("  {name:<11} {a:>6.0} {b:>6.0} {c:>6.0} {d:>6.0}");
+            added_at_median.push(b);
         }
+        added_at_median
     }
 
     fn endure(&self, sidecar: &Route) {

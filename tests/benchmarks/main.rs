@@ -7,7 +7,6 @@ mod failover;
 mod figures;
 mod forwarding;
 mod mounts;
-mod rehearsal;
 mod scale;
 mod status;
 mod sweep;
@@ -40,10 +39,6 @@ fn main() -> ExitCode {
     }
     // `cargo bench` adds a flag of its own.
     let wanted: Vec<_> = env::args().skip(1).filter(|it| it != "--bench").collect();
-    if wanted == ["rehearsal"] {
-        rehearsal::run();
-        return ExitCode::SUCCESS;
-    }
     let names = BENCHMARKS.map(|(name, _)| name);
     if let Some(unknown) = wanted.iter().find(|it| !names.contains(&it.as_str())) {
         eprintln!("There is no benchmark {unknown:?}; choose from {names:?}.");

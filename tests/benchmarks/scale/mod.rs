@@ -14,19 +14,18 @@ mod fleet;
 mod objects;
 mod rest;
 
-use std::{env, path::PathBuf, sync::Arc, time::Instant};
+use std::{env, path::PathBuf, time::Instant};
 
 use testbed::{
     Bed,
-    cluster::{Cluster, ControlPlane, Facade, Mode, until},
+    cluster::{Cluster, ControlPlane, Facade, Mode},
     driver::EBS_DRIVER,
 };
-use tokio::time::sleep;
 
-use crate::{measured_binary, rehearsal};
+use crate::measured_binary;
 use api::Api;
 use death::Wave;
-use fleet::{Fleet, HEARTBEAT};
+use fleet::Fleet;
 
 /// The first is on the simulated API server, and the rest are on the real one.
 const PHASES: [&str; 6] = ["simulated", "rest", "death", "moves", "crowded", "script"];
@@ -58,30 +57,11 @@ fn numbers(name: &str, default: &str) -> impl Iterator<Item = usize> + use<> {
     values.map(|it| it.parse().expect("a number"))
 }
 
-async fn simulate(nodes: usize) -> (Bed, Facade, Arc<Fleet>) {
+#[tokio::main]
+async fn on_the_simulated_api_server(nodes: usize) {
     let (bed, facade) = (Bed::start(measured_binary()).await, Facade::start().await);
     let fleet = Fleet::launch(nodes, EBS_DRIVER, &bed.ec2, Api::Simulated(facade.clone()));
     fleet.populate(0).await;
-    (bed, facade, fleet)
-}
-
-/// Watches a healthy cluster, and then one whose Leases have all stopped.
-pub async fn rehearse(nodes: usize) {
-    let (bed, facade, fleet) = simulate(nodes).await;
-    let heartbeats = fleet.keep_alive();
-    let mut product = bed
-        .sidecar_with(|it| it.env("KUBECONFIG", facade.kubeconfig()))
-        .await;
-    until("it leads", || !product.logged("leading").is_empty()).await;
-    sleep(4 * HEARTBEAT).await;
-    drop(heartbeats);
-    sleep(2 * HEARTBEAT).await;
-    rehearsal::finish(&mut product).await;
-}
-
-#[tokio::main]
-async fn on_the_simulated_api_server(nodes: usize) {
-    let (bed, facade, fleet) = simulate(nodes).await;
     println!("\nSimulated API server: {fleet}");
     let heartbeats = fleet.keep_alive();
     let started = Instant::now();
