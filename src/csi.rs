@@ -62,6 +62,7 @@ pub fn chosen_cloud(secrets: Vec<Secret>) -> Option<String> {
     String::from_utf8(last.value).ok()
 }
 
+/// Whether a NodeStage message may hold a secret. One that cannot be decoded may.
 pub fn stage_has_secrets(message: &[u8]) -> bool {
     NodeStageVolumeRequest::decode(message)
         .ok()
@@ -79,8 +80,8 @@ fn has_secrets(maps: [Vec<Vec<u8>>; 2], capability: Option<NodeCapability>) -> b
     maps.iter().chain(&flags).any(|it| !it.is_empty())
 }
 
-/// A NodePublish message with another target. Of a field that comes twice the last one counts, so
-/// every field that we do not know is kept.
+/// A NodePublish message with another target. We append the field rather than encode the message
+/// again, which would lose the fields that we do not know. In protobuf the last value wins.
 pub fn with_target(message: &[u8], target: &str) -> Vec<u8> {
     let change = NodePublishVolumeRequest {
         target_path: target.to_owned(),

@@ -10,10 +10,10 @@ use crate::csi::{self, controller_capability::rpc::Type as Capability};
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall, Upstream};
 use crate::runtime;
 
-/// For the questions that we ask on our own account.
+/// The deadline of the calls that we make to the driver on our own account.
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Between tries to learn the name of a driver that is not up yet.
+/// The pause between tries to learn the name of a driver that is not up yet.
 pub const DISCOVERY_PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn forward(driver: &Upstream, request: Request<Body>) -> Outcome {
@@ -21,7 +21,8 @@ pub async fn forward(driver: &Upstream, request: Request<Body>) -> Outcome {
     answer.or_else(Failure::into_response)
 }
 
-/// Sidecars exit on any Probe error, but wait for as long as the answer is "not ready".
+/// Answers "not ready" while the driver is down. Kubernetes' CSI sidecars exit on any error from
+/// Probe, but wait for as long as the answer is "not ready".
 pub async fn forward_probe(driver: &Upstream, request: Request<Body>) -> Outcome {
     let answer = match Received::read(request).await? {
         Received::Call(call) => call
@@ -51,7 +52,7 @@ pub async fn readiness(driver: &Upstream) -> Result<(), String> {
     }
 }
 
-/// Why a question of ours got no answer.
+/// Why a call of our own to the driver gave us no message.
 #[derive(Debug, thiserror::Error)]
 pub enum Silence {
     #[error(transparent)]
@@ -76,6 +77,7 @@ pub async fn capabilities(driver: &Upstream) -> Result<Vec<Capability>, Silence>
     Ok(offered.map(|it| it.r#type()).collect())
 }
 
+/// Makes a unary call of our own, and decodes the answer.
 pub async fn ask<M: Message + Default>(
     driver: &Upstream,
     path: &'static str,

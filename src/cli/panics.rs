@@ -1,6 +1,6 @@
-//! What a panic does. It ends a command, and a sidecar that is still being set up: one that ran on
-//! without a part of itself would fail every call, and pass its liveness probe. Later it ends only
-//! its own task, so that a fault that one volume brings out cannot take the others down.
+//! What a panic does. It ends a command, and it ends a sidecar that is still being set up, which
+//! would otherwise fail every call while it passed its liveness probe. Once a sidecar is serving, a
+//! panic ends only its own task, so that a bug that one volume triggers cannot affect the others.
 
 use std::panic;
 use std::sync::atomic::{AtomicBool, Ordering};

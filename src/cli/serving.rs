@@ -1,4 +1,4 @@
-//! What the commands that run for ever share: their logs, their HTTP endpoint, and how they stop.
+//! What the controller and the node sidecar share: their logs, their HTTP endpoint, and how they stop.
 
 use std::sync::Arc;
 
@@ -61,13 +61,13 @@ impl ServingFlags {
         Ok(())
     }
 
-    /// Takes our socket, and serves HTTP that is ready when the driver is.
+    /// Binds our socket and starts the HTTP endpoint, whose `/readyz` asks the driver.
     pub async fn open_sidecar(
         &self,
         (listen, driver): (&Address, &Address),
         registry: Registry,
     ) -> Result<(Listener, Arc<Upstream>), Failure> {
-        let listener = Listener::bind(listen.clone());
+        let listener = Listener::bind(listen.clone()).await;
         let listener = listener.map_err(|error| Failure::Failed(error.to_string()))?;
         let upstream = Arc::new(Upstream::new(driver.clone()));
         let probed = Arc::clone(&upstream);

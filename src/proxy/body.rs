@@ -1,157 +1,122 @@
-//! A message body on its way through: what we have read of it, then the rest as it comes.
+//! The body of a request or a response: the part that is in memory, then the rest as it arrives.
 
-use std::future::poll_fn;
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Bytes, BytesMut};
-use h2::{Reason, RecvStream, SendStream};
+use h2::Reason;
 use http::HeaderMap;
-use tokio_util::task::AbortOnDropHandle;
+use http_body_util::BodyExt;
+use hyper::body::{Frame, Incoming};
+use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
-use super::{Failure, grpc};
+use super::failure::Failure;
+use super::grpc;
 
+/// It gives no size hint, since hyper would turn one into a `content-length` that nobody sent.
 #[derive(Default)]
 pub struct Body {
-    data: Bytes,
-    trailers: Option<HeaderMap>,
-    rest: Option<(RecvStream, Source)>,
+    pub(super) buffered: Buffered,
+    /// `None` once the body has been read to its end.
+    rest: Option<(Incoming, Peer)>,
+    /// Once this is cancelled, the body resets its stream in place of sending more.
+    pub(super) abandoned: Option<CancellationToken>,
 }
 
-pub(super) enum Source {
-    Caller,
-    Driver {
-        /// Sends what is left of the request, for as long as anyone wants the answer.
-        _upload: Option<AbortOnDropHandle<()>>,
-    },
-}
-
-/// A body that has ended.
 #[derive(Clone, Default)]
-pub struct Whole {
+pub(super) struct Buffered {
     pub data: Bytes,
     pub trailers: Option<HeaderMap>,
 }
 
-pub enum Buffered {
-    Whole(Whole),
-    /// Not one plain message within the limit. Nothing that was read is lost.
-    Unreadable(Body),
-}
-
-enum Piece {
-    Data(Bytes),
-    End(Option<HeaderMap>),
+/// Who is sending a body to us.
+#[derive(Clone, Copy)]
+pub(super) enum Peer {
+    Caller,
+    Driver,
 }
 
 impl Body {
-    pub(super) fn streaming(stream: RecvStream, source: Source) -> Self {
+    pub(super) fn streaming(incoming: Incoming, sender: Peer) -> Self {
         Self {
-            rest: Some((stream, source)),
+            rest: Some((incoming, sender)),
             ..Self::default()
         }
     }
 
-    pub(super) fn has_ended(&self) -> bool {
-        let rest = self.rest.as_ref();
-        self.data.is_empty()
-            && self.trailers.is_none()
-            && rest.is_none_or(|(stream, _)| stream.is_end_stream())
-    }
-
-    /// Reads to the end, for as long as the body looks like one message that we could decode.
-    pub(super) async fn buffer(mut self) -> Result<Buffered, h2::Error> {
+    /// Reads a new body into memory. Stops early if it is not one uncompressed message within the
+    /// size limit, and the body can then still be forwarded in full.
+    pub(super) async fn buffer(&mut self) -> Result<(), hyper::Error> {
         let mut data = BytesMut::new();
-        while grpc::may_be_one_message(&data) {
-            match poll_fn(|cx| self.poll_piece(cx)).await? {
-                Piece::Data(chunk) => data.extend_from_slice(&chunk),
-                Piece::End(trailers) => {
-                    let data = data.freeze();
-                    return Ok(Buffered::Whole(Whole { data, trailers }));
-                }
+        while let Some((incoming, _)) = &mut self.rest
+            && grpc::may_be_one_message(&data)
+        {
+            match incoming.frame().await.transpose()?.map(Frame::into_data) {
+                Some(Ok(chunk)) => data.extend_from_slice(&chunk),
+                Some(Err(trailers)) => self.buffered.trailers = trailers.into_trailers().ok(),
+                None => self.rest = None,
             }
         }
-        self.data = data.freeze();
-        Ok(Buffered::Unreadable(self))
+        self.buffered.data = data.freeze();
+        Ok(())
     }
 
-    /// Sends it all, no faster than the peer reads. Stops early if the peer resets the call.
-    pub(super) async fn send_to(mut self, mut peer: SendStream<Bytes>) -> Result<(), h2::Error> {
-        // h2 gives a new stream no room until its headers have left. Not waiting for room for the
-        // first chunk lets a small call leave in one write.
-        let mut is_first = true;
-        loop {
-            let piece = poll_fn(|cx| match self.poll_piece(cx) {
-                Poll::Pending => peer
-                    .poll_reset(cx)
-                    .map(|it| Err(it.unwrap_or(Reason::CANCEL))),
-                Poll::Ready(piece) => Poll::Ready(piece.or_else(|it| self.ending_after(&it))),
-            });
-            match piece.await {
-                Ok(Piece::Data(chunk)) => {
-                    if !std::mem::take(&mut is_first) && !chunk.is_empty() {
-                        room_in(&mut peer).await?;
-                    }
-                    let is_last = self.has_ended();
-                    peer.send_data(chunk, is_last)?;
-                    if is_last {
-                        return Ok(());
-                    }
-                }
-                Ok(Piece::End(Some(trailers))) => return peer.send_trailers(trailers),
-                Ok(Piece::End(None)) => return peer.send_data(Bytes::new(), true),
-                Err(reason) => {
-                    peer.send_reset(reason);
-                    return Err(reason.into());
-                }
-            }
-        }
-    }
-
-    fn poll_piece(&mut self, cx: &mut Context<'_>) -> Poll<Result<Piece, h2::Error>> {
-        if !self.data.is_empty() {
-            return Poll::Ready(Ok(Piece::Data(std::mem::take(&mut self.data))));
-        }
-        let Some((stream, _)) = &mut self.rest else {
-            return Poll::Ready(Ok(Piece::End(self.trailers.take())));
-        };
-        let Some(chunk) = ready!(stream.poll_data(cx)).transpose()? else {
-            return stream.poll_trailers(cx).map_ok(Piece::End);
-        };
-        stream.flow_control().release_capacity(chunk.len())?;
-        Poll::Ready(Ok(Piece::Data(chunk)))
-    }
-
-    /// How to end the body for its reader, now that its source has failed.
-    fn ending_after(&self, error: &h2::Error) -> Result<Piece, Reason> {
-        match (Failure::of(error), &self.rest) {
-            (Failure::Reset(reason), _) => Err(reason),
-            // A reset would reach the caller as INTERNAL, which tells it that nothing happened.
-            (lost, Some((_, Source::Driver { .. }))) => {
-                let mut trailers = HeaderMap::new();
-                grpc::set_status(&mut trailers, Code::Unavailable, &lost.to_string());
-                Ok(Piece::End(Some(trailers)))
-            }
-            _ => Err(Reason::CANCEL),
-        }
+    /// The whole body, if all of it is in memory.
+    pub(super) fn complete(&self) -> Option<&Buffered> {
+        self.rest.is_none().then_some(&self.buffered)
     }
 }
 
-async fn room_in(peer: &mut SendStream<Bytes>) -> Result<(), h2::Error> {
-    peer.reserve_capacity(1);
-    while peer.capacity() == 0 {
-        let granted = poll_fn(|cx| peer.poll_capacity(cx)).await;
-        granted.ok_or(Reason::CANCEL)??;
-    }
-    Ok(())
-}
-
-impl From<Whole> for Body {
-    fn from(Whole { data, trailers }: Whole) -> Self {
+impl From<Buffered> for Body {
+    fn from(buffered: Buffered) -> Self {
         Self {
-            data,
-            trailers,
-            rest: None,
+            buffered,
+            ..Self::default()
+        }
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    /// hyper resets the stream with the reason in this error.
+    type Error = h2::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, h2::Error>>> {
+        if self.abandoned.as_ref().is_some_and(|it| it.is_cancelled()) {
+            return Poll::Ready(Some(Err(Reason::CANCEL.into())));
+        }
+        if !self.buffered.data.is_empty() {
+            let data = std::mem::take(&mut self.buffered.data);
+            return Poll::Ready(Some(Ok(Frame::data(data))));
+        }
+        let Some((incoming, sender)) = &mut self.rest else {
+            return Poll::Ready(self.buffered.trailers.take().map(Frame::trailers).map(Ok));
+        };
+        let frame = ready!(Pin::new(incoming).poll_frame(cx));
+        Poll::Ready(frame.map(|it| it.or_else(|error| end_early(error.into(), *sender))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.buffered.data.is_empty()
+            && self.buffered.trailers.is_none()
+            && self.rest.as_ref().is_none_or(|(it, _)| it.is_end_stream())
+    }
+}
+
+/// How a body ends for its receiver when its sender has failed half way.
+fn end_early(failure: Failure, sender: Peer) -> Result<Frame<Bytes>, h2::Error> {
+    match (failure, sender) {
+        (Failure::Reset(reason), _) => Err(reason.into()),
+        (_, Peer::Caller) => Err(Reason::CANCEL.into()),
+        // Callers take a reset for a final error, but UNAVAILABLE for a call that may have had effect.
+        (lost, Peer::Driver) => {
+            let mut trailers = HeaderMap::new();
+            grpc::set_status(&mut trailers, Code::Unavailable, &lost.to_string());
+            Ok(Frame::trailers(trailers))
         }
     }
 }

@@ -1,9 +1,10 @@
-//! The little of gRPC's wire format that a proxy must know.
+//! gRPC's framing, status and timeout headers, and the limits that we set on both connections.
 
 use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use http::{HeaderMap, HeaderValue};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 use tonic::Code;
 
 pub const STATUS: &str = "grpc-status";
@@ -13,16 +14,16 @@ pub const TIMEOUT: &str = "grpc-timeout";
 /// The largest message that we hold in memory. Anything larger streams through unread.
 pub const MAX_MESSAGE: usize = 4 << 20;
 
-/// What Go's gRPC, and so nearly every driver, accepts.
+/// The most metadata that Go's gRPC, and so nearly every driver, accepts.
 pub const MAX_HEADER_LIST: u32 = 16 << 20;
 
-/// How much of one body we take in before its reader has any of it.
+/// How much of one body we accept while the other side is not reading it.
 pub const STREAM_WINDOW: u32 = 1 << 20;
 
 /// So large that streams whose reader has stalled cannot starve the others on their connection.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 
-/// A compression flag and a length.
+/// The size of the compression flag and the length that precede each message.
 pub const PREFIX: usize = 5;
 
 pub fn frame(message: &[u8]) -> Bytes {
@@ -63,20 +64,17 @@ pub fn set_status(headers: &mut HeaderMap, code: Code, message: &str) {
     }
 }
 
-/// Adds to the status message, leaving the bytes before it as they were.
+/// Adds to the status message. The driver's part is not decoded, so its bytes stay as they were.
 pub fn append_message(headers: &mut HeaderMap, text: &str) {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
     let mut message = headers
         .get(MESSAGE)
         .map_or_else(Vec::new, |it| it.as_bytes().to_vec());
     if !message.is_empty() {
         message.extend(b"; ");
     }
-    for byte in format!("csi-unstick: {text}").bytes() {
-        match byte {
-            b' '..=b'~' if byte != b'%' => message.push(byte),
-            _ => message.extend(format!("%{byte:02X}").bytes()),
-        }
-    }
+    message.extend(b"csi-unstick: ");
+    message.extend(percent_encode(text.as_bytes(), ESCAPED).flat_map(str::bytes));
     if let Ok(message) = HeaderValue::from_bytes(&message) {
         headers.insert(MESSAGE, message);
     }

@@ -1,14 +1,12 @@
-//! Our socket file: taken over when stale, never when in use, and removed when we leave.
+//! Our socket file. We replace a stale one, refuse one that is in use, and remove ours at exit.
 
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::time::Duration;
 use std::{fs, io};
 
-use mio::net::{UnixListener, UnixStream};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::{UnixListener, UnixStream};
 
-use super::Address;
-use super::socket::{Socket, register};
+use super::address::Address;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ListenError {
@@ -21,32 +19,31 @@ pub enum ListenError {
 }
 
 pub struct Listener {
-    socket: AsyncFd<UnixListener>,
+    socket: UnixListener,
     address: Address,
     inode: u64,
 }
 
 impl Listener {
-    pub fn bind(address: Address) -> Result<Self, ListenError> {
+    pub async fn bind(address: Address) -> Result<Self, ListenError> {
         let failed = |error| ListenError::Io(address.clone(), error);
         let path = address.path();
         if let Ok(existing) = fs::symlink_metadata(path) {
             if !existing.file_type().is_socket() {
                 return Err(ListenError::NotASocket(address));
             }
-            match UnixStream::connect(path).map_err(|error| (error.kind(), error)) {
-                // WouldBlock is a listener whose backlog is full.
-                Ok(_) | Err((io::ErrorKind::WouldBlock, _)) => {
-                    return Err(ListenError::InUse(address));
+            match UnixStream::connect(path).await {
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                    fs::remove_file(path).map_err(failed)?;
                 }
-                Err((io::ErrorKind::ConnectionRefused, _)) => {
-                    fs::remove_file(path).map_err(failed)?
+                // WouldBlock means that someone is listening, and that their backlog is full.
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                    return Err(failed(error));
                 }
-                Err((_, error)) => return Err(failed(error)),
+                _ => return Err(ListenError::InUse(address)),
             }
         }
         let socket = UnixListener::bind(path).map_err(failed)?;
-        let socket = register(socket, Interest::READABLE).map_err(failed)?;
         let inode = fs::symlink_metadata(path).map_err(failed)?.ino();
         Ok(Self {
             socket,
@@ -55,11 +52,15 @@ impl Listener {
         })
     }
 
-    pub(super) async fn accept(&self) -> io::Result<Socket> {
-        let accepted = self
-            .socket
-            .async_io(Interest::READABLE, UnixListener::accept);
-        Ok(Socket::new(accepted.await?.0))
+    pub(super) async fn accept(&self) -> UnixStream {
+        loop {
+            match self.socket.accept().await {
+                Ok((socket, _)) => return socket,
+                Err(error) => tracing::warn!(%error, "cannot accept a connection"),
+            }
+            // Most often we have run out of file descriptors, and some will soon be closed.
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
     }
 }
 

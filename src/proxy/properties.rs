@@ -5,19 +5,17 @@ use std::time::Duration;
 use bytes::BytesMut;
 use http::{HeaderMap, HeaderValue};
 use prost::Message;
+use tokio_util::codec::Decoder;
 use tonic::{Code, Status};
 
 use super::authority::AuthorityRewriter;
-use super::{Address, frame, grpc};
+use super::{Address, grpc};
 use crate::properties::{Property, dice, owned};
 
 pub const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 pub const HTTP2: Property = Property {
-    check: |bytes| {
-        a_calls_frame_never_passes_for_housekeeping(bytes.get(frame::PREFACE..).unwrap_or(bytes));
-        rewriting_is_final_however_the_bytes_arrive(bytes)
-    },
+    check: rewriting_is_final_however_the_bytes_arrive,
     samples: || {
         let calls: [&[u8]; 3] = [
             // The second call names the authority by its place in the table.
@@ -33,32 +31,25 @@ pub const HTTP2: Property = Property {
     cases: 1000,
 };
 
+/// What h2 gets to read, if `bytes` arrive `chunk` at a time.
 pub fn rewritten(bytes: &[u8], chunk: usize) -> Vec<u8> {
-    let (mut rewriter, mut output) = (AuthorityRewriter::default(), BytesMut::new());
-    bytes
-        .chunks(chunk)
-        .for_each(|it| rewriter.feed(it, &mut output));
-    output.to_vec()
+    let mut rewriter = AuthorityRewriter::default();
+    let (mut input, mut output) = (BytesMut::new(), Vec::new());
+    for chunk in bytes.chunks(chunk) {
+        input.extend_from_slice(chunk);
+        while let Some(passed) = rewriter.decode(&mut input).expect("it never fails") {
+            output.extend_from_slice(&passed);
+        }
+    }
+    output
 }
 
 fn rewriting_is_final_however_the_bytes_arrive(bytes: &[u8]) -> bool {
     let whole = rewritten(bytes, usize::MAX);
     let chunk = dice(bytes).usize(1..40);
     assert!(rewritten(bytes, chunk) == whole, "in chunks of {chunk}");
-    assert!(rewritten(&whole, usize::MAX) == whole, "mended twice");
+    assert!(rewritten(&whole, usize::MAX) == whole, "rewritten twice");
     !bytes.starts_with(&whole)
-}
-
-fn a_calls_frame_never_passes_for_housekeeping(bytes: &[u8]) {
-    const DATA: &[u8] = b"\0\0\0\0\0\0\0\0\x01";
-    let starts = (0..=bytes.len()).map(|end| &bytes[..end]);
-    for frames in starts.filter(|it| frame::are_housekeeping(it)) {
-        assert!(frame::are_housekeeping(&frames.repeat(2)));
-        for more in [&[0][..], DATA] {
-            assert!(!frame::are_housekeeping(&[frames, more].concat()));
-        }
-        assert!(!frame::are_housekeeping(&[DATA, frames].concat()));
-    }
 }
 
 pub const GRPC: Property = Property {

@@ -1,35 +1,32 @@
 //! Serves HTTP/2 on our socket until told to drain.
 
-use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::TryFutureExt;
-use h2::server::{Builder, SendResponse};
 use http::{Request, Response};
-use tokio::io::BufReader;
+use hyper::body::Incoming;
+use hyper::server::conn::http2::Builder;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
-use tower::{Service, ServiceExt};
+use tokio_util::task::TaskTracker;
+use tower::{Service, ServiceBuilder};
 
-use super::authority::Rewritten;
-use super::body::Source;
-use super::gathered::Gathered;
+use super::authority;
+use super::body::{Body, Peer};
 use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST, STREAM_WINDOW};
-use super::socket::Socket;
-use super::{Body, Listener};
+use super::listener::Listener;
 
 /// Less than the 30 s that Kubernetes gives a pod to stop.
 const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
-/// h2 reads the preface alone, but a small call may have come with it.
-const FIRST_READ: usize = 1024;
-
-/// An error resets the call.
-pub type Outcome = Result<Response<Body>, h2::Reason>;
-
 /// When `stop` completes, takes no new calls and lets those in flight finish.
+///
+/// If a caller cancels its call, the service's future for that call is dropped.
 pub async fn serve<S>(listener: Listener, service: S, stop: impl Future<Output = ()>)
 where
     S: Service<Request<Body>, Response = Response<Body>, Error = h2::Reason>,
@@ -37,13 +34,19 @@ where
     S::Future: Send,
 {
     let (connections, draining) = (TaskTracker::new(), CancellationToken::new());
-    // A task of its own, so that a new caller does not wake all that awaits us.
-    let accepted = accept(listener, service, connections.clone(), draining.clone());
-    let accepting = AbortOnDropHandle::new(tokio::spawn(accepted));
-    stop.await;
-    accepting.abort();
-    // Only once it has ended is our socket gone.
-    let _ = accepting.await;
+    let mut stop = pin!(stop);
+    loop {
+        let socket = tokio::select! {
+            socket = listener.accept() => socket,
+            () = &mut stop => break,
+        };
+        let served = serve_connection(socket, service.clone(), draining.clone());
+        connections.spawn(served.inspect_err(|error| {
+            tracing::debug!(?error, "a caller's connection ended badly");
+        }));
+    }
+    // This removes the socket file, so that a successor can start while we drain.
+    drop(listener);
     draining.cancel();
     connections.close();
     tracing::info!("draining");
@@ -52,105 +55,46 @@ where
     }
 }
 
-async fn accept<S>(
-    listener: Listener,
-    service: S,
-    connections: TaskTracker,
-    draining: CancellationToken,
-) where
-    S: Service<Request<Body>, Response = Response<Body>, Error = h2::Reason>,
-    S: Clone + Send + 'static,
-    S::Future: Send,
-{
-    loop {
-        match listener.accept().await {
-            Ok(socket) => {
-                let served = serve_caller(socket, service.clone(), draining.clone());
-                connections.spawn(Box::pin(served).inspect_err(|error| {
-                    tracing::debug!(%error, "a caller's connection ended badly");
-                }));
-                // Its call goes first: asking for a caller that is not there is not free.
-                tokio::task::yield_now().await;
-            }
-            Err(error) => {
-                // Most often we are out of file descriptors, which passes.
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
-    }
-}
-
-async fn serve_caller<S>(
-    socket: Socket,
+async fn serve_connection<S>(
+    socket: UnixStream,
     service: S,
     draining: CancellationToken,
-) -> Result<(), h2::Error>
+) -> Result<(), hyper::Error>
 where
     S: Service<Request<Body>, Response = Response<Body>, Error = h2::Reason>,
     S: Clone + Send + 'static,
     S::Future: Send,
 {
-    let socket = BufReader::with_capacity(FIRST_READ, Gathered::to_caller(socket));
-    // Every limit is the driver's to set.
-    let handshake = Builder::new()
+    let has_called = Arc::new(AtomicBool::new(false));
+    let called = Arc::clone(&has_called);
+    let service = ServiceBuilder::new()
+        .map_request(move |request: Request<Incoming>| {
+            called.store(true, Ordering::Relaxed);
+            request.map(|it| Body::streaming(it, Peer::Caller))
+        })
+        // hyper resets the stream with the reason that it finds in an `h2::Error`.
+        .map_err(h2::Error::from)
+        .service(service);
+    let socket = TokioIo::new(authority::rewriting(socket));
+    // Callers must meet the driver's limits and headers, so we add none of our own.
+    let connection = Builder::new(TokioExecutor::new())
+        .auto_date_header(false)
+        .max_concurrent_streams(None)
         .max_pending_accept_reset_streams(usize::MAX)
         .max_header_list_size(MAX_HEADER_LIST)
-        .initial_window_size(STREAM_WINDOW)
+        .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
-        .handshake(Rewritten::new(socket));
-    let mut drain = pin!(draining.cancelled());
-    let mut connection = tokio::select! {
+        .serve_connection(socket, TowerToHyperService::new(service));
+    let mut connection = pin!(connection);
+    tokio::select! {
         biased;
-        connection = handshake => connection?,
-        () = &mut drain => return Ok(()),
-    };
-    let (mut has_called, mut is_draining) = (false, false);
-    loop {
-        tokio::select! {
-            biased;
-            call = connection.accept() => {
-                let Some((request, caller)) = call.transpose()? else {
-                    return Ok(());
-                };
-                has_called = true;
-                let request = request.map(|it| Body::streaming(it, Source::Caller));
-                tokio::spawn(answer(Box::pin(service.clone().oneshot(request)), caller));
-            }
-            () = &mut drain, if !is_draining => {
-                // A goodbye waits for the caller's word, which a silent one may never give.
-                if !has_called {
-                    return Ok(());
-                }
-                is_draining = true;
-                connection.graceful_shutdown();
-            }
-        }
+        ended = &mut connection => return ended,
+        () = draining.cancelled() => {}
     }
-}
-
-/// Drops the work if the caller gives up, which cancels it at the driver.
-async fn answer(
-    outcome: impl Future<Output = Outcome>,
-    mut caller: SendResponse<Bytes>,
-) -> Result<(), h2::Error> {
-    let outcome = tokio::select! {
-        biased;
-        // First, so that the driver never hears of a call that came with its cancellation.
-        reset = poll_fn(|cx| caller.poll_reset(cx)) => return reset.map(drop),
-        outcome = outcome => outcome,
-    };
-    let (head, body) = match outcome {
-        Ok(response) => response.into_parts(),
-        Err(reason) => {
-            caller.send_reset(reason);
-            return Ok(());
-        }
-    };
-    let has_ended = body.has_ended();
-    let stream = caller.send_response(Response::from_parts(head, ()), has_ended)?;
-    match has_ended {
-        true => Ok(()),
-        false => body.send_to(stream).await,
+    // A graceful shutdown waits for the caller to answer a ping, which a silent one never does.
+    if !has_called.load(Ordering::Relaxed) {
+        return Ok(());
     }
+    connection.as_mut().graceful_shutdown();
+    connection.await
 }

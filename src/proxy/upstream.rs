@@ -1,151 +1,123 @@
 //! Our connection to the driver, made on demand and made again after the driver restarts.
 
-use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::os::fd::{AsFd, OwnedFd};
 
-use bytes::Bytes;
-use futures::FutureExt;
-use h2::client::{Builder, SendRequest};
 use http::{Request, Response, Uri};
-use mio::net::UnixStream;
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{Builder, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use tokio::net::UnixStream;
 use tokio::sync::Mutex;
-use tokio_util::task::AbortOnDropHandle;
-use tonic::Code;
+use tokio_util::sync::CancellationToken;
 
-use super::body::Source;
-use super::gathered::Gathered;
+use super::address::Address;
+use super::body::{Body, Peer};
+use super::failure::Failure;
 use super::grpc::{CONNECTION_WINDOW, MAX_HEADER_LIST, STREAM_WINDOW};
-use super::socket::{Socket, Watch};
-use super::{Address, Body, Outcome, Reply};
 
-/// How many we send before the driver has told us its limit. HTTP/2 asks that a limit be no lower.
-const FIRST_CALLS: usize = 100;
-
-/// A call that ended with no status from the driver.
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error("the driver is not reachable: {0}")]
-    Unreachable(io::Error),
-    #[error("the connection to the driver was lost")]
-    Lost,
-    #[error("the driver reset the call: {0}")]
-    Reset(h2::Reason),
+pub struct Upstream {
+    address: Address,
+    state: Mutex<State>,
 }
 
-impl From<h2::Error> for Failure {
-    fn from(error: h2::Error) -> Self {
-        Self::of(&error)
-    }
+enum State {
+    New,
+    Connected(Connection),
+    /// The outage has been logged, and is not logged again for each call that it fails.
+    Down,
 }
 
-impl Failure {
-    pub(super) fn of(error: &h2::Error) -> Self {
-        tracing::debug!(?error, "a call ended with no status");
-        let reason = (error.reason()).filter(|_| error.is_reset() && error.is_remote());
-        reason.map_or(Self::Lost, Self::Reset)
+impl Upstream {
+    pub fn new(address: Address) -> Self {
+        let state = Mutex::new(State::New);
+        Self { address, state }
     }
 
-    /// What the caller gets: the driver's own reset, or else UNAVAILABLE, which callers retry.
-    pub fn into_response(self) -> Outcome {
-        match self {
-            Self::Reset(reason) => Err(reason),
-            _ => Ok(Reply::error(Code::Unavailable, &self.to_string()).into_response()),
+    /// Streams a call through. Dropping the future or the response cancels it at the driver.
+    pub async fn forward(&self, mut request: Request<Body>) -> Result<Response<Body>, Failure> {
+        // A caller may leave out the authority, but hyper cannot send a call without one.
+        if request.uri().authority().is_none() {
+            let uri = Uri::builder().scheme("http").authority("localhost");
+            let uri = uri.path_and_query(request.uri().path());
+            *request.uri_mut() = uri.build().unwrap_or_default();
+        }
+        // hyper holds a call back while the driver is at its limit of streams, and later sends it
+        // even if it was cancelled meanwhile. The driver must not get that call's message.
+        let abandoned = CancellationToken::new();
+        request.body_mut().abandoned = Some(abandoned.clone());
+        let abandon_on_drop = abandoned.drop_guard();
+        let response = self.send(request).await?;
+        abandon_on_drop.disarm();
+        Ok(response.map(|it| Body::streaming(it, Peer::Driver)))
+    }
+
+    async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>, Failure> {
+        match self.sender().await?.try_send_request(request).await {
+            Ok(response) => Ok(response),
+            // hyper returns the request only if it wrote none of it, as when the driver has begun
+            // to drain the connection. Any other call may have had effect, and is not sent again.
+            Err(mut error) => match error.take_message() {
+                Some(unsent) => Ok(self.sender().await?.send_request(unsent).await?),
+                None => Err(error.into_error().into()),
+            },
+        }
+    }
+
+    async fn sender(&self) -> Result<SendRequest<Body>, Failure> {
+        let mut state = self.state.lock().await;
+        if let State::Connected(connection) = &*state
+            && connection.is_open()
+        {
+            return Ok(connection.sender.clone());
+        }
+        // Boxed, or the future of every call would be as large as a handshake's.
+        match Box::pin(Connection::open(&self.address)).await {
+            Ok(connection) => {
+                tracing::info!(driver = %self.address, "connected to the driver");
+                let sender = connection.sender.clone();
+                *state = State::Connected(connection);
+                Ok(sender)
+            }
+            Err(failure) => {
+                if !matches!(*state, State::Down) {
+                    tracing::warn!(driver = %self.address, "{failure}");
+                }
+                *state = State::Down;
+                Err(failure)
+            }
         }
     }
 }
 
 struct Connection {
-    sender: SendRequest<Bytes>,
-    socket: Watch,
+    sender: SendRequest<Body>,
+    /// A duplicate of the descriptor that hyper owns.
+    socket: OwnedFd,
 }
 
 impl Connection {
-    /// `None` if the driver has hung up or is draining. A call that was sent on a dead connection
-    /// could not be sent again.
-    fn sender(&self) -> Option<SendRequest<Bytes>> {
-        // A new handle has no call to wait for, so it is ready unless the connection has ended.
-        let sender = self.sender.clone().ready().now_or_never()?.ok()?;
-        self.socket.is_up().then_some(sender)
-    }
-}
-
-pub struct Upstream {
-    address: Address,
-    connection: Mutex<Option<Connection>>,
-    /// So that an outage is one log line and not one for each call.
-    reported_down: AtomicBool,
-}
-
-impl Upstream {
-    pub fn new(address: Address) -> Self {
-        Self {
-            address,
-            connection: Mutex::default(),
-            reported_down: AtomicBool::new(false),
-        }
-    }
-
-    /// Streams a call through. Dropping the future or the response cancels it at the driver.
-    pub async fn forward(&self, request: Request<Body>) -> Result<Response<Body>, Failure> {
-        let (mut head, body) = request.into_parts();
-        // A caller may leave it out, but h2 will not send a call without one.
-        if head.uri.authority().is_none() {
-            head.uri = local_uri(head.uri.path());
-        }
-        let (mut sender, has_ended) = (self.connected().await?, body.has_ended());
-        let (response, stream) = sender.send_request(Request::from_parts(head, ()), has_ended)?;
-        // It would keep the stream open after we have let go of it.
-        drop(sender);
-        let mut _upload = None;
-        if !has_ended {
-            // Any error also reaches the response.
-            let mut upload = Box::pin(body.send_to(stream).map(drop));
-            if (&mut upload).now_or_never().is_none() {
-                _upload = Some(AbortOnDropHandle::new(tokio::spawn(upload)));
-            }
-        }
-        let response = response.await?;
-        Ok(response.map(|it| Body::streaming(it, Source::Driver { _upload })))
-    }
-
-    async fn connected(&self) -> Result<SendRequest<Bytes>, Failure> {
-        let mut connection = self.connection.lock().await;
-        if let Some(sender) = connection.as_ref().and_then(Connection::sender) {
-            return Ok(sender);
-        }
-        // Boxed, or every call would carry a connection's size.
-        let connected = Box::pin(self.connect()).await;
-        let was_down = self
-            .reported_down
-            .swap(connected.is_err(), Ordering::Relaxed);
-        match &connected {
-            Ok(_) => tracing::info!(driver = %self.address, "connected to the driver"),
-            Err(error) if !was_down => tracing::warn!(driver = %self.address, "{error}"),
-            Err(_) => {}
-        }
-        Ok(connection.insert(connected?).sender.clone())
-    }
-
-    async fn connect(&self) -> Result<Connection, Failure> {
-        // A Unix socket connects at once or not at all.
-        let stream = UnixStream::connect(self.address.path());
-        let stream = Socket::new(stream.map_err(Failure::Unreachable)?);
-        let socket = stream.watch();
+    async fn open(address: &Address) -> Result<Self, Failure> {
+        let stream = UnixStream::connect(address.path()).await;
+        let stream = stream.map_err(Failure::Unreachable)?;
+        let socket = stream.as_fd().try_clone_to_owned();
+        let socket = socket.map_err(Failure::Unreachable)?;
         // No keep-alive pings: Go servers hang up on clients that send them often.
-        let (sender, connection) = Builder::new()
-            .enable_push(false)
-            .initial_max_send_streams(FIRST_CALLS)
-            .initial_window_size(STREAM_WINDOW)
+        let (sender, connection) = Builder::new(TokioExecutor::new())
             .max_header_list_size(MAX_HEADER_LIST)
+            .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
-            .handshake(Gathered::to_driver(stream))
+            .handshake(TokioIo::new(stream))
             .await?;
         tokio::spawn(connection);
-        Ok(Connection { sender, socket })
+        Ok(Self { sender, socket })
     }
-}
 
-pub(super) fn local_uri(path: &str) -> Uri {
-    let uri = Uri::builder().scheme("http").authority("localhost");
-    uri.path_and_query(path).build().unwrap_or_default()
+    /// Asks the kernel too, which knows that the driver has hung up before hyper does. A call that
+    /// we wrote to the dead connection would fail, and could not safely be sent again.
+    fn is_open(&self) -> bool {
+        // With no events asked for, poll reports only a hang-up or an error.
+        let mut socket = [PollFd::new(self.socket.as_fd(), PollFlags::empty())];
+        !self.sender.is_closed() && poll(&mut socket, PollTimeout::ZERO) != Ok(1)
+    }
 }

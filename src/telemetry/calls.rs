@@ -15,7 +15,7 @@ impl Calls {
         registry.register("grpc_calls", help, self.0.clone());
     }
 
-    /// `path` is the method's, as in a request.
+    /// `path` is the method's full path, such as `/csi.v1.Node/NodeStageVolume`.
     pub fn begin(&self, path: &'static str) -> Counted<'_> {
         Counted {
             calls: self,
@@ -25,7 +25,7 @@ impl Calls {
     }
 }
 
-/// Counts when it is dropped, as it is when the caller hangs up.
+/// Counts one call when it is dropped. Without `end` the caller has hung up, and it counts CANCELLED.
 pub struct Counted<'a> {
     calls: &'a Calls,
     method: &'static str,

@@ -190,6 +190,35 @@ async fn a_call_that_waits_its_turn_gets_unavailable_when_the_driver_drains() {
 }
 
 #[tokio::test]
+async fn a_call_that_is_cancelled_while_it_waits_its_turn_is_not_delivered_later() {
+    let mut rig = Rig::before_the_driver(Ec2::start().await, on_aws).await;
+    rig.driver.start_taking(Some(1));
+    rig.assert_still_forwards().await;
+    let (mut first, mut its_driver) = rig.stream().await;
+    // After each of these round trips, the sidecar has all that the caller sent before it.
+    let mut round_trip = async || {
+        first.write(&frame("more"));
+        its_driver.body.expect(&frame("more")).await;
+    };
+    let mut second = rig.caller.send(&request(UNKNOWN, frame("late"))).await;
+    round_trip().await;
+    second.cancel();
+    round_trip().await;
+
+    first.finish();
+    its_driver.reply(&Reply::ok(frame("")));
+    let _third = rig.caller.send(&request(UNKNOWN, frame("next"))).await;
+
+    // The cancelled call's headers may arrive, followed by its reset.
+    let delivered = loop {
+        if let Ok((data, _)) = rig.driver.accept().await.body.rest().await {
+            break data;
+        }
+    };
+    assert_eq!(delivered, Data(frame("next")));
+}
+
+#[tokio::test]
 async fn the_drivers_own_answer_to_probe_is_never_replaced() {
     let mut rig = Rig::start().await;
     for reply in [

@@ -180,14 +180,16 @@ fn integer(flags: u8, prefix: u32, value: usize, block: &mut Vec<u8>) {
 }
 
 /// The authority and the metadata of each request.
-#[tokio::main(flavor = "current_thread", start_paused = true)]
+#[tokio::main(flavor = "current_thread")]
 async fn served(bytes: &[u8], count: usize) -> Vec<(String, Vec<String>)> {
-    let (mut client, socket) = tokio::io::duplex(1 << 20);
-    client.write_all(bytes).await.unwrap();
-    let mut connection = h2::server::handshake(Rewritten::new(socket)).await.unwrap();
+    let (mut client, socket) = UnixStream::pair().unwrap();
+    let bytes = bytes.to_vec();
+    // The task returns the socket, which stays open for as long as we hold the task's handle.
+    let _client = tokio::spawn(async move { client.write_all(&bytes).await.map(|()| client) });
+    let mut connection = h2::server::handshake(rewriting(socket)).await.unwrap();
     let mut seen = Vec::new();
     for _ in 0..count {
-        let next = tokio::time::timeout(std::time::Duration::from_secs(1), connection.accept());
+        let next = tokio::time::timeout(std::time::Duration::from_secs(10), connection.accept());
         let (request, _) = next.await.expect("h2 accepts the call").unwrap().unwrap();
         let metadata = request.headers().get_all("x").iter();
         let metadata = metadata.map(|it| it.to_str().unwrap().to_owned()).collect();
@@ -227,11 +229,9 @@ proptest! {
 
 #[test]
 fn a_block_that_never_ends_is_held_only_up_to_the_limit() {
-    let (mut rewriter, mut output) = (AuthorityRewriter::default(), BytesMut::new());
-    rewriter.feed(&[PREFACE, b"\0\0\0\x01\0\0\0\0\x01"].concat(), &mut output);
+    let start = [PREFACE, b"\0\0\0\x01\0\0\0\0\x01"].concat();
     let continuation = [&b"\0\x40\0\x09\0\0\0\0\x01"[..], &[0x83; 1 << 14]].concat();
-    (0..1023).for_each(|_| rewriter.feed(&continuation, &mut output));
-    assert_eq!(output.len(), PREFACE.len());
-    rewriter.feed(&continuation, &mut output);
-    assert_eq!(output.len(), PREFACE.len() + 9 + 1024 * continuation.len());
+    let block = |frames| [&start[..], &continuation.repeat(frames)].concat();
+    assert_eq!(rewritten(&block(1023), 1 << 14), PREFACE);
+    assert!(rewritten(&block(1024), 1 << 14) == block(1024));
 }
