@@ -14,10 +14,10 @@ use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
 /// How long a read waits for company.
-const GATHER: Duration = Duration::from_millis(10);
+const GATHER_FOR: Duration = Duration::from_millis(10);
 
 /// The most that a reader waits, queueing and retries included.
-const PATIENCE: Duration = Duration::from_secs(8);
+const READ_TIMEOUT: Duration = Duration::from_secs(8);
 
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -80,7 +80,7 @@ where
             .entry(key.clone())
             .or_default()
             .push(sender);
-        match tokio::time::timeout(PATIENCE, answer).await {
+        match tokio::time::timeout(READ_TIMEOUT, answer).await {
             Ok(Ok(lookup)) => lookup,
             Ok(Err(_)) | Err(_) => Lookup::Failed(self.budget.throttling().unwrap_or_else(|| {
                 CloudFault::new("the read", FaultKind::Unanswered, "no answer in time")
@@ -89,7 +89,7 @@ where
     }
 
     async fn dispatch(self: Arc<Self>) {
-        tokio::time::sleep(GATHER).await;
+        tokio::time::sleep(GATHER_FOR).await;
         loop {
             // Waiting first lets the batch grow while the budget is short.
             self.budget.spend().await;

@@ -8,7 +8,7 @@ use std::{io, iter};
 use aws_credential_types::provider::error::CredentialsError;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 
-use super::checkpoint::PermitExpired;
+use super::permit_check::PermitExpired;
 use crate::safety::{CloudFault, FaultKind, printable};
 
 const NO_CREDENTIALS: &str = "no AWS credentials could be loaded \

@@ -20,31 +20,31 @@ use crate::safety::{CloudFault, FaultKind, Instance, InstanceId, Lookup};
 pub const ACTION: &str = "ec2:DescribeInstances";
 
 /// How long after a failure we still ask as if a zone were disrupted.
-const WARY_FOR: Duration = Duration::from_secs(60);
+const OUTAGE_LASTS: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Instances {
+pub struct InstanceReader {
     failed_at: Mutex<Option<Instant>>,
 }
 
-struct Failure {
+struct DescribeError {
     fault: CloudFault,
     /// EC2's message, if it objects to some of the IDs. It names them, and must never be shown.
-    objection: Option<String>,
+    invalid_ids: Option<String>,
 }
 
-impl From<CloudFault> for Failure {
+impl From<CloudFault> for DescribeError {
     fn from(fault: CloudFault) -> Self {
         Self {
             fault,
-            objection: None,
+            invalid_ids: None,
         }
     }
 }
 
-impl Instances {
+impl InstanceReader {
     pub fn suspects_an_outage(&self) -> bool {
-        lock(&self.failed_at).is_some_and(|at| runtime::instant() < at + WARY_FOR)
+        lock(&self.failed_at).is_some_and(|at| runtime::instant() < at + OUTAGE_LASTS)
     }
 
     pub async fn read(
@@ -100,14 +100,14 @@ impl Instances {
             let ids = ids.iter().map(|it| it.as_str().to_owned()).collect();
             client.describe_instances().set_instance_ids(Some(ids))
         };
-        let objection = match self.send(listing(ids), ids).await {
+        let invalid_ids = match self.send(listing(ids), ids).await {
             Ok(records) => return Ok(records),
-            Err(failure) => failure.objection.ok_or(failure.fault)?,
+            Err(failure) => failure.invalid_ids.ok_or(failure.fault)?,
         };
         let mut rest = ids.to_vec();
-        rest.retain(|id| !objection.contains(id.as_str()));
+        rest.retain(|id| !invalid_ids.contains(id.as_str()));
         match self.send(listing(&rest), &rest).await {
-            Err(failure) if failure.objection.is_some() => Ok(Vec::new()),
+            Err(failure) if failure.invalid_ids.is_some() => Ok(Vec::new()),
             answer => answer.map_err(|it| it.fault),
         }
     }
@@ -116,7 +116,7 @@ impl Instances {
         &self,
         request: Request,
         ids: &[InstanceId],
-    ) -> Result<Vec<ec2::Instance>, Failure> {
+    ) -> Result<Vec<ec2::Instance>, DescribeError> {
         // With no ID the whole account would be listed.
         if ids.is_empty() {
             return Ok(Vec::new());
@@ -126,20 +126,22 @@ impl Instances {
         let page = |token| {
             let sent = request.clone().set_next_token(token).send();
             async {
-                let page = sent.await.map_err(|error| Failure {
+                let page = sent.await.map_err(|error| DescribeError {
                     fault: fault::of(ACTION, &error),
-                    objection: (error.code())
+                    invalid_ids: (error.code())
                         .filter(|it| it.starts_with("InvalidInstanceID."))
                         .map(|_| error.message().unwrap_or_default().to_owned()),
                 })?;
                 Ok((page.reservations, page.next_token))
             }
         };
-        let reservations = pages::all(ACTION, page).await.inspect_err(|it: &Failure| {
-            if it.objection.is_none() && may_be_an_outage(&it.fault) {
-                *lock(&self.failed_at) = Some(runtime::instant());
-            }
-        })?;
+        let reservations = pages::all(ACTION, page)
+            .await
+            .inspect_err(|it: &DescribeError| {
+                if it.invalid_ids.is_none() && may_be_an_outage(&it.fault) {
+                    *lock(&self.failed_at) = Some(runtime::instant());
+                }
+            })?;
         let records = reservations.into_iter().filter_map(|it| it.instances);
         Ok(records.flatten().collect())
     }
@@ -156,7 +158,7 @@ async fn answers(
     records: &[ec2::Instance],
     doubt: Option<CloudFault>,
 ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
-    let requests = spot::Requests::read(client, records).await;
+    let requests = spot::SpotRequests::read(client, records).await;
     let absent = doubt.map_or(Lookup::NotFound, Lookup::Failed);
     let absent = ids.iter().map(|id| Ok((id.clone(), absent.clone())));
     let found = records.iter().map(|record| {

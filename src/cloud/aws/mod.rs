@@ -1,16 +1,16 @@
 //! Amazon EC2 and EBS.
 
-mod checkpoint;
 mod client;
 mod dry_run;
 mod fault;
 pub(super) mod ids;
 mod instances;
 mod pages;
-mod places;
+mod permit_check;
 mod spot;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod translate;
 mod whole_answer;
 
@@ -32,18 +32,18 @@ use crate::safety::{
     Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineRef, Permit,
     Step, Stop, Volume, VolumeId,
 };
-use checkpoint::Checkpoint;
-use instances::Instances;
+use instances::InstanceReader;
 use pages::{PAGE, filter};
-use places::Places;
+use permit_check::PermitCheck;
+use topology::Topology;
 
 pub struct Aws {
     runtime: Runtime,
     /// That of a volume which a person named.
     region: Option<String>,
     client: OnceCell<(Client, RegionFrom)>,
-    places: Mutex<Places>,
-    instances: Instances,
+    topology: Mutex<Topology>,
+    instances: InstanceReader,
 }
 
 #[derive(PartialEq)]
@@ -58,14 +58,14 @@ impl Aws {
             runtime: runtime.clone(),
             region: settings.handle.as_deref().and_then(ids::region),
             client: OnceCell::new(),
-            places: Mutex::default(),
-            instances: Instances::default(),
+            topology: Mutex::default(),
+            instances: InstanceReader::default(),
         }
     }
 
     async fn client(&self, action: &'static str) -> Result<&Client, CloudFault> {
         let unconfigured = |detail| CloudFault::new(action, FaultKind::Unconfigured, detail);
-        let nodes_region = || lock(&self.places).region().map_err(unconfigured);
+        let nodes_region = || lock(&self.topology).region().map_err(unconfigured);
         let load = || async {
             if let Some(client) = client::load(self.region.clone()).await {
                 return Ok((client, RegionFrom::Settings));
@@ -110,7 +110,7 @@ impl Source for Aws {
     }
 
     fn locate_node(&self, provider_id: Option<&str>, labels: &BTreeMap<String, String>) {
-        lock(&self.places).add_node(provider_id, labels);
+        lock(&self.topology).add_node(provider_id, labels);
     }
 }
 
@@ -157,7 +157,7 @@ impl VolumeSource for Aws {
                 .iter()
                 .filter_map(|it| it.instance.clone());
             if let Some(zone) = record.availability_zone() {
-                holders.for_each(|it| lock(&self.places).add_machine(it, zone));
+                holders.for_each(|it| lock(&self.topology).add_machine(it, zone));
             }
             found.push((volume.id.clone(), volume));
         }
@@ -176,7 +176,7 @@ impl VolumeSource for Aws {
             .instance_id(instance.as_str())
             .set_force((*step == Step::Force).then_some(true))
             .customize()
-            .interceptor(Checkpoint::new(self.runtime.clone(), permit.expires()))
+            .interceptor(PermitCheck::new(self.runtime.clone(), permit.expires()))
             .send()
             .await;
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))
@@ -202,11 +202,11 @@ impl MachineSource for Aws {
     }
 
     fn zone_in_outage(&self, instance: &InstanceId) -> Option<Zone> {
-        (self.instances.suspects_an_outage()).then(|| lock(&self.places).zone(instance))?
+        (self.instances.suspects_an_outage()).then(|| lock(&self.topology).zone(instance))?
     }
 
     async fn check_hibernation_reads(&self) -> Result<(), CloudFault> {
-        spot::try_reading(self.client("the request").await?).await
+        spot::check_access(self.client("the request").await?).await
     }
 
     async fn instances(
@@ -225,7 +225,7 @@ impl MachineSource for Aws {
             .force(true)
             .skip_os_shutdown(true)
             .customize()
-            .interceptor(Checkpoint::new(self.runtime.clone(), permit.expires()))
+            .interceptor(PermitCheck::new(self.runtime.clone(), permit.expires()))
             .send()
             .await;
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))

@@ -9,9 +9,9 @@ use crate::safety::CloudFault;
 
 const ACTION: &str = "ec2:DescribeSpotInstanceRequests";
 
-pub struct Requests(Result<Vec<SpotInstanceRequest>, CloudFault>);
+pub struct SpotRequests(Result<Vec<SpotInstanceRequest>, CloudFault>);
 
-impl Requests {
+impl SpotRequests {
     /// Those of the machines that are stopped or stopping. Usually there is none to ask for.
     pub async fn read(client: &Client, machines: &[ec2::Instance]) -> Self {
         let ids: Vec<_> = machines.iter().filter_map(needed_for).collect();
@@ -32,7 +32,7 @@ impl Requests {
 }
 
 /// Asks for a request that does not exist, to see whether we may ask.
-pub async fn try_reading(client: &Client) -> Result<(), CloudFault> {
+pub async fn check_access(client: &Client) -> Result<(), CloudFault> {
     describe(client, &["sir-00000000"]).await.map(drop)
 }
 

@@ -136,10 +136,11 @@ impl Api {
         query: &Query<'_>,
         change_before: Option<Now>,
     ) -> Result<Reply, CloudFault> {
-        let pass = (self.auth.pass(&self.rest).await).map_err(|fault| match change_before {
-            Some(_) => fault.before(action),
-            None => fault,
-        })?;
+        let pass =
+            (self.auth.authorize(&self.rest).await).map_err(|fault| match change_before {
+                Some(_) => fault.before(action),
+                None => fault,
+            })?;
         let request = |method| {
             let url = format!("{}/{path}", self.endpoint);
             let request = self.rest.request(method, url);

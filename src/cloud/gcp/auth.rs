@@ -30,13 +30,13 @@ const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 pub struct Auth {
     runtime: Runtime,
     exchange: Option<(Url, String)>,
-    session: Mutex<Option<Arc<Session>>>,
+    session: Mutex<Option<Arc<TokenSource>>>,
     has_worked: AtomicBool,
 }
 
 /// Loaded credentials. The library keeps their token fresh, but also keeps a failure for ever, and
 /// cannot be told that a token was refused. So after either, the session is dropped.
-struct Session {
+struct TokenSource {
     credentials: Credentials,
     /// Where they come from, for messages.
     source: String,
@@ -51,9 +51,9 @@ struct Exchanged {
 }
 
 /// The headers that authorise a request.
-pub struct Pass {
+pub struct Authorization {
     pub headers: HeaderMap,
-    session: Arc<Session>,
+    session: Arc<TokenSource>,
 }
 
 impl Auth {
@@ -95,13 +95,13 @@ impl Auth {
     }
 
     /// `rest` must exist first, since it installs the TLS provider that the library uses.
-    pub async fn pass(&self, rest: &Rest) -> Result<Pass, CloudFault> {
+    pub async fn authorize(&self, rest: &Rest) -> Result<Authorization, CloudFault> {
         let session = self.session()?;
         let headers = tokio::time::timeout(TOKEN_TIMEOUT, self.headers(&session, rest)).await;
         match headers.unwrap_or_else(|_| Err(self.outage(&session, "no answer in time"))) {
             Ok(headers) => {
                 self.has_worked.store(true, Ordering::Relaxed);
-                Ok(Pass { headers, session })
+                Ok(Authorization { headers, session })
             }
             Err(fault) => {
                 self.end(&session);
@@ -111,7 +111,7 @@ impl Auth {
     }
 
     /// A source that has given a token before is worth a retry. Any other may not be there at all.
-    fn outage(&self, session: &Session, cause: &str) -> CloudFault {
+    fn outage(&self, session: &TokenSource, cause: &str) -> CloudFault {
         let mut fault = session.failure(cause);
         if self.has_worked.load(Ordering::Relaxed) {
             fault.kind = FaultKind::Throttled;
@@ -120,15 +120,15 @@ impl Auth {
     }
 
     /// Compute has refused this token, so the next pass has a new one.
-    pub fn discard(&self, pass: &Pass) {
+    pub fn discard(&self, pass: &Authorization) {
         self.end(&pass.session);
     }
 
-    fn end(&self, session: &Arc<Session>) {
+    fn end(&self, session: &Arc<TokenSource>) {
         lock(&self.session).take_if(|it| Arc::ptr_eq(it, session));
     }
 
-    fn session(&self) -> Result<Arc<Session>, CloudFault> {
+    fn session(&self) -> Result<Arc<TokenSource>, CloudFault> {
         let mut current = lock(&self.session);
         let session = match current.take() {
             Some(session) => session,
@@ -137,7 +137,7 @@ impl Auth {
         Ok(Arc::clone(current.insert(session)))
     }
 
-    fn load(&self) -> Result<Session, CloudFault> {
+    fn load(&self) -> Result<TokenSource, CloudFault> {
         let (built, source) = match self.checked_file()? {
             Some(path) => (
                 credentials::Builder::default().with_scopes([SCOPE]).build(),
@@ -160,14 +160,14 @@ impl Auth {
                 format!("{source}: a field that its \"type\" needs is missing or malformed")
             })
         })?;
-        Ok(Session {
+        Ok(TokenSource {
             credentials,
             source,
             exchanged: tokio::sync::Mutex::default(),
         })
     }
 
-    async fn headers(&self, session: &Session, rest: &Rest) -> Result<HeaderMap, CloudFault> {
+    async fn headers(&self, session: &TokenSource, rest: &Rest) -> Result<HeaderMap, CloudFault> {
         let mut headers = match session.credentials.headers(Extensions::new()).await {
             Ok(CacheableResource::New { data, .. }) => data,
             Err(error) if error.is_transient() => {
@@ -207,7 +207,7 @@ impl Auth {
     }
 }
 
-impl Session {
+impl TokenSource {
     fn failure(&self, cause: &str) -> CloudFault {
         misconfigured(format!("no access token from {}: {cause}", self.source))
     }

@@ -34,23 +34,23 @@ pub type Unfinished = Mutex<ExpiringMap<(u64, Option<String>), (String, Instant)
 struct Operation {
     name: String,
     status: String,
-    error: Option<Failure>,
+    error: Option<OperationError>,
 }
 
 #[derive(Deserialize)]
-struct Failure {
+struct OperationError {
     #[serde(default)]
-    errors: Vec<Coded>,
+    errors: Vec<ErrorCode>,
 }
 
 #[derive(Deserialize)]
-struct Coded {
+struct ErrorCode {
     #[serde(default)]
     code: String,
 }
 
 /// The one machine that a permit is for.
-struct Target {
+struct MachineChange {
     action: &'static str,
     machine: Resource,
     serial: u64,
@@ -64,7 +64,7 @@ pub async fn detach(
     permit: &Permit<Detach>,
     disks: &[Resource],
 ) -> Result<(), CloudFault> {
-    let target = Target::new(DETACH, permit.machine(), permit.expires())?;
+    let target = MachineChange::new(DETACH, permit.machine(), permit.expires())?;
     let record = (api.get::<Machine>(&target.machine).await).map_err(|it| it.before(DETACH))?;
     let record = (record.filter(|it| permit.machine().is_some_and(|seen| it.is_still(seen))))
         .ok_or_else(|| CloudFault::expired(DETACH))?;
@@ -87,7 +87,7 @@ pub async fn stop(
     unfinished: &Unfinished,
     permit: &Permit<Stop>,
 ) -> Result<(), CloudFault> {
-    let target = Target::new(STOP, permit.machine(), permit.expires())?;
+    let target = MachineChange::new(STOP, permit.machine(), permit.expires())?;
     let mut query = vec![("noGracefulShutdown", "true")];
     // Compute wants to be told. The rules permit such a stop only if the wipe was agreed to.
     if permit.machine().and_then(|it| it.local_disks) == Some(true) {
@@ -97,7 +97,7 @@ pub async fn stop(
     target.once(api, unfinished, None, request).await
 }
 
-impl Target {
+impl MachineChange {
     fn new(
         action: &'static str,
         seen: Option<&Instance>,

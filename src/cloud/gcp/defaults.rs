@@ -9,7 +9,7 @@ use tokio::sync::OnceCell;
 
 use super::api::{Api, Listed};
 use super::config::Config;
-use super::ids::{self, Kind, Resource, UNSPECIFIED};
+use super::ids::{self, Resource, ResourceKind, UNSPECIFIED};
 use super::search::Candidates;
 use crate::cloud::rest::misconfigured;
 use crate::safety::{CloudFault, VolumeId};
@@ -25,11 +25,11 @@ pub struct Defaults {
 }
 
 #[derive(Deserialize)]
-struct Zone {
+struct ZoneRecord {
     name: String,
 }
 
-impl Listed for Zone {
+impl Listed for ZoneRecord {
     const LIST: &str = "compute.zones.list";
     const LIST_KIND: &str = "compute#zoneList";
     const FIELDS: &str = "name";
@@ -60,7 +60,7 @@ impl Defaults {
                     given => given,
                 };
                 Ok(match (&*disk.collection.location, disk.collection.kind) {
-                    (UNSPECIFIED, Kind::RegionalDisk) => {
+                    (UNSPECIFIED, ResourceKind::RegionalDisk) => {
                         vec![disk.moved(project, region.clone().await?)]
                     }
                     (UNSPECIFIED, _) => {
@@ -97,12 +97,12 @@ impl Defaults {
         let ask = || async {
             let path = format!("projects/{}/zones", self.project(api).await?);
             let filter = format!("region eq .*/{}", self.region(api).await?);
-            let listing = api.list::<Zone>(&path, &filter).await?;
+            let listing = api.list::<ZoneRecord>(&path, &filter).await?;
             let zones: Vec<_> = listing.items.into_iter().map(|it| it.name).collect();
             let is_sound = !zones.is_empty() && zones.iter().all(|it| ids::is_name(it));
             (listing.is_complete && is_sound)
                 .then_some(zones)
-                .ok_or_else(|| CloudFault::malformed(Zone::LIST))
+                .ok_or_else(|| CloudFault::malformed(ZoneRecord::LIST))
         };
         Ok(self.zones.get_or_try_init(ask).await?)
     }

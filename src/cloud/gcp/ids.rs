@@ -11,7 +11,7 @@ pub const UNSPECIFIED: &str = "UNSPECIFIED";
 const MULTI_ZONE: &str = "multi-zone";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum ResourceKind {
     Disk,
     RegionalDisk,
     Machine,
@@ -20,7 +20,7 @@ pub enum Kind {
 /// All the resources of one kind in one zone or region of a project.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Collection {
-    pub kind: Kind,
+    pub kind: ResourceKind,
     pub project: String,
     pub location: String,
 }
@@ -34,9 +34,9 @@ pub struct Resource {
 impl Collection {
     fn within_project(&self) -> String {
         let (scope, kind) = match self.kind {
-            Kind::Disk => ("zones", "disks"),
-            Kind::RegionalDisk => ("regions", "disks"),
-            Kind::Machine => ("zones", "instances"),
+            ResourceKind::Disk => ("zones", "disks"),
+            ResourceKind::RegionalDisk => ("regions", "disks"),
+            ResourceKind::Machine => ("zones", "instances"),
         };
         format!("{scope}/{}/{kind}", self.location)
     }
@@ -55,9 +55,9 @@ impl Resource {
             return None;
         };
         let kind = match (scope, kind) {
-            ("zones", "disks") => Kind::Disk,
-            ("regions", "disks") => Kind::RegionalDisk,
-            ("zones", "instances") => Kind::Machine,
+            ("zones", "disks") => ResourceKind::Disk,
+            ("regions", "disks") => ResourceKind::RegionalDisk,
+            ("zones", "instances") => ResourceKind::Machine,
             _ => return None,
         };
         let collection = Collection {
@@ -74,7 +74,7 @@ impl Resource {
     /// A CSI volume handle, whose project and location may be [`UNSPECIFIED`].
     pub fn of_handle(handle: &str) -> Option<Self> {
         Self::split(handle).filter(|Self { collection: it, .. }| {
-            it.kind != Kind::Machine
+            it.kind != ResourceKind::Machine
                 && (it.project == UNSPECIFIED || is_project(&it.project))
                 && (it.location == UNSPECIFIED || is_name(&it.location))
                 && it.location != MULTI_ZONE
@@ -85,7 +85,7 @@ impl Resource {
     /// that with its project's ID, which the driver always uses, and never with a number.
     pub fn of_node_id(node_id: &str) -> Option<Self> {
         Self::split(node_id).filter(|Self { collection: it, .. }| {
-            it.kind == Kind::Machine && is_project_id(&it.project) && is_name(&it.location)
+            it.kind == ResourceKind::Machine && is_project_id(&it.project) && is_name(&it.location)
         })
     }
 

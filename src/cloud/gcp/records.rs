@@ -47,7 +47,10 @@ impl Disk {
         let doubt = |detail: String| CloudFault::new(Self::GET, FaultKind::Unanswered, detail);
         // The users of an UNAVAILABLE disk may be out of date.
         if !["READY", "CREATING", "RESTORING", "DELETING", "FAILED"].contains(&&*self.status) {
-            return Err(doubt(format!("the disk is {}", word(&self.status))));
+            return Err(doubt(format!(
+                "the disk is {}",
+                printable_status(&self.status)
+            )));
         }
         // A user that we cannot name may be the very machine in question.
         let attachments = self.users.iter().map(|link| {
@@ -149,14 +152,14 @@ impl Machine {
                 root_device = Some(device(&disk));
             }
             if entry.auto_delete {
-                deleted_with_machine.extend(spellings(&disk, numbers));
+                deleted_with_machine.extend(handles_of(&disk, numbers));
             }
-            volumes.extend(spellings(&disk, numbers));
+            volumes.extend(handles_of(&disk, numbers));
         }
         Ok(Instance {
             id: id.clone(),
             state: state(&self.status),
-            status: word(&self.status).to_owned(),
+            status: printable_status(&self.status).to_owned(),
             running: matches!(&*self.status, "RUNNING" | "PENDING_STOP"),
             kind: None,
             local_disks: Some(self.disks.iter().any(AttachedDisk::is_local)),
@@ -174,7 +177,7 @@ impl Machine {
 }
 
 /// Every handle that may mean `disk`. One too many can only withhold an OK.
-fn spellings(disk: &Resource, numbers: &ProjectNumbers) -> Vec<VolumeId> {
+fn handles_of(disk: &Resource, numbers: &ProjectNumbers) -> Vec<VolumeId> {
     let (project, location) = (&*disk.collection.project, &*disk.collection.location);
     let number = numbers.get(project).map(String::as_str);
     let projects = [project, UNSPECIFIED].into_iter().chain(number);
@@ -196,7 +199,7 @@ fn state(status: &str) -> State {
     }
 }
 
-fn word(status: &str) -> &str {
+fn printable_status(status: &str) -> &str {
     fault::code(status).unwrap_or("in an unreadable state")
 }
 

@@ -6,9 +6,9 @@ use http::{Method, StatusCode};
 use serde::Deserialize;
 
 use super::keystone::Service;
-use super::search::Resource;
+use super::search::Readable;
 use super::session::{Call, Session};
-use super::wire::{self, ClusterClient, Page, Uuid};
+use super::wire::{self, Page, PageLink, Uuid};
 use crate::cloud::device_name;
 use crate::safety::{AttachState, Attachment, CloudFault, InstanceId, Now, Volume, VolumeId};
 
@@ -16,7 +16,7 @@ use crate::safety::{AttachState, Attachment, CloudFault, InstanceId, Now, Volume
 const ROOT_DEVICES: [&str; 4] = ["vda", "sda", "xvda", "hda"];
 
 #[derive(Deserialize)]
-struct Record {
+struct VolumeRecord {
     id: Uuid,
     status: String,
     multiattach: Option<bool>,
@@ -24,11 +24,11 @@ struct Record {
     bootable: Option<String>,
     updated_at: Option<String>,
     /// Only those that are complete.
-    attachments: Vec<Completed>,
+    attachments: Vec<CompletedAttachment>,
 }
 
 #[derive(Deserialize)]
-struct Completed {
+struct CompletedAttachment {
     attachment_id: Uuid,
     server_id: Option<String>,
     device: Option<String>,
@@ -37,7 +37,7 @@ struct Completed {
 
 /// An attachment in any state. We never ask for its details, which hold the storage's passwords.
 #[derive(Deserialize)]
-struct Summary {
+struct AttachmentSummary {
     id: Uuid,
     volume_id: Uuid,
     instance: Option<String>,
@@ -45,55 +45,55 @@ struct Summary {
 }
 
 #[derive(Deserialize)]
-struct One {
-    volume: Record,
+struct VolumeResponse {
+    volume: VolumeRecord,
 }
 
 #[derive(Deserialize)]
 struct Volumes {
-    volumes: Vec<Record>,
+    volumes: Vec<VolumeRecord>,
     #[serde(default)]
-    volumes_links: Vec<ClusterClient>,
+    volumes_links: Vec<PageLink>,
 }
 
 #[derive(Deserialize)]
 struct Attachments {
-    attachments: Vec<Summary>,
+    attachments: Vec<AttachmentSummary>,
 }
 
 impl Page for Volumes {
-    type Item = Record;
+    type Item = VolumeRecord;
     const SERVICE: Service = Service::Cinder;
     const ACTION: &'static str = "volume:get_all";
 
-    fn id(volume: &Record) -> &Uuid {
+    fn id(volume: &VolumeRecord) -> &Uuid {
         &volume.id
     }
 
-    fn open(self) -> (Vec<Record>, bool) {
+    fn open(self) -> (Vec<VolumeRecord>, bool) {
         (self.volumes, wire::has_next(&self.volumes_links))
     }
 }
 
 impl Page for Attachments {
-    type Item = Summary;
+    type Item = AttachmentSummary;
     const SERVICE: Service = Service::Cinder;
     const ACTION: &'static str = "the list of Cinder's attachments";
 
-    fn id(attachment: &Summary) -> &Uuid {
+    fn id(attachment: &AttachmentSummary) -> &Uuid {
         &attachment.id
     }
 
     /// This list has no links, and is cut without notice at a size that the site sets. We assume
     /// only that the size is more than one, which saves a request in the usual case.
-    fn open(self) -> (Vec<Summary>, bool) {
+    fn open(self) -> (Vec<AttachmentSummary>, bool) {
         let may_be_cut = self.attachments.len() > 1;
         (self.attachments, may_be_cut)
     }
 }
 
 /// Attachments are read before volumes, so that none is newer than its volume's `updated_at`.
-impl Resource for Volume {
+impl Readable for Volume {
     type Id = VolumeId;
 
     fn id(&self) -> &VolumeId {
@@ -117,7 +117,7 @@ impl Resource for Volume {
         }
         let records = wire::list::<Volumes>(session, "volumes/detail?").await?;
         let translate =
-            |it: &Record| it.translate(by_volume.get(&it.id).map_or(&[], Vec::as_slice));
+            |it: &VolumeRecord| it.translate(by_volume.get(&it.id).map_or(&[], Vec::as_slice));
         Ok(records.iter().map(translate).collect())
     }
 }
@@ -125,7 +125,7 @@ impl Resource for Volume {
 async fn read(
     session: &Session,
     id: &VolumeId,
-) -> Result<Option<(Record, Vec<Summary>)>, CloudFault> {
+) -> Result<Option<(VolumeRecord, Vec<AttachmentSummary>)>, CloudFault> {
     const ACTION: &str = "volume:get";
     let query = format!("attachments?volume_id={id}&");
     let mut summaries = wire::list::<Attachments>(session, &query).await?;
@@ -136,14 +136,14 @@ async fn read(
     if wire::is_missing(&reply, id.as_str()) {
         return Ok(None);
     }
-    let record = wire::body::<One>(&reply)?.volume;
+    let record = wire::body::<VolumeResponse>(&reply)?.volume;
     (record.id.as_str() == id.as_str())
         .then_some(Some((record, summaries)))
         .ok_or_else(|| CloudFault::malformed(ACTION))
 }
 
-impl Record {
-    fn translate(&self, summaries: &[Summary]) -> Volume {
+impl VolumeRecord {
+    fn translate(&self, summaries: &[AttachmentSummary]) -> Volume {
         let attachments: Vec<_> = self.attachments(summaries).map(|(_, it)| it).collect();
         let is_held = ["in-use", "reserved", "attaching", "detaching"].contains(&&*self.status);
         Volume {
@@ -157,7 +157,7 @@ impl Record {
     /// Every attachment that either read shows, with its ID.
     fn attachments<'a>(
         &'a self,
-        summaries: &'a [Summary],
+        summaries: &'a [AttachmentSummary],
     ) -> impl Iterator<Item = (&'a Uuid, Attachment)> {
         // The status is the volume's, and does not say which of several servers it means.
         let state = match (self.status.as_str(), self.attachments.len()) {
@@ -197,7 +197,7 @@ impl Record {
     }
 }
 
-impl Summary {
+impl AttachmentSummary {
     fn state(&self) -> Option<AttachState> {
         Some(match self.status.as_str() {
             "detached" | "deleted" => return None,
@@ -221,11 +221,11 @@ pub async fn detach(
     let Some((record, summaries)) = found.map_err(|it| it.before(ACTION))? else {
         return Ok(());
     };
-    let doomed: Vec<_> = (record.attachments(&summaries))
+    let of_server: Vec<_> = (record.attachments(&summaries))
         .filter(|(_, it)| it.instance.as_ref() == Some(server))
         .map(|(id, _)| id.as_str())
         .collect();
-    for id in doomed {
+    for id in of_server {
         let path = format!("attachments/{id}");
         let call = Call::change(Service::Cinder, ACTION, Method::DELETE, path, expires);
         let reply = session.send(&call).await?;
@@ -264,9 +264,9 @@ mod tests {
         let record = json!({"id": ID, "status": status, "bootable": bootable, "multiattach": null, "attachments": []});
         let summary = attachment.map(|(server, status)| {
             let fields = json!({"id": ID, "volume_id": ID, "instance": server, "status": status});
-            Summary::deserialize(fields).unwrap()
+            AttachmentSummary::deserialize(fields).unwrap()
         });
-        Record::deserialize(record)
+        VolumeRecord::deserialize(record)
             .unwrap()
             .translate(summary.as_slice())
     }

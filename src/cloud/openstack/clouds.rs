@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::mpsc;
 
 use super::config::{self, in_cloud};
-use super::places::{Place, Places};
-use super::search::{Resource, search};
+use super::locations::{CloudLocation, Locations};
+use super::search::{Readable, search};
 use super::session::Session;
 use crate::cloud::Answers;
 use crate::cloud::rest::misconfigured;
@@ -18,26 +18,26 @@ use crate::safety::{CloudFault, FaultKind, Lookup};
 /// A secret can be of any size, and no section has a longer name.
 const LONGEST_NAME: usize = 256;
 
-pub struct Clouds {
+pub struct ConfiguredClouds {
     runtime: Runtime,
     files: Vec<PathBuf>,
     sessions: Mutex<Vec<Arc<Session>>>,
-    places: Mutex<Places>,
+    locations: Mutex<Locations>,
 }
 
 /// What the clouds have said of one ID so far.
-struct Tally<R> {
+struct PendingLookup<R> {
     awaited: usize,
     lookup: Lookup<R>,
 }
 
-impl Clouds {
+impl ConfiguredClouds {
     pub fn new(runtime: &Runtime, files: &[PathBuf]) -> Self {
         Self {
             runtime: runtime.clone(),
             files: files.to_vec(),
             sessions: Mutex::default(),
-            places: Mutex::default(),
+            locations: Mutex::default(),
         }
     }
 
@@ -62,28 +62,29 @@ impl Clouds {
         lock(&self.sessions).len() > 1
     }
 
-    pub fn tell(&self, id: &str, cloud: &str) {
+    pub fn named_by_secret(&self, id: &str, cloud: &str) {
         let name = &cloud[..cloud.floor_char_boundary(LONGEST_NAME)];
-        lock(&self.places).note(id, Place::Told(name.into()));
+        lock(&self.locations).record(id, CloudLocation::NamedBySecret(name.into()));
     }
 
     /// The cloud in which a read found `id`: the only one that a change may go to.
-    pub fn home_of(&self, id: &str) -> Result<Arc<Session>, CloudFault> {
-        let place = lock(&self.places).of(id).cloned();
+    pub fn session_for(&self, id: &str) -> Result<Arc<Session>, CloudFault> {
+        let place = lock(&self.locations).of(id).cloned();
         let mut sessions = self.sessions()?.into_iter();
-        (sessions.find(|it| place == Some(Place::Found(Arc::clone(&it.name)))))
+        (sessions.find(|it| place == Some(CloudLocation::Found(Arc::clone(&it.name)))))
             .ok_or_else(|| misconfigured("the cloud that holds it is no longer configured"))
     }
 
     /// Found in any cloud is found. Not found takes the word of the cloud that it was found in, or
     /// else of all: a secret says where the driver looks, which need not be where a pod's server is.
-    pub async fn read<R: Resource>(&self, ids: &[R::Id]) -> Result<Answers<R::Id, R>, CloudFault> {
+    pub async fn read<R: Readable>(&self, ids: &[R::Id]) -> Result<Answers<R::Id, R>, CloudFault> {
         // As they were when we asked, since another read may find one while we wait.
-        let place = |id| lock(&self.places).of(R::key(id)).cloned();
-        let places: BTreeMap<_, _> = ids.iter().map(|id| (id, place(id))).collect();
-        let first = (self.ask::<R>(ids, |id| places.get(id)?.clone())).await?;
+        let place = |id| lock(&self.locations).of(R::key(id)).cloned();
+        let locations: BTreeMap<_, _> = ids.iter().map(|id| (id, place(id))).collect();
+        let first = (self.ask::<R>(ids, |id| locations.get(id)?.clone())).await?;
         let is_doubtful = |id: &&R::Id| {
-            matches!(first.of(id), Lookup::NotFound) && matches!(places[id], Some(Place::Told(_)))
+            matches!(first.of(id), Lookup::NotFound)
+                && matches!(locations[id], Some(CloudLocation::NamedBySecret(_)))
         };
         let doubtful: Vec<_> = ids.iter().filter(is_doubtful).cloned().collect();
         if doubtful.is_empty() || !self.are_several() {
@@ -100,17 +101,20 @@ impl Clouds {
         Ok(ids.iter().map(|id| (id.clone(), answer(id))).collect())
     }
 
-    async fn ask<R: Resource>(
+    async fn ask<R: Readable>(
         &self,
         ids: &[R::Id],
-        place: impl Fn(&R::Id) -> Option<Place>,
+        place: impl Fn(&R::Id) -> Option<CloudLocation>,
     ) -> Result<Answers<R::Id, R>, CloudFault> {
         let sessions = self.sessions()?;
         let mut shares = vec![Vec::new(); sessions.len()];
-        let mut tallies = BTreeMap::new();
+        let mut pending = BTreeMap::new();
         for id in ids {
             let asked = candidates(place(id), &sessions);
-            if tallies.insert(id, Tally::<R>::new(asked.len())).is_none() {
+            if pending
+                .insert(id, PendingLookup::<R>::new(asked.len()))
+                .is_none()
+            {
                 asked.iter().for_each(|&it| shares[it].push(id.clone()));
             }
         }
@@ -127,7 +131,7 @@ impl Clouds {
         }
         drop(sender);
 
-        while !tallies.values().all(Tally::is_settled) {
+        while !pending.values().all(PendingLookup::is_settled) {
             let (session, share, mut reply) =
                 (replies.recv().await).ok_or_else(|| unanswered("the process is stopping"))?;
             for id in share {
@@ -137,39 +141,39 @@ impl Clouds {
                     }),
                     Err(fault) => Lookup::Failed(fault.clone()),
                 };
-                if let Some(tally) = tallies.get_mut(&id).filter(|it| !it.is_settled()) {
+                if let Some(entry) = pending.get_mut(&id).filter(|it| !it.is_settled()) {
                     if lookup.found().is_some() {
-                        let place = Place::Found(Arc::clone(&session.name));
-                        lock(&self.places).note(R::key(&id), place);
+                        let place = CloudLocation::Found(Arc::clone(&session.name));
+                        lock(&self.locations).record(R::key(&id), place);
                     }
-                    tally.count(&session.name, lookup);
+                    entry.count(&session.name, lookup);
                 }
             }
         }
 
         // Only a read that fails as a whole is retried, and slows us down.
-        if tallies.values().all(|it| it.fault().is_some())
-            && let Some(fault) = tallies.values().find_map(Tally::fault)
+        if pending.values().all(|it| it.fault().is_some())
+            && let Some(fault) = pending.values().find_map(PendingLookup::fault)
         {
             return Err(fault.clone());
         }
-        let answers = tallies.into_iter();
+        let answers = pending.into_iter();
         Ok(answers.map(|(id, it)| (id.clone(), it.lookup)).collect())
     }
 }
 
 /// The positions in `sessions` of the clouds to ask about what is in `place`.
-fn candidates(place: Option<Place>, sessions: &[Arc<Session>]) -> Vec<usize> {
+fn candidates(place: Option<CloudLocation>, sessions: &[Arc<Session>]) -> Vec<usize> {
     let named = |name| sessions.iter().position(|it| it.name == name);
     let all = || (0..sessions.len()).collect();
     match place {
-        Some(Place::Told(name)) => named(name).into_iter().collect(),
-        Some(Place::Found(name)) => named(name).map_or_else(all, |it| vec![it]),
+        Some(CloudLocation::NamedBySecret(name)) => named(name).into_iter().collect(),
+        Some(CloudLocation::Found(name)) => named(name).map_or_else(all, |it| vec![it]),
         None => all(),
     }
 }
 
-impl<R> Tally<R> {
+impl<R> PendingLookup<R> {
     fn new(clouds: usize) -> Self {
         Self {
             awaited: clouds,

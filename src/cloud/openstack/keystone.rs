@@ -74,20 +74,20 @@ impl Token {
 }
 
 #[derive(Deserialize)]
-struct Issued {
-    token: Grant,
+struct TokenResponse {
+    token: TokenBody,
 }
 
 #[derive(Deserialize)]
-struct Grant {
+struct TokenBody {
     issued_at: Timestamp,
     expires_at: Timestamp,
     #[serde(default)]
-    catalog: Vec<Listing>,
+    catalog: Vec<CatalogEntry>,
 }
 
 #[derive(Deserialize)]
-struct Listing {
+struct CatalogEntry {
     r#type: String,
     endpoints: Vec<Endpoint>,
 }
@@ -110,7 +110,7 @@ pub async fn log_in(rest: &Rest, profile: &Profile) -> Result<Token, CloudFault>
         }
         return Err(fault);
     }
-    let grant = reply.json::<Issued>()?.token;
+    let grant = reply.json::<TokenResponse>()?.token;
     let malformed = || CloudFault::malformed(LOG_IN);
     let mut secret = (reply.headers.remove("x-subject-token")).ok_or_else(malformed)?;
     secret.set_sensitive(true);
@@ -123,7 +123,11 @@ pub async fn log_in(rest: &Rest, profile: &Profile) -> Result<Token, CloudFault>
     })
 }
 
-fn find(catalog: &[Listing], service: Service, profile: &Profile) -> Result<String, CloudFault> {
+fn find(
+    catalog: &[CatalogEntry],
+    service: Service,
+    profile: &Profile,
+) -> Result<String, CloudFault> {
     if catalog.is_empty() {
         return Err(misconfigured("the token has no catalog: set a project"));
     }

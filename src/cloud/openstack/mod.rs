@@ -5,8 +5,8 @@ mod clouds;
 pub(super) mod config;
 pub(super) mod ids;
 mod keystone;
+mod locations;
 mod nova;
-mod places;
 mod search;
 mod session;
 #[cfg(test)]
@@ -23,17 +23,17 @@ use crate::safety::{
     Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
     VolumeId,
 };
-use clouds::Clouds;
+use clouds::ConfiguredClouds;
 
 pub struct OpenStack {
-    clouds: Clouds,
+    clouds: ConfiguredClouds,
     trusts_not_found: bool,
 }
 
 impl OpenStack {
     pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
-            clouds: Clouds::new(runtime, &settings.config),
+            clouds: ConfiguredClouds::new(runtime, &settings.config),
             trusts_not_found: settings.trusts_not_found,
         }
     }
@@ -85,9 +85,9 @@ impl VolumeSource for OpenStack {
     }
 
     fn locate(&self, volume: &VolumeId, instance: Option<&InstanceId>, cloud: &str) {
-        self.clouds.tell(volume.as_str(), cloud);
+        self.clouds.named_by_secret(volume.as_str(), cloud);
         if let Some(instance) = instance {
-            self.clouds.tell(instance.as_str(), cloud);
+            self.clouds.named_by_secret(instance.as_str(), cloud);
         }
     }
 
@@ -101,10 +101,10 @@ impl VolumeSource for OpenStack {
             volume, instance, ..
         } = permit.action();
         if let Some(server) = permit.machine() {
-            let session = self.clouds.home_of(instance.as_str())?;
+            let session = self.clouds.session_for(instance.as_str())?;
             nova::detach(&session, server, volume, permit.expires()).await
         } else {
-            let session = self.clouds.home_of(volume.as_str())?;
+            let session = self.clouds.session_for(volume.as_str())?;
             cinder::detach(&session, instance, volume, permit.expires()).await
         }
     }
@@ -133,7 +133,7 @@ impl MachineSource for OpenStack {
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
         let Stop(server) = permit.action();
-        let session = self.clouds.home_of(server.as_str())?;
+        let session = self.clouds.session_for(server.as_str())?;
         nova::stop(&session, server, permit.expires()).await
     }
 }

@@ -5,9 +5,9 @@ use serde::{Deserialize, Deserializer};
 use serde_json::json;
 
 use super::keystone::Service;
-use super::search::Resource;
+use super::search::Readable;
 use super::session::{Call, Session};
-use super::wire::{self, ClusterClient, Page, Uuid};
+use super::wire::{self, Page, PageLink, Uuid};
 use crate::cloud::device_name;
 use crate::safety::{CloudFault, Instance, InstanceId, Now, State, VolumeId, printable};
 
@@ -25,7 +25,11 @@ struct Server {
     id: Uuid,
     status: String,
     /// The outer `None` means that the record does not tell.
-    #[serde(rename = "OS-EXT-STS:task_state", default, deserialize_with = "told")]
+    #[serde(
+        rename = "OS-EXT-STS:task_state",
+        default,
+        deserialize_with = "present"
+    )]
     task: Option<Option<String>>,
     #[serde(rename = "OS-EXT-STS:power_state")]
     power: Option<u8>,
@@ -36,27 +40,27 @@ struct Server {
     #[serde(rename = "OS-EXT-SRV-ATTR:root_device_name")]
     root_device: Option<String>,
     #[serde(rename = "os-extended-volumes:volumes_attached", default)]
-    volumes: Vec<Attached>,
+    volumes: Vec<AttachedVolume>,
 }
 
-fn told<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<String>>, D::Error> {
+fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Option<String>>, D::Error> {
     Option::deserialize(deserializer).map(Some)
 }
 
 #[derive(Deserialize)]
-struct Attached {
+struct AttachedVolume {
     id: String,
     delete_on_termination: Option<bool>,
 }
 
-impl Attached {
+impl AttachedVolume {
     fn id(&self) -> VolumeId {
         VolumeId::new(&self.id.to_ascii_lowercase())
     }
 }
 
 #[derive(Deserialize)]
-struct One {
+struct ServerResponse {
     server: Server,
 }
 
@@ -64,7 +68,7 @@ struct One {
 struct Servers {
     servers: Vec<Server>,
     #[serde(default)]
-    servers_links: Vec<ClusterClient>,
+    servers_links: Vec<PageLink>,
 }
 
 impl Page for Servers {
@@ -81,7 +85,7 @@ impl Page for Servers {
     }
 }
 
-impl Resource for Instance {
+impl Readable for Instance {
     type Id = InstanceId;
 
     fn id(&self) -> &InstanceId {
@@ -99,7 +103,7 @@ impl Resource for Instance {
         if wire::is_missing(&reply, id.as_str()) {
             return Ok(None);
         }
-        let instance = wire::body::<One>(&reply)?.server.translate();
+        let instance = wire::body::<ServerResponse>(&reply)?.server.translate();
         (instance.id == *id)
             .then_some(Some(instance))
             .ok_or_else(|| CloudFault::malformed(ACTION))
@@ -119,7 +123,7 @@ impl Server {
         let restarted = wire::time(self.updated.as_deref()).filter(|_| running);
         let deleted_with_machine: Vec<_> = (self.volumes.iter())
             .filter(|it| it.delete_on_termination != Some(false))
-            .map(Attached::id)
+            .map(AttachedVolume::id)
             .collect();
         Instance {
             id: InstanceId::new(self.id.as_str()),
@@ -148,7 +152,7 @@ impl Server {
             launched: wire::time(self.launched_at.as_deref()).max(restarted),
             incarnation: None,
             root_device: self.root_device.as_deref().map(device_name),
-            volumes: self.volumes.iter().map(Attached::id).collect(),
+            volumes: self.volumes.iter().map(AttachedVolume::id).collect(),
         }
     }
 

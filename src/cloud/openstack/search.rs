@@ -10,7 +10,7 @@ use crate::safety::{CloudFault, FaultKind, Lookup};
 /// The most IDs that one read asks for one by one.
 pub const MOST_GETS: usize = 16;
 
-pub trait Resource: Clone + Send + Sync + 'static {
+pub trait Readable: Clone + Send + Sync + 'static {
     type Id: Clone + Ord + Send + Sync + 'static;
 
     fn id(&self) -> &Self::Id;
@@ -28,7 +28,7 @@ pub trait Resource: Clone + Send + Sync + 'static {
 
 /// A list leaves out other projects and Nova's unreachable cells, so only a get can say not found.
 /// IDs for which no get is left have no answer.
-pub async fn search<R: Resource>(
+pub async fn search<R: Readable>(
     session: &Session,
     ids: &[R::Id],
 ) -> Result<BTreeMap<R::Id, Lookup<R>>, CloudFault> {

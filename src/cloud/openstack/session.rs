@@ -65,11 +65,11 @@ pub struct Session {
     pub name: Arc<str>,
     pub profile: Profile,
     rest: Rest,
-    login: Mutex<Login>,
+    login: Mutex<LoginState>,
 }
 
 #[derive(Default)]
-struct Login {
+struct LoginState {
     /// With the time at which to renew it.
     token: Option<(Arc<Token>, Instant)>,
     /// With the time until which it stands.
@@ -155,7 +155,7 @@ impl Session {
     }
 }
 
-impl Login {
+impl LoginState {
     fn record(&mut self, outcome: Result<Token, CloudFault>) -> Result<Arc<Token>, CloudFault> {
         let outcome = outcome.map(Arc::new);
         match &outcome {
@@ -199,7 +199,7 @@ mod tests {
             (FaultKind::Throttled, AFTER_OUTAGE),
             (FaultKind::Unanswered, AFTER_OUTAGE),
         ] {
-            let mut login = Login::default();
+            let mut login = LoginState::default();
             assert!(
                 login
                     .record(Err(CloudFault::new("login", kind, "")))

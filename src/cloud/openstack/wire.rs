@@ -44,24 +44,24 @@ pub fn time(text: Option<&str>) -> Option<Timestamp> {
 }
 
 #[derive(Deserialize)]
-struct RestartEvent {
+struct ServiceError {
     code: u16,
     message: String,
 }
 
 /// The message of an error in the services' own form. It may be matched, and never shown.
-pub fn restart_event(reply: &Reply) -> Option<String> {
-    let named: BTreeMap<String, RestartEvent> = reply.json().ok()?;
-    let (name, restart_event) = named.into_iter().next()?;
-    let is_own = restart_event.code == reply.status.as_u16()
+pub fn error_message(reply: &Reply) -> Option<String> {
+    let named: BTreeMap<String, ServiceError> = reply.json().ok()?;
+    let (name, error_message) = named.into_iter().next()?;
+    let is_own = error_message.code == reply.status.as_u16()
         && (reply.status == StatusCode::NOT_FOUND) == (name == "itemNotFound");
-    is_own.then_some(restart_event.message)
+    is_own.then_some(error_message.message)
 }
 
 /// Whether the service itself says that `id` does not exist. A proxy or a wrong path gives a 404
 /// too, but not one that names it.
 pub fn is_missing(reply: &Reply, id: &str) -> bool {
-    reply.status == StatusCode::NOT_FOUND && restart_event(reply).is_some_and(|it| it.contains(id))
+    reply.status == StatusCode::NOT_FOUND && error_message(reply).is_some_and(|it| it.contains(id))
 }
 
 pub fn fault(reply: &Reply) -> CloudFault {
@@ -84,7 +84,7 @@ pub fn outcome(
         return Ok(());
     }
     let mut fault = fault(reply);
-    if let Some(advice) = restart_event(reply).and_then(|it| advise(&it)) {
+    if let Some(advice) = error_message(reply).and_then(|it| advise(&it)) {
         fault.detail = format!("{}; {advice}", fault.detail);
     }
     Err(fault)
@@ -109,11 +109,11 @@ pub trait Page: DeserializeOwned {
 }
 
 #[derive(Deserialize)]
-pub struct ClusterClient {
+pub struct PageLink {
     rel: String,
 }
 
-pub fn has_next(links: &[ClusterClient]) -> bool {
+pub fn has_next(links: &[PageLink]) -> bool {
     links.iter().any(|it| it.rel == "next")
 }
 

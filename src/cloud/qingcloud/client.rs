@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 
 use super::config::Config;
 use super::fault::{self, QUOTA_SPENT};
-use super::quota::Quota;
+use super::quota::QuotaPause;
 use super::sign::Query;
 use crate::cloud::rest::{Rest, Tls};
 use crate::runtime::Runtime;
@@ -62,7 +62,7 @@ pub trait Record: DeserializeOwned {
 }
 
 #[derive(Deserialize)]
-struct Outcome {
+struct ReturnCode {
     ret_code: u32,
 }
 
@@ -77,7 +77,7 @@ pub struct Client {
     runtime: Runtime,
     files: Vec<PathBuf>,
     rest: OnceCell<Rest>,
-    quota: Quota,
+    quota: QuotaPause,
 }
 
 impl Client {
@@ -86,7 +86,7 @@ impl Client {
             runtime: runtime.clone(),
             files,
             rest: OnceCell::new(),
-            quota: Quota::default(),
+            quota: QuotaPause::default(),
         }
     }
 
@@ -149,8 +149,8 @@ impl Client {
         let url = (query.with("action", action.name())).sign(&config, self.runtime.now().wall);
         let request = rest.request(Method::GET, url);
         let reply = rest.send_before(expires, action.right(), request).await?;
-        let code = match reply.json::<Outcome>() {
-            Ok(Outcome { ret_code }) if ret_code != 0 => ret_code,
+        let code = match reply.json::<ReturnCode>() {
+            Ok(ReturnCode { ret_code }) if ret_code != 0 => ret_code,
             _ if !reply.status.is_success() => return Err(reply.fault()),
             Err(malformed) => return Err(malformed),
             Ok(_) => {

@@ -14,10 +14,10 @@ use crate::safety::{CloudFault, Detach, FaultKind, InstanceId, Now, Permit, Volu
 
 /// The pause before each look at a new job. One that outlasts them is looked at again only when the
 /// same change is next asked for, because every look draws on the account's quota.
-const FIRST_LOOKS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
-const FIRST_LOOKS_PATIENCE: Duration = Duration::from_secs(4);
+const FIRST_POLLS: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(2)];
+const FIRST_POLLS_TIMEOUT: Duration = Duration::from_secs(4);
 /// A later look must leave most of the permit's life for the change that follows it.
-const LATER_LOOK_PATIENCE: Duration = Duration::from_secs(2);
+const LATER_POLL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Longer than the longest pause between two requests for one change.
 const REMEMBER: Duration = Duration::from_secs(15 * 60);
@@ -44,7 +44,7 @@ impl Record for Job {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Progress {
+enum JobStatus {
     Running,
     Succeeded,
     Failed,
@@ -91,14 +91,14 @@ impl Jobs {
             _ => "have QingCloud's support free the disk",
         };
         let failed = |job| failure(Action::DetachVolumes, job, advice);
-        let earlier = match self.look_back(client, &change).await {
-            Some((_, Progress::Running)) => return Ok(()),
-            Some((job, Progress::Failed)) => Some(failed(job)),
+        let earlier = match self.last_job(client, &change).await {
+            Some((_, JobStatus::Running)) => return Ok(()),
+            Some((job, JobStatus::Failed)) => Some(failed(job)),
             _ => None,
         };
         match (self.begin(client, change, permit.expires()).await?, earlier) {
-            ((job, Progress::Failed), _) => Err(failed(job)),
-            ((_, Progress::Succeeded), _) | (_, None) => Ok(()),
+            ((job, JobStatus::Failed), _) => Err(failed(job)),
+            ((_, JobStatus::Succeeded), _) | (_, None) => Ok(()),
             // The new job may still land, so the caller must not take this for a refusal.
             (_, Some(fault)) => Err(CloudFault {
                 kind: FaultKind::Unanswered,
@@ -117,12 +117,12 @@ impl Jobs {
         expires: Now,
     ) -> Result<(), CloudFault> {
         let change = Change::Stop(instance.clone());
-        let latest = match self.look_back(client, &change).await {
-            Some(earlier @ (_, Progress::Running | Progress::Failed)) => earlier,
+        let latest = match self.last_job(client, &change).await {
+            Some(earlier @ (_, JobStatus::Running | JobStatus::Failed)) => earlier,
             _ => self.begin(client, change, expires).await?,
         };
         match latest {
-            (job, Progress::Failed) => Err(failure(
+            (job, JobStatus::Failed) => Err(failure(
                 Action::StopInstances,
                 job,
                 "stop the machine by hand",
@@ -132,7 +132,7 @@ impl Jobs {
     }
 
     /// What has become of the last job for `change`, if we did not see it end.
-    async fn look_back(&self, client: &Client, change: &Change) -> Option<(String, Progress)> {
+    async fn last_job(&self, client: &Client, change: &Change) -> Option<(String, JobStatus)> {
         let now = runtime::instant();
         let job = {
             let mut jobs = lock(&self.0);
@@ -141,8 +141,8 @@ impl Jobs {
             *asked = now;
             job.clone()
         };
-        let progress = before(Some(now + LATER_LOOK_PATIENCE), look(client, &job)).await?;
-        if matches!(progress, Progress::Succeeded | Progress::Failed) {
+        let progress = before(Some(now + LATER_POLL_TIMEOUT), poll(client, &job)).await?;
+        if matches!(progress, JobStatus::Succeeded | JobStatus::Failed) {
             lock(&self.0).entries.remove(change);
         }
         Some((job, progress))
@@ -154,36 +154,36 @@ impl Jobs {
         client: &Client,
         change: Change,
         expires: Now,
-    ) -> Result<(String, Progress), CloudFault> {
+    ) -> Result<(String, JobStatus), CloudFault> {
         let (action, query) = change.request();
         let Accepted { job_id } = client.call(action, query, Some(expires)).await?;
         if !ids::is_job(&job_id) {
             return Err(CloudFault::malformed(action.right()));
         }
         let began = runtime::instant();
-        let progress = before(Some(began + FIRST_LOOKS_PATIENCE), follow(client, &job_id)).await;
-        let progress = progress.unwrap_or(Progress::Unknown);
+        let progress = before(Some(began + FIRST_POLLS_TIMEOUT), follow(client, &job_id)).await;
+        let progress = progress.unwrap_or(JobStatus::Unknown);
         let jobs = &mut lock(&self.0).entries;
         match progress {
-            Progress::Succeeded | Progress::Failed => jobs.remove(&change),
-            Progress::Running | Progress::Unknown => jobs.insert(change, (job_id.clone(), began)),
+            JobStatus::Succeeded | JobStatus::Failed => jobs.remove(&change),
+            JobStatus::Running | JobStatus::Unknown => jobs.insert(change, (job_id.clone(), began)),
         };
         Ok((job_id, progress))
     }
 }
 
-async fn follow(client: &Client, job: &str) -> Progress {
-    for pause in FIRST_LOOKS {
+async fn follow(client: &Client, job: &str) -> JobStatus {
+    for pause in FIRST_POLLS {
         tokio::time::sleep(pause).await;
-        match look(client, job).await {
-            Progress::Running => {}
+        match poll(client, job).await {
+            JobStatus::Running => {}
             other => return other,
         }
     }
-    Progress::Running
+    JobStatus::Running
 }
 
-async fn look(client: &Client, job: &str) -> Progress {
+async fn poll(client: &Client, job: &str) -> JobStatus {
     let jobs = client.list::<Job>(&[job], Query::default()).await;
     let jobs = jobs.inspect_err(|fault| tracing::debug!(job, %fault, "cannot follow the job"));
     match jobs
@@ -191,10 +191,10 @@ async fn look(client: &Client, job: &str) -> Progress {
         .get(job)
         .map(|it| it.status.as_str())
     {
-        Some("pending" | "working") => Progress::Running,
-        Some("successful") => Progress::Succeeded,
-        Some("failed" | "done with failure") => Progress::Failed,
-        _ => Progress::Unknown,
+        Some("pending" | "working") => JobStatus::Running,
+        Some("successful") => JobStatus::Succeeded,
+        Some("failed" | "done with failure") => JobStatus::Failed,
+        _ => JobStatus::Unknown,
     }
 }
 

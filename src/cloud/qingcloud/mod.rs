@@ -27,13 +27,13 @@ use crate::safety::{
 };
 use client::{Client, PAGE};
 use jobs::Jobs;
-use search::Search;
+use search::VolumeReader;
 use sign::Query;
 use translate::InstanceRecord;
 
 pub struct QingCloud {
     client: Client,
-    search: Search,
+    search: VolumeReader,
     jobs: Jobs,
 }
 
@@ -41,7 +41,7 @@ impl QingCloud {
     pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             client: Client::new(runtime, settings.config.clone()),
-            search: Search::default(),
+            search: VolumeReader::default(),
             jobs: Jobs::default(),
         }
     }

@@ -9,7 +9,7 @@ const FIRST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
-pub struct Quota(Mutex<Option<Pause>>);
+pub struct QuotaPause(Mutex<Option<Pause>>);
 
 #[derive(Clone, Copy)]
 struct Pause {
@@ -17,7 +17,7 @@ struct Pause {
     until: Instant,
 }
 
-impl Quota {
+impl QuotaPause {
     pub fn is_spent(&self) -> bool {
         lock(&self.0).is_some_and(|it| runtime::instant() < it.until)
     }
@@ -43,7 +43,7 @@ impl Quota {
 mod tests {
     use super::*;
 
-    async fn seconds_paused(quota: &Quota) -> u64 {
+    async fn seconds_paused(quota: &QuotaPause) -> u64 {
         quota.ran_out();
         quota.ran_out();
         let start = runtime::instant();
@@ -55,7 +55,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_pause_doubles_up_to_a_limit_until_a_call_is_served() {
-        let quota = Quota::default();
+        let quota = QuotaPause::default();
         for expected in [5, 10, 20, 40, 80, 120, 120] {
             assert_eq!(seconds_paused(&quota).await, expected);
         }

@@ -16,27 +16,27 @@ use crate::safety::{CloudFault, Lookup, Volume, VolumeId};
 /// Enough to find two unknown IDs in a full batch, by halving it.
 const MOST_CALLS: usize = 32;
 /// How many of the IDs that were unknown before are asked for in one read, each by a call of its own.
-const MOST_SUSPECTS: usize = 2;
+const MOST_RECHECKS: usize = 2;
 const MOST_REMEMBERED: usize = 10_000;
 
 #[derive(Default)]
-pub struct Search {
+pub struct VolumeReader {
     /// The IDs that have failed a call. They are kept apart, so that each is searched for only once.
-    suspects: Mutex<BTreeSet<VolumeId>>,
+    unknown_ids: Mutex<BTreeSet<VolumeId>>,
 }
 
-impl Search {
+impl VolumeReader {
     /// IDs for which no call is left have no answer.
     pub async fn volumes(
         &self,
         client: &Client,
         ids: &[VolumeId],
     ) -> Result<Answers<VolumeId, Volume>, CloudFault> {
-        let (mut suspects, others): (Vec<_>, Vec<_>) =
-            (ids.iter().cloned()).partition(|it| lock(&self.suspects).contains(it));
+        let (mut unknown_ids, others): (Vec<_>, Vec<_>) =
+            (ids.iter().cloned()).partition(|it| lock(&self.unknown_ids).contains(it));
         // So that every one has its turn in time.
-        fastrand::shuffle(&mut suspects);
-        let mut groups: Vec<_> = suspects.chunks(1).take(MOST_SUSPECTS).collect();
+        fastrand::shuffle(&mut unknown_ids);
+        let mut groups: Vec<_> = unknown_ids.chunks(1).take(MOST_RECHECKS).collect();
         groups.push(&others);
 
         let mut answers = Vec::new();
@@ -44,14 +44,14 @@ impl Search {
             let Some(group) = groups.pop() else { break };
             match (read(client, group).await, group) {
                 (Ok(found), _) => {
-                    lock(&self.suspects).retain(|it| !group.contains(it));
+                    lock(&self.unknown_ids).retain(|it| !group.contains(it));
                     answers.extend(group.iter().map(|id| (id.clone(), found.of(id))));
                 }
                 (Err(fault), _) if !fault::is_not_found(Action::DescribeVolumes, &fault) => {
                     return Err(fault);
                 }
                 (Err(_), [id]) => {
-                    self.suspect(id);
+                    self.remember_unknown(id);
                     answers.push((id.clone(), Lookup::NotFound));
                 }
                 (Err(_), _) => groups.extend(group.chunks(group.len().div_ceil(2))),
@@ -60,12 +60,12 @@ impl Search {
         Ok(answers.into_iter().collect())
     }
 
-    fn suspect(&self, id: &VolumeId) {
-        let mut suspects = lock(&self.suspects);
-        if suspects.len() >= MOST_REMEMBERED {
-            suspects.pop_first();
+    fn remember_unknown(&self, id: &VolumeId) {
+        let mut unknown_ids = lock(&self.unknown_ids);
+        if unknown_ids.len() >= MOST_REMEMBERED {
+            unknown_ids.pop_first();
         }
-        suspects.insert(id.clone());
+        unknown_ids.insert(id.clone());
     }
 }
 

@@ -15,7 +15,7 @@ use crate::safety::{
 const ROOT_DEVICES: [&str; 2] = ["sda", "vda"];
 
 /// Stands for a transition that the record leaves out. An empty one says that there is none.
-const UNTOLD: &str = "transition untold";
+const NO_TRANSITION_FIELD: &str = "transition untold";
 
 #[derive(Deserialize)]
 pub struct VolumeRecord {
@@ -78,7 +78,10 @@ pub fn volume(record: VolumeRecord) -> Option<Volume> {
             holders.push((id, holder.device.as_deref()));
         }
     }
-    let transition = record.transition_status.as_deref().unwrap_or(UNTOLD);
+    let transition = record
+        .transition_status
+        .as_deref()
+        .unwrap_or(NO_TRANSITION_FIELD);
     let (state, may_be_free) = match (record.status.as_str(), transition) {
         ("ceased", "") => return None,
         // It can be recovered for two hours, but comes back attached nowhere.
@@ -117,7 +120,10 @@ pub fn volume(record: VolumeRecord) -> Option<Volume> {
 
 pub fn instance(record: InstanceRecord) -> Instance {
     let status = record.status.as_str();
-    let transition = record.transition_status.as_deref().unwrap_or(UNTOLD);
+    let transition = record
+        .transition_status
+        .as_deref()
+        .unwrap_or(NO_TRANSITION_FIELD);
     let volumes = record.volume_ids.iter().flatten();
     Instance {
         id: InstanceId::new(&record.instance_id),
@@ -189,7 +195,7 @@ mod tests {
             ("running", "stopping", State::Dying),
             ("suspended", "terminating", State::Dying),
             ("stopped", "migrating", State::Unknown),
-            ("stopped", UNTOLD, State::Unknown),
+            ("stopped", NO_TRANSITION_FIELD, State::Unknown),
             ("ceased", "recovering", State::Unknown),
             ("rescuing", "stopping", State::Unknown),
         ] {

@@ -34,7 +34,7 @@ fn among_many<Id>(id: Id, unknown: fn() -> Id) -> impl Iterator<Item = Id> {
     std::iter::repeat_with(unknown).take(16).chain([id])
 }
 
-struct NodeInfo<F> {
+struct Harness<F> {
     model: Ec2,
     front: F,
     proxy: FaultyProxy,
@@ -42,12 +42,12 @@ struct NodeInfo<F> {
     tried: BTreeSet<Shape>,
 }
 
-impl<F: Front> NodeInfo<F> {
+impl<F: Front> Harness<F> {
     async fn new() -> Self {
         let model = Ec2::start().await;
         model.configure(|it| it.page_size = Some(2));
         let (front, proxy) = (F::start(&model).await, FaultyProxy::start().await);
-        let mut node_info = Self {
+        let mut harness = Self {
             reader: Reader::start(&front, &proxy),
             model,
             front,
@@ -55,10 +55,10 @@ impl<F: Front> NodeInfo<F> {
             tried: BTreeSet::new(),
         };
         // It logs in at its first read.
-        node_info
-            .whole(&node_info.volumes([ec2::VolumeId::random()]))
+        harness
+            .whole(&harness.volumes([ec2::VolumeId::random()]))
             .await;
-        node_info
+        harness
     }
 
     fn volumes(&self, ids: impl IntoIterator<Item = ec2::VolumeId>) -> Read {
@@ -130,65 +130,63 @@ impl<F: Front> NodeInfo<F> {
 
 /// Google and OpenStack have one call for a single ID and another for a list.
 async fn volumes_are_read_from_whole_answers<F: Front>() {
-    let mut node_info = NodeInfo::<F>::new().await;
-    let holder = node_info.model.launch();
-    let (held, missing) = (node_info.model.volume_on(holder), ec2::VolumeId::random());
-    let free = || node_info.model.create_volume();
-    let mut reads = vec![node_info.volumes([missing])];
-    reads.extend(match node_info.front.cloud() {
+    let mut harness = Harness::<F>::new().await;
+    let holder = harness.model.launch();
+    let (held, missing) = (harness.model.volume_on(holder), ec2::VolumeId::random());
+    let free = || harness.model.create_volume();
+    let mut reads = vec![harness.volumes([missing])];
+    reads.extend(match harness.front.cloud() {
         "openstack" => vec![
-            node_info.volumes([held]),
-            node_info.volumes(among_many(held, ec2::VolumeId::random)),
+            harness.volumes([held]),
+            harness.volumes(among_many(held, ec2::VolumeId::random)),
         ],
         "gcp" => vec![
-            node_info.volumes([held]),
-            node_info.volumes([held, free(), free()]),
+            harness.volumes([held]),
+            harness.volumes([held, free(), free()]),
         ],
-        _ => vec![node_info.volumes([held, free(), free()])],
+        _ => vec![harness.volumes([held, free(), free()])],
     });
     for read in reads {
-        node_info.cut_at_every_byte(read).await;
+        harness.cut_at_every_byte(read).await;
     }
 }
 
 async fn machines_are_read_from_whole_answers<F: Front>() {
-    let mut node_info = NodeInfo::<F>::new().await;
-    node_info.model.configure(|it| it.page_size = Some(1));
-    let (hibernated, running) = (node_info.model.launch(), node_info.model.launch());
-    node_info.model.hibernate(hibernated);
+    let mut harness = Harness::<F>::new().await;
+    harness.model.configure(|it| it.page_size = Some(1));
+    let (hibernated, running) = (harness.model.launch(), harness.model.launch());
+    harness.model.hibernate(hibernated);
     let (one, both) = (
-        node_info.machines([hibernated]),
-        node_info.machines([hibernated, running]),
+        harness.machines([hibernated]),
+        harness.machines([hibernated, running]),
     );
-    let mut reads = vec![node_info.machines([ec2::InstanceId::random()])];
-    reads.extend(match node_info.front.cloud() {
+    let mut reads = vec![harness.machines([ec2::InstanceId::random()])];
+    reads.extend(match harness.front.cloud() {
         "openstack" => vec![
             one,
-            node_info.machines(among_many(hibernated, ec2::InstanceId::random)),
+            harness.machines(among_many(hibernated, ec2::InstanceId::random)),
         ],
         "gcp" => vec![one, both],
         _ => vec![both],
     });
     for read in reads {
-        node_info.cut_at_every_byte(read).await;
+        harness.cut_at_every_byte(read).await;
     }
 }
 
 async fn the_answer_to_another_kind_of_read_is_no_evidence<F: Front>() {
-    let mut node_info = NodeInfo::<F>::new().await;
-    let machine = node_info.model.launch();
-    let volume = node_info.model.volume_on(machine);
-    let volumes = [volume, ec2::VolumeId::random()].map(|it| node_info.volumes([it]));
-    let machines = [machine, ec2::InstanceId::random()].map(|it| node_info.machines([it]));
+    let mut harness = Harness::<F>::new().await;
+    let machine = harness.model.launch();
+    let volume = harness.model.volume_on(machine);
+    let volumes = [volume, ec2::VolumeId::random()].map(|it| harness.volumes([it]));
+    let machines = [machine, ec2::InstanceId::random()].map(|it| harness.machines([it]));
     for (read, others) in [(&volumes[0], &machines), (&machines[0], &volumes)] {
-        let (truth, answers) = node_info.whole(read).await;
+        let (truth, answers) = harness.whole(read).await;
         for other in others {
-            for stand_in in node_info.whole(other).await.1 {
+            for stand_in in harness.whole(other).await.1 {
                 for answer in &answers {
                     let read = (read, &truth);
-                    assert!(
-                        (node_info.assert_no_harm(read, shape(answer), stand_in.clone())).await
-                    );
+                    assert!((harness.assert_no_harm(read, shape(answer), stand_in.clone())).await);
                 }
             }
         }
@@ -198,15 +196,15 @@ async fn the_answer_to_another_kind_of_read_is_no_evidence<F: Front>() {
 #[cfg(feature = "aws")]
 #[tokio::test]
 async fn spot_requests_and_machine_types_are_read_from_whole_answers() {
-    let mut node_info = NodeInfo::<testbed::clouds::Aws>::new().await;
-    let machine = node_info.model.launch();
-    node_info.model.interrupt(machine, ec2::Interruption::Stop);
-    let read = node_info.machines([machine]);
+    let mut harness = Harness::<testbed::clouds::Aws>::new().await;
+    let machine = harness.model.launch();
+    harness.model.interrupt(machine, ec2::Interruption::Stop);
+    let read = harness.machines([machine]);
     // Other tests cut a machine's own record.
-    let (_, answers) = node_info.whole(&read).await;
-    node_info.tried.insert(shape(&answers[0]));
-    node_info.cut_at_every_byte(read).await;
-    node_info.cut_at_every_byte(Read::LocalDisks).await;
+    let (_, answers) = harness.whole(&read).await;
+    harness.tried.insert(shape(&answers[0]));
+    harness.cut_at_every_byte(read).await;
+    harness.cut_at_every_byte(Read::LocalDisks).await;
 }
 
 macro_rules! on_cloud {

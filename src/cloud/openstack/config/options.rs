@@ -19,7 +19,7 @@ pub struct Options {
     pub key: Option<String>,
     pub verify: Option<bool>,
     #[serde(skip)]
-    pub redirect: Redirect,
+    pub redirect: CloudsYamlSource,
 }
 
 #[derive(Default, Deserialize)]
@@ -49,7 +49,7 @@ pub struct Auth {
 
 /// How a `cloud.conf` points to a `clouds.yaml`.
 #[derive(Default)]
-pub struct Redirect {
+pub struct CloudsYamlSource {
     pub use_clouds: bool,
     pub clouds_file: Option<String>,
     pub cloud: Option<String>,

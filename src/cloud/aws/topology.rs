@@ -20,12 +20,12 @@ const LABELS: [&str; 3] = [
 const REMEMBER: Duration = Duration::from_secs(3600);
 
 #[derive(Default)]
-pub struct Places {
+pub struct Topology {
     regions: BTreeSet<String>,
     zones: ExpiringMap<InstanceId, (Zone, Instant)>,
 }
 
-impl Places {
+impl Topology {
     pub fn add_node(&mut self, provider_id: Option<&str>, labels: &BTreeMap<String, String>) {
         let provider_id = provider_id.unwrap_or_default();
         // The labels of a Node that runs outside AWS name a place of its owner's.
@@ -92,7 +92,7 @@ mod tests {
             ("", (region, "x.example/eu-west-1"), None),
             ("eks-hybrid:///eu-west-1/c/n", (zone, "on-prem-1"), None),
         ] {
-            let mut places = Places::default();
+            let mut places = Topology::default();
             let labels = [(label.to_owned(), value.to_owned())].into();
             places.add_node(Some(provider_id), &labels);
             assert_eq!(places.region().ok().as_deref(), expected, "{value}");

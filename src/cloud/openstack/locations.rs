@@ -8,27 +8,27 @@ use std::sync::Arc;
 const GENERATION: usize = 50_000;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum CloudLocation {
     /// A request's secret names this cloud.
-    Told(Arc<str>),
+    NamedBySecret(Arc<str>),
     Found(Arc<str>),
 }
 
 #[derive(Default)]
-pub struct Places {
-    recent: HashMap<Box<str>, Place>,
-    older: HashMap<Box<str>, Place>,
+pub struct Locations {
+    recent: HashMap<Box<str>, CloudLocation>,
+    older: HashMap<Box<str>, CloudLocation>,
 }
 
-impl Places {
-    pub fn of(&self, id: &str) -> Option<&Place> {
+impl Locations {
+    pub fn of(&self, id: &str) -> Option<&CloudLocation> {
         self.recent.get(id).or_else(|| self.older.get(id))
     }
 
     /// What we saw outranks what we are told: the wrong cloud would say not found.
-    pub fn note(&mut self, id: &str, place: Place) {
+    pub fn record(&mut self, id: &str, place: CloudLocation) {
         let place = match (self.of(id), &place) {
-            (Some(seen @ Place::Found(_)), Place::Told(_)) => seen.clone(),
+            (Some(seen @ CloudLocation::Found(_)), CloudLocation::NamedBySecret(_)) => seen.clone(),
             _ => place,
         };
         if self.recent.len() >= GENERATION {
@@ -44,19 +44,22 @@ mod tests {
 
     #[test]
     fn a_secret_does_not_move_what_was_found() {
-        let mut places = Places::default();
-        places.note("id", Place::Found("east".into()));
-        places.note("id", Place::Told("west".into()));
-        assert_eq!(places.of("id"), Some(&Place::Found("east".into())));
+        let mut locations = Locations::default();
+        locations.record("id", CloudLocation::Found("east".into()));
+        locations.record("id", CloudLocation::NamedBySecret("west".into()));
+        assert_eq!(
+            locations.of("id"),
+            Some(&CloudLocation::Found("east".into()))
+        );
     }
 
     #[test]
     fn only_the_oldest_are_forgotten() {
-        let mut places = Places::default();
+        let mut locations = Locations::default();
         for id in 0..=2 * GENERATION {
-            places.note(&id.to_string(), Place::Told("east".into()));
+            locations.record(&id.to_string(), CloudLocation::NamedBySecret("east".into()));
         }
-        assert_eq!(places.of("0"), None);
-        assert!(places.of(&GENERATION.to_string()).is_some());
+        assert_eq!(locations.of("0"), None);
+        assert!(locations.of(&GENERATION.to_string()).is_some());
     }
 }

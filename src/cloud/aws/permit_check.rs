@@ -13,26 +13,26 @@ use crate::safety::Now;
 #[error("the permit has expired")]
 pub struct PermitExpired;
 
-pub struct Checkpoint {
+pub struct PermitCheck {
     runtime: Runtime,
     expires: Now,
 }
 
-impl Checkpoint {
+impl PermitCheck {
     pub fn new(runtime: Runtime, expires: Now) -> Self {
         Self { runtime, expires }
     }
 }
 
-impl fmt::Debug for Checkpoint {
+impl fmt::Debug for PermitCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
 }
 
-impl Intercept for Checkpoint {
+impl Intercept for PermitCheck {
     fn name(&self) -> &'static str {
-        "Checkpoint"
+        "PermitCheck"
     }
 
     fn read_before_transmit(
