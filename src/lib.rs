@@ -6,15 +6,7 @@
     warn(clippy::unwrap_used, clippy::expect_used)
 )]
 // Each cloud is the only user of some of what they share.
-#![cfg_attr(
-    not(all(
-        feature = "aws",
-        feature = "gcp",
-        feature = "openstack",
-        feature = "qingcloud"
-    )),
-    allow(dead_code)
-)]
+#![cfg_attr(not(feature = "default"), allow(dead_code))]
 
 mod admin;
 mod cli;

@@ -12,9 +12,9 @@ use kube::api::ListParams;
 use serde::Serialize;
 
 use super::{Access, gather, in_turns};
+use crate::cloud::{EBS_DRIVER, ebs_handle};
 use crate::cluster::Outcome;
 use crate::cluster::kube::fault::call;
-use crate::cluster::kube::in_tree::{EBS_DRIVER, ebs_handle};
 use crate::cluster::kube::translate;
 use crate::cluster::kube::{attachment_name, pods_on};
 use crate::safety::{AttachmentName, ClusterFault, NodeName, PodStage, printable};

@@ -1,10 +1,10 @@
 //! Flags and value types that several commands share.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
+use clap::builder::{BoolishValueParser, PossibleValue};
 use clap::{ArgAction, Command};
 use jiff::SignedDuration;
 
@@ -66,7 +66,7 @@ impl CloudFlags {
         }
     }
 
-    pub fn provider_of(&self, driver: &str) -> Option<Provider> {
+    pub fn provider_of(&self, driver: &str) -> Option<&'static Provider> {
         self.cloud.provider(|| Provider::of_driver(driver))
     }
 
@@ -84,43 +84,53 @@ pub enum Trust {
     ShutdownTaint,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CloudChoice {
-    /// Tell from the driver's name, or the volume's ID; a sidecar falls back to driver
     Auto,
-    /// Amazon EBS
-    #[cfg(feature = "aws")]
-    Aws,
-    /// Google Persistent Disk
-    #[cfg(feature = "gcp")]
-    Gcp,
-    /// OpenStack Cinder
-    #[cfg(feature = "openstack")]
-    Openstack,
-    /// QingCloud
-    #[cfg(feature = "qingcloud")]
-    Qingcloud,
-    /// Any other: a sidecar asks its driver, and reads taints
+    Provider(&'static Provider),
     Driver,
-    /// Ask no cloud; a sidecar only forwards
     None,
 }
 
 impl CloudChoice {
     /// The cloud to ask directly. `auto` is asked only if the choice is left open.
-    pub fn provider(self, auto: impl FnOnce() -> Option<Provider>) -> Option<Provider> {
+    pub fn provider(
+        self,
+        auto: impl FnOnce() -> Option<&'static Provider>,
+    ) -> Option<&'static Provider> {
         match self {
             Self::Auto => auto(),
-            #[cfg(feature = "aws")]
-            Self::Aws => Some(Provider::Aws),
-            #[cfg(feature = "gcp")]
-            Self::Gcp => Some(Provider::Gcp),
-            #[cfg(feature = "openstack")]
-            Self::Openstack => Some(Provider::OpenStack),
-            #[cfg(feature = "qingcloud")]
-            Self::Qingcloud => Some(Provider::QingCloud),
+            Self::Provider(provider) => Some(provider),
             Self::Driver | Self::None => None,
         }
+    }
+}
+
+impl clap::ValueEnum for CloudChoice {
+    fn value_variants<'a>() -> &'a [Self] {
+        static ALL: LazyLock<Vec<CloudChoice>> = LazyLock::new(|| {
+            let mut all = vec![CloudChoice::Auto];
+            all.extend(Provider::supported().map(CloudChoice::Provider));
+            all.extend([CloudChoice::Driver, CloudChoice::None]);
+            all
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        let (name, help) = match self {
+            Self::Auto => (
+                "auto",
+                "Tell from the driver's name, or the volume's ID; a sidecar falls back to driver",
+            ),
+            Self::Provider(provider) => (provider.name, provider.title),
+            Self::Driver => (
+                "driver",
+                "Any other: a sidecar asks its driver, and reads taints",
+            ),
+            Self::None => ("none", "Ask no cloud; a sidecar only forwards"),
+        };
+        Some(PossibleValue::new(name).help(help))
     }
 }
 

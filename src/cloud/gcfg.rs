@@ -77,7 +77,6 @@ impl Section {
     }
 
     /// A name that stands alone is true.
-    #[cfg_attr(not(any(test, feature = "openstack")), expect(dead_code))]
     pub fn flag(&self, name: &'static str) -> Result<Option<bool>, Error> {
         self.read(name, |value| {
             match value.map(str::to_ascii_lowercase).as_deref() {

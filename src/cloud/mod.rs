@@ -1,7 +1,27 @@
 //! The platforms that we can ask about volumes and machines, and the batching and rate limits that
 //! they share.
+//!
+//! To add a platform, write a module that implements [`VolumeSource`], [`MachineSource`] or both,
+//! declare it here, and give it a row in [`PROVIDERS`].
 
 mod answers;
+mod batch;
+mod budget;
+mod driver;
+mod gateway;
+#[cfg(feature = "rest")]
+mod gcfg;
+mod in_tree;
+#[cfg(any(test, fuzzing))]
+pub mod properties;
+mod provider;
+#[cfg(feature = "rest")]
+mod rest;
+mod source;
+mod taints;
+#[cfg(all(test, any(feature = "aws", feature = "rest")))]
+mod tests;
+
 #[cfg(feature = "aws")]
 mod aws;
 /// Its IDs need no SDK, so they are fuzzed without one.
@@ -9,27 +29,12 @@ mod aws;
 mod aws {
     pub mod ids;
 }
-mod batch;
-mod budget;
-mod driver;
-mod gateway;
-#[cfg(any(feature = "gcp", feature = "openstack"))]
-mod gcfg;
 #[cfg(feature = "gcp")]
 mod gcp;
 #[cfg(feature = "openstack")]
 mod openstack;
-#[cfg(any(test, fuzzing))]
-pub mod properties;
-mod provider;
 #[cfg(feature = "qingcloud")]
 mod qingcloud;
-#[cfg(feature = "rest")]
-mod rest;
-mod source;
-mod taints;
-#[cfg(all(test, any(feature = "aws", feature = "rest")))]
-mod tests;
 
 use std::time::Duration;
 
@@ -39,11 +44,104 @@ pub use answers::Answers;
 pub use budget::{Budget, Rate};
 pub use driver::{DriverVolumes, Unusable};
 pub use gateway::Gateway;
-pub use provider::{Provider, Settings};
+pub use in_tree::ebs_handle;
+use provider::InTree;
+pub use provider::{DriverConfig, Provider, Settings};
 pub use source::{
     Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Source, VolumeSource, Zone,
 };
 pub use taints::NodeTaints;
+
+pub const EBS_DRIVER: &str = "ebs.csi.aws.com";
+
+/// Every build has every row, since `inject` and in-tree translation need no platform's module.
+#[allow(clippy::needless_update, reason = "a build may lack a row's `open`")]
+pub static PROVIDERS: &[Provider] = &[
+    Provider {
+        name: "aws",
+        title: "Amazon EBS",
+        drivers: &[EBS_DRIVER, "ebs.csi.eks.amazonaws.com"],
+        // As the first row, it gets only the handles that no other row claims.
+        claims_handle: |_| true,
+        in_tree: Some(InTree {
+            field: "awsElasticBlockStore",
+            handle: |pv| {
+                Some(ebs_handle(
+                    pv.spec.as_ref()?.aws_elastic_block_store.as_ref()?,
+                ))
+            },
+        }),
+        #[cfg(feature = "aws")]
+        open: Some(aws::open),
+        ..Provider::DEFAULT
+    },
+    Provider {
+        name: "gcp",
+        title: "Google Persistent Disk",
+        drivers: &["pd.csi.storage.gke.io"],
+        claims_handle: |it| it.starts_with("projects/"),
+        in_tree: Some(InTree {
+            field: "gcePersistentDisk",
+            handle: in_tree::google_handle,
+        }),
+        driver_config: Some(DriverConfig {
+            image_hints: &["gce-pd", "compute-persistent-disk"],
+            file_variables: &["GOOGLE_APPLICATION_CREDENTIALS"],
+            has_compute_endpoint: true,
+            ..DriverConfig::USUAL
+        }),
+        #[cfg(feature = "gcp")]
+        open: Some(gcp::open),
+        ..Provider::DEFAULT
+    },
+    Provider {
+        name: "openstack",
+        title: "OpenStack Cinder",
+        drivers: &["cinder.csi.openstack.org"],
+        claims_handle: |it| it.split('-').map(str::len).eq([8, 4, 4, 4, 12]),
+        in_tree: Some(InTree {
+            field: "cinder",
+            handle: |pv| Some(pv.spec.as_ref()?.cinder.as_ref()?.volume_id.clone()),
+        }),
+        driver_config: Some(DriverConfig {
+            image_hints: &["cinder-csi"],
+            flag_is_list: true,
+            names_other_files: true,
+            file_variables: &["OS_CACERT", "OS_CERT", "OS_KEY", "OS_CLIENT_CONFIG_FILE"],
+            ..DriverConfig::USUAL
+        }),
+        #[cfg(feature = "openstack")]
+        open: Some(openstack::open),
+        ..Provider::DEFAULT
+    },
+    // Its IDs look like Amazon's, so it claims none.
+    Provider {
+        name: "qingcloud",
+        title: "QingCloud",
+        drivers: &["disk.csi.qingcloud.com", "csi-qingcloud"],
+        driver_config: Some(DriverConfig {
+            image_hints: &["csi-qingcloud"],
+            flag: "config",
+            default_file: Some("/etc/config/config.yaml"),
+            can_be_renamed: true,
+            ..DriverConfig::USUAL
+        }),
+        #[cfg(feature = "qingcloud")]
+        open: Some(qingcloud::open),
+        ..Provider::DEFAULT
+    },
+    // We have no module for it, and only translate its in-tree volumes.
+    Provider {
+        name: "azure",
+        title: "Azure Disk",
+        drivers: &["disk.csi.azure.com"],
+        in_tree: Some(InTree {
+            field: "azureDisk",
+            handle: |pv| Some(pv.spec.as_ref()?.azure_disk.as_ref()?.disk_uri.clone()),
+        }),
+        ..Provider::DEFAULT
+    },
+];
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);

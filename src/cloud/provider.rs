@@ -1,21 +1,60 @@
-//! The clouds in this build, and how to open each.
+//! What a row of the provider table says about a platform, and how a row is found.
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Cloud;
+use k8s_openapi::api::core::v1::PersistentVolume;
+
+use super::{Cloud, PROVIDERS};
 use crate::runtime::Runtime;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Provider {
-    #[cfg(feature = "aws")]
-    Aws,
-    #[cfg(feature = "gcp")]
-    Gcp,
-    #[cfg(feature = "openstack")]
-    OpenStack,
-    #[cfg(feature = "qingcloud")]
-    QingCloud,
+/// All that the rest of the program knows about one platform.
+#[derive(Debug)]
+pub struct Provider {
+    /// As `--cloud` takes it.
+    pub name: &'static str,
+    /// As `--help` describes it.
+    pub title: &'static str,
+    /// The names of its CSI drivers. Kubernetes hands in-tree volumes to the first.
+    pub drivers: &'static [&'static str],
+    /// Whether a bare volume ID on the command line looks like one of its own. The last row that
+    /// says so wins.
+    pub(super) claims_handle: fn(&str) -> bool,
+    pub in_tree: Option<InTree>,
+    /// `None` if we read no configuration file of its driver's.
+    pub driver_config: Option<DriverConfig>,
+    /// `None` if this build has no module for it.
+    pub(super) open: Option<fn(&Runtime, &Settings) -> Arc<Cloud>>,
+}
+
+/// The platform's volumes from before CSI.
+#[derive(Debug)]
+pub struct InTree {
+    /// The field of a PV's spec that describes one.
+    pub field: &'static str,
+    /// The handle that Kubernetes makes up for the driver, or `None` if the PV lacks that field.
+    pub handle: fn(&PersistentVolume) -> Option<String>,
+}
+
+/// How the driver's container is given its configuration, which `inject` carries over to ours.
+#[derive(Debug)]
+pub struct DriverConfig {
+    /// Parts of a container's name or image that identify the driver when nothing names it.
+    pub image_hints: &'static [&'static str],
+    /// The flag that names the file, without its dashes.
+    pub flag: &'static str,
+    /// Whether that flag may be repeated and hold a comma-separated list. If not, the last counts.
+    pub flag_is_list: bool,
+    /// What the driver reads without that flag.
+    pub default_file: Option<&'static str>,
+    /// Whether the file can name further files, which may be on any of the driver's mounts.
+    pub names_other_files: bool,
+    /// The environment variables that name a key, a CA bundle or more configuration.
+    pub file_variables: &'static [&'static str],
+    /// Whether the driver takes the address of its API from `--compute-endpoint`.
+    pub has_compute_endpoint: bool,
+    /// Whether `--drivername` can give it a name that we would not recognise.
+    pub can_be_renamed: bool,
 }
 
 /// What the command line says about a cloud. The rest comes from the cloud's own variables.
@@ -24,67 +63,95 @@ pub struct Settings {
     /// The driver's configuration. Later files override earlier ones.
     pub config: Vec<PathBuf>,
     pub trusts_not_found: bool,
-    /// A volume that a person named, which may say where it lives.
+    /// A volume that a person named, which may say which region it is in.
     pub handle: Option<String>,
 }
 
 impl Provider {
-    pub fn of_driver(name: &str) -> Option<Self> {
-        match name {
-            #[cfg(feature = "aws")]
-            "ebs.csi.aws.com" | "ebs.csi.eks.amazonaws.com" => Some(Self::Aws),
-            #[cfg(feature = "gcp")]
-            "pd.csi.storage.gke.io" => Some(Self::Gcp),
-            #[cfg(feature = "openstack")]
-            "cinder.csi.openstack.org" => Some(Self::OpenStack),
-            #[cfg(feature = "qingcloud")]
-            "disk.csi.qingcloud.com" | "csi-qingcloud" => Some(Self::QingCloud),
-            _ => None,
-        }
+    /// What a row means by the fields that it leaves out.
+    pub(super) const DEFAULT: Self = Self {
+        name: "",
+        title: "",
+        drivers: &[],
+        claims_handle: |_| false,
+        in_tree: None,
+        driver_config: None,
+        open: None,
+    };
+
+    /// The platforms that this build can open.
+    pub fn supported() -> impl Iterator<Item = &'static Self> {
+        PROVIDERS.iter().filter(|it| it.open.is_some())
     }
 
-    /// The cloud that a bare volume ID on the command line is taken to be in. QingCloud's IDs
-    /// look like Amazon's, so it is never guessed.
-    pub fn of_handle(handle: &str) -> Option<Self> {
-        let is_uuid = handle.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
-        Self::of_driver(match handle {
-            _ if handle.starts_with("projects/") => "pd.csi.storage.gke.io",
-            _ if is_uuid => "cinder.csi.openstack.org",
-            _ => "ebs.csi.aws.com",
-        })
+    pub fn of_driver(name: &str) -> Option<&'static Self> {
+        Self::supported().find(|it| it.drivers.contains(&name))
     }
 
-    /// As `--cloud` takes it.
-    pub fn name(self) -> &'static str {
-        match self {
-            #[cfg(feature = "aws")]
-            Self::Aws => "aws",
-            #[cfg(feature = "gcp")]
-            Self::Gcp => "gcp",
-            #[cfg(feature = "openstack")]
-            Self::OpenStack => "openstack",
-            #[cfg(feature = "qingcloud")]
-            Self::QingCloud => "qingcloud",
-        }
+    /// The platform that a bare volume ID on the command line is taken to be in.
+    pub fn of_handle(handle: &str) -> Option<&'static Self> {
+        let claimant = PROVIDERS.iter().rfind(|it| (it.claims_handle)(handle));
+        claimant.filter(|it| it.open.is_some())
     }
 
     /// Does no I/O. Configuration and credentials are read on first use, so that a fault in them
     /// cannot keep a sidecar from forwarding.
-    #[cfg_attr(not(any(feature = "aws", feature = "rest")), expect(unused_variables))]
-    pub fn open(self, runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
-        match self {
-            #[cfg(feature = "aws")]
-            Self::Aws => Cloud::of_platform(Arc::new(super::aws::Aws::new(runtime, settings))),
-            #[cfg(feature = "gcp")]
-            Self::Gcp => Cloud::of_platform(Arc::new(super::gcp::Gcp::new(runtime, settings))),
-            #[cfg(feature = "openstack")]
-            Self::OpenStack => Cloud::of_platform(Arc::new(super::openstack::OpenStack::new(
-                runtime, settings,
-            ))),
-            #[cfg(feature = "qingcloud")]
-            Self::QingCloud => Cloud::of_platform(Arc::new(super::qingcloud::QingCloud::new(
-                runtime, settings,
-            ))),
+    #[allow(
+        clippy::expect_used,
+        reason = "each lookup above gives only supported rows"
+    )]
+    pub fn open(&self, runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
+        self.open.expect("this build has the platform's module")(runtime, settings)
+    }
+}
+
+impl PartialEq for Provider {
+    fn eq(&self, other: &Self) -> bool {
+        self.name == other.name
+    }
+}
+
+impl DriverConfig {
+    /// One file, named by `--cloud-config`, as most drivers have it.
+    pub const USUAL: Self = Self {
+        image_hints: &[],
+        flag: "cloud-config",
+        flag_is_list: false,
+        default_file: None,
+        names_other_files: false,
+        file_variables: &[],
+        has_compute_endpoint: false,
+        can_be_renamed: false,
+    };
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn every_row_has_names_of_its_own() {
+        let mut seen = BTreeSet::from(["", "auto", "driver", "none"]);
+        for row in PROVIDERS {
+            assert!(!row.drivers.is_empty(), "{}", row.name);
+            for name in [row.name, row.title].iter().chain(row.drivers) {
+                assert!(seen.insert(*name), "{name:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_bare_handle_goes_to_the_platform_that_it_looks_like_or_to_none() {
+        for (handle, name) in [
+            ("projects/p/zones/z/disks/d", "gcp"),
+            ("0e44cc9c-e052-415d-afbf-469b0d384170", "openstack"),
+            ("vol-zq7k20xw", "aws"),
+            ("nonsense", "aws"),
+        ] {
+            let expected = Provider::supported().find(|it| it.name == name);
+            assert_eq!(Provider::of_handle(handle), expected, "{handle}");
         }
     }
 }

@@ -121,7 +121,6 @@ impl Reply {
         serde_json::from_slice(&self.body).map_err(|_| CloudFault::malformed(self.action))
     }
 
-    #[cfg(feature = "gcp")]
     pub fn text(&self) -> Option<&str> {
         str::from_utf8(&self.body).ok()
     }

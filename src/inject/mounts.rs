@@ -8,16 +8,7 @@ use super::pod::{Container, Pod, Socket, list, text};
 use super::refusal::Cause;
 use super::settings::{Config, Family, Settings};
 use super::sidecar::socket_mount;
-
-/// Variables that name a key, a CA bundle or more configuration.
-const FILE_VARIABLES: [&str; 6] = [
-    "GOOGLE_APPLICATION_CREDENTIALS",
-    "OS_CACERT",
-    "OS_CERT",
-    "OS_KEY",
-    "OS_CLIENT_CONFIG_FILE",
-    "SSL_CERT_FILE",
-];
+use crate::cloud::PROVIDERS;
 
 /// Our image has this file too.
 const PUBLIC_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
@@ -66,8 +57,12 @@ impl<'a> SidecarMounts<'a> {
             }
         }
         let value = |name| driver.expand(&format!("$({name})")).unwrap_or_default();
-        for path in FILE_VARIABLES.map(value).iter().filter(|it| !it.is_empty()) {
-            let outcome = mounts.add(Path::new(path));
+        let configs = PROVIDERS.iter().filter_map(|it| it.driver_config.as_ref());
+        let variables = configs
+            .flat_map(|it| it.file_variables)
+            .chain(&["SSL_CERT_FILE"]);
+        for path in variables.copied().map(value).filter(|it| !it.is_empty()) {
+            let outcome = mounts.add(Path::new(&path));
             if path != PUBLIC_ROOTS {
                 is_kept(outcome)?;
             }
@@ -184,8 +179,9 @@ impl<'a> SidecarMounts<'a> {
         let is_below = |roots: &[&str]| roots.iter().any(|it| host_path.starts_with(it));
         let mut sources = WRITTEN_BY_KUBELET.iter().chain(&SOURCES);
         // cloud.conf, which we cannot see, may name a CA bundle or a clouds.yaml on any mount.
-        let may_be_named =
-            family == Family::Cinder && host_path != Path::new("/") && !is_below(&HOST_RUNTIME);
+        let may_be_named = family.config().is_some_and(|it| it.names_other_files)
+            && host_path != Path::new("/")
+            && !is_below(&HOST_RUNTIME);
         (sources.any(|it| volume.get(it).is_some()) || is_below(&HOST_CONFIG) || may_be_named)
             && mount["name"] != self.socket.mount["name"]
             && mount["mountPropagation"] != "Bidirectional"

@@ -5,16 +5,21 @@ use std::path::{Path, PathBuf};
 use super::controller::ControllerOptions;
 use super::pod::{Container, text};
 use super::refusal::Cause;
-use crate::cloud::Provider;
+use crate::cloud::{DriverConfig, PROVIDERS, Provider};
 
 pub const COMPUTE_ENDPOINT: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
-const QINGCLOUD_CONFIG: &str = "/etc/config/config.yaml";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What we look for in the container of a driver that we do not recognise.
+const GUESSED: DriverConfig = DriverConfig {
+    flag_is_list: true,
+    has_compute_endpoint: true,
+    ..DriverConfig::USUAL
+};
+
+#[derive(Clone, Copy, PartialEq)]
 pub enum Family {
-    Google,
-    Cinder,
-    QingCloud,
+    /// We read its cloud's configuration from the driver's files.
+    Configured(&'static Provider),
     /// Its cloud reads no configuration file.
     Other,
     /// Perhaps one of ours under another name, so we take what we can and refuse nothing.
@@ -44,33 +49,44 @@ impl Family {
             .and_then(Provider::of_driver)
             .or_else(|| Provider::of_driver(&own_name(driver)?));
         let looks_like = |part| driver.name().contains(part) || driver.image().contains(part);
-        match options.cloud.as_deref().or(provider.map(Provider::name)) {
-            Some("gcp") => Self::Google,
-            Some("openstack") => Self::Cinder,
-            Some("qingcloud") => Self::QingCloud,
-            Some(_) => Self::Other,
-            None if looks_like("gce-pd") || looks_like("compute-persistent-disk") => Self::Google,
-            None if looks_like("cinder-csi") => Self::Cinder,
-            None if looks_like("csi-qingcloud") => Self::QingCloud,
-            None => Self::Unknown,
+        let name = options.cloud.as_deref().or(provider.map(|it| it.name));
+        let row = PROVIDERS.iter().find(|row| {
+            row.driver_config.as_ref().is_some_and(|config| match name {
+                Some(name) => row.name == name,
+                None => config.image_hints.iter().copied().any(looks_like),
+            })
+        });
+        match (row, name) {
+            (Some(row), _) => Self::Configured(row),
+            (None, Some(_)) => Self::Other,
+            (None, None) => Self::Unknown,
+        }
+    }
+
+    pub fn config(self) -> Option<&'static DriverConfig> {
+        match self {
+            Self::Configured(provider) => provider.driver_config.as_ref(),
+            Self::Other => None,
+            Self::Unknown => Some(&GUESSED),
         }
     }
 
     /// Whether the sidecar is of no use without the driver's files.
     pub fn needs_files(self) -> bool {
-        !matches!(self, Self::Other | Self::Unknown)
+        matches!(self, Self::Configured(_))
     }
 }
 
 impl Settings {
     pub fn of(driver: Container, options: &ControllerOptions) -> Result<Self, Cause> {
         let family = Family::of(driver, options);
-        let configs = match options.cloud_config.is_empty() {
-            true => configs(driver, family),
-            false => Ok(Vec::new()),
+        let config = family.config();
+        let configs = match config {
+            Some(config) if options.cloud_config.is_empty() => configs(driver, config),
+            _ => Ok(Vec::new()),
         };
-        let compute_endpoint = match family {
-            Family::Google | Family::Unknown => compute_endpoint(driver),
+        let compute_endpoint = match config {
+            Some(config) if config.has_compute_endpoint => compute_endpoint(driver),
             _ => Ok(None),
         };
         let (configs, compute_endpoint) = match family.needs_files() {
@@ -80,14 +96,16 @@ impl Settings {
                 compute_endpoint.unwrap_or_default(),
             ),
         };
-        // Of the three, only QingCloud's driver can be given another name.
-        let is_renamed = family == Family::QingCloud
+        let is_renamed = config.is_some_and(|it| it.can_be_renamed)
             && options.cloud.is_none()
             && driver.flag("drivername")?.is_some()
             && own_name(driver).is_none_or(|it| Provider::of_driver(&it).is_none());
         Ok(Self {
             family,
-            cloud: is_renamed.then_some("qingcloud"),
+            cloud: match family {
+                Family::Configured(provider) if is_renamed => Some(provider.name),
+                _ => None,
+            },
             configs,
             compute_endpoint,
         })
@@ -107,25 +125,24 @@ fn own_name(driver: Container) -> Option<String> {
     driver.expand(driver.flag("drivername").ok()??.value).ok()
 }
 
-fn configs(driver: Container, family: Family) -> Result<Vec<Config>, Cause> {
-    let last = |flag| driver.flag(flag).map(|it| it.map(|it| it.value));
-    let words = match family {
-        Family::Google => Vec::from_iter(last("cloud-config")?),
-        Family::QingCloud => vec![last("config")?.unwrap_or(QINGCLOUD_CONFIG)],
-        Family::Cinder | Family::Unknown => {
-            let flags = driver.flags("cloud-config")?;
-            flags.iter().map(|it| it.value).collect()
-        }
-        Family::Other => Vec::new(),
+fn configs(driver: Container, config: &DriverConfig) -> Result<Vec<Config>, Cause> {
+    let mut words: Vec<_> = match config.flag_is_list {
+        true => driver
+            .flags(config.flag)?
+            .iter()
+            .map(|it| it.value)
+            .collect(),
+        false => Vec::from_iter(driver.flag(config.flag)?.map(|it| it.value)),
     };
-    // Cinder's driver takes a list in one flag too.
-    let is_list = matches!(family, Family::Cinder | Family::Unknown);
+    if words.is_empty() {
+        words.extend(config.default_file);
+    }
     let directory = Path::new(text(&driver.0["workingDir"]));
     let mut configs = Vec::new();
     for word in words {
         match driver.expand(word) {
             Ok(value) => {
-                let files = value.split(|it| is_list && it == ',');
+                let files = value.split(|it| config.flag_is_list && it == ',');
                 let files = files.filter(|it| !it.is_empty());
                 configs.extend(files.map(|it| Config::File(directory.join(it))));
             }

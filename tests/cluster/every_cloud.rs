@@ -13,7 +13,8 @@ use crate::{
     scene::{Scene, assert_mentions, cluster_in},
 };
 
-macro_rules! on {
+macro_rules! on_cloud {
+    (aws, $feature:literal, $front:ty) => {};
     ($cloud:ident, $feature:literal, $front:ty) => {
         #[cfg(feature = $feature)]
         mod $cloud {
@@ -30,17 +31,7 @@ macro_rules! on {
     };
 }
 
-on!(gcp, "gcp", testbed::clouds::gce::Gce);
-on!(
-    openstack,
-    "openstack",
-    testbed::clouds::openstack::OpenStack
-);
-on!(
-    qingcloud,
-    "qingcloud",
-    testbed::clouds::qingcloud::QingCloud
-);
+testbed::for_each_cloud!(on_cloud);
 
 async fn fence_and_fail_over<F: Front + Clone>() {
     let flags = ["--fence", "--fence-after", "10s"];

@@ -10,26 +10,20 @@ use testbed::{
 
 use crate::scene::{SHORT_DEADLINE, Scene, assert_mentions, explanation};
 
-macro_rules! on_every_cloud {
-    ($($test:ident),+ $(,)?) => {
-        on_every_cloud!(@ aws, "aws", Aws, $($test),+);
-        on_every_cloud!(@ gcp, "gcp", gce::Gce, $($test),+);
-        on_every_cloud!(@ openstack, "openstack", openstack::OpenStack, $($test),+);
-        on_every_cloud!(@ qingcloud, "qingcloud", qingcloud::QingCloud, $($test),+);
-    };
-    (@ $cloud:ident, $feature:literal, $($front:ident)::+, $($test:ident),+) => {
+macro_rules! on_cloud {
+    ($cloud:ident, $feature:literal, $front:ty, $($test:ident),+ $(,)?) => {
         #[cfg(feature = $feature)]
         mod $cloud {
-            type Cloud = testbed::clouds::$($front)::+;
             $(#[tokio::test]
             async fn $test() {
-                super::$test::<Cloud>().await;
+                super::$test::<$front>().await;
             })+
         }
     };
 }
 
-on_every_cloud![
+testbed::for_each_cloud![
+    on_cloud,
     a_stopped_holder_hands_its_volume_on,
     an_attach_takes_the_volume_from_a_stopped_holder,
     a_deleted_machine_that_let_go_needs_no_detach,

@@ -57,7 +57,7 @@ impl Driver<'_> {
         flags
     }
 
-    async fn with_cloud(&self, provider: Provider, flags: &CloudFlags) -> Vec<Finding> {
+    async fn with_cloud(&self, provider: &Provider, flags: &CloudFlags) -> Vec<Finding> {
         let cloud = provider.open(&Runtime::system(), &flags.settings());
         let caveat = match cloud.capabilities().absence {
             Absence::Unproven => {
@@ -67,7 +67,7 @@ impl Driver<'_> {
             Absence::Gone | Absence::NameIsFree => "",
         };
         let mut found = vec![
-            Finding::ok(KNOWN, format!("its cloud is {}{caveat}", provider.name())),
+            Finding::ok(KNOWN, format!("its cloud is {}{caveat}", provider.name)),
             self.lease(|name| self.vacant(name)).await,
         ];
         if self.args.cloud.cloud == CloudChoice::None {

@@ -129,7 +129,7 @@ impl Setup {
                 fault.detail
             );
         }
-        Some(self.start(name, provider.name(), cloud))
+        Some(self.start(name, provider.name, cloud))
     }
 
     /// Starts the cluster loop too, if there is a cluster.

@@ -74,7 +74,7 @@ pub struct Args {
 /// Where the volume is.
 struct Target {
     handle: String,
-    provider: Provider,
+    provider: &'static Provider,
     cloud: Arc<Cloud>,
     cluster: Option<Arc<ClusterClient>>,
 }
@@ -118,7 +118,7 @@ async fn detach(args: Args, target: Target, runtime: Runtime) -> Result<(), Fail
         Failure::Usage(format!(
             "'{}' is not {what} ID on {}; see --cloud",
             printable(text),
-            provider.name()
+            provider.name
         ))
     };
     let volume = cloud

@@ -15,7 +15,7 @@ mod translate;
 mod whole_answer;
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -24,7 +24,7 @@ use aws_sdk_ec2::types::InstanceType;
 use tokio::sync::OnceCell;
 
 use super::{
-    Answers, DriverBehaviour, DryRunResult, Limits, MachineSource, Rate, Settings, Source,
+    Answers, Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Rate, Settings, Source,
     VolumeSource, Zone,
 };
 use crate::runtime::{Runtime, lock};
@@ -37,7 +37,11 @@ use pages::{PAGE, filter};
 use permit_check::PermitCheck;
 use topology::Topology;
 
-pub struct Aws {
+pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
+    Cloud::of_platform(Arc::new(Aws::new(runtime, settings)))
+}
+
+struct Aws {
     runtime: Runtime,
     /// That of a volume which a person named.
     region: Option<String>,
@@ -53,7 +57,7 @@ enum RegionFrom {
 }
 
 impl Aws {
-    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
+    fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             runtime: runtime.clone(),
             region: settings.handle.as_deref().and_then(ids::region),

@@ -12,7 +12,7 @@ mod search;
 
 use std::path::PathBuf;
 use std::slice;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -20,7 +20,7 @@ use tokio::sync::OnceCell;
 
 use super::rest::misconfigured;
 use super::{
-    Answers, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
+    Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
 };
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
@@ -34,7 +34,11 @@ use ids::Resource;
 use records::{Disk, Machine, ProjectNumbers};
 use search::search;
 
-pub struct Gcp {
+pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
+    Cloud::of_platform(Arc::new(Gcp::new(runtime, settings)))
+}
+
+struct Gcp {
     runtime: Runtime,
     config_files: Vec<PathBuf>,
     loaded: OnceCell<(Api, Defaults)>,
@@ -43,7 +47,7 @@ pub struct Gcp {
 }
 
 impl Gcp {
-    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
+    fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             runtime: runtime.clone(),
             config_files: settings.config.clone(),

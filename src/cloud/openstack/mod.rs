@@ -13,11 +13,12 @@ mod session;
 mod tests;
 mod wire;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Limits, MachineSource, Rate, Settings, Source, VolumeSource};
+use super::{Answers, Cloud, Limits, MachineSource, Rate, Settings, Source, VolumeSource};
 use crate::runtime::Runtime;
 use crate::safety::{
     Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
@@ -25,13 +26,17 @@ use crate::safety::{
 };
 use clouds::ConfiguredClouds;
 
-pub struct OpenStack {
+pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
+    Cloud::of_platform(Arc::new(OpenStack::new(runtime, settings)))
+}
+
+struct OpenStack {
     clouds: ConfiguredClouds,
     trusts_not_found: bool,
 }
 
 impl OpenStack {
-    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
+    fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             clouds: ConfiguredClouds::new(runtime, &settings.config),
             trusts_not_found: settings.trusts_not_found,

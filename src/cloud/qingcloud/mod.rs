@@ -13,12 +13,13 @@ mod tests;
 mod translate;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
 use super::{
-    Answers, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
+    Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
 };
 use crate::runtime::Runtime;
 use crate::safety::{
@@ -31,14 +32,18 @@ use search::VolumeReader;
 use sign::Query;
 use translate::InstanceRecord;
 
-pub struct QingCloud {
+pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
+    Cloud::of_platform(Arc::new(QingCloud::new(runtime, settings)))
+}
+
+struct QingCloud {
     client: Client,
     search: VolumeReader,
     jobs: Jobs,
 }
 
 impl QingCloud {
-    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
+    fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             client: Client::new(runtime, settings.config.clone()),
             search: VolumeReader::default(),

@@ -224,15 +224,4 @@ macro_rules! on_cloud {
     };
 }
 
-on_cloud!(aws, "aws", testbed::clouds::Aws);
-on_cloud!(gcp, "gcp", testbed::clouds::gce::Gce);
-on_cloud!(
-    openstack,
-    "openstack",
-    testbed::clouds::openstack::OpenStack
-);
-on_cloud!(
-    qingcloud,
-    "qingcloud",
-    testbed::clouds::qingcloud::QingCloud
-);
+testbed::for_each_cloud!(on_cloud);

@@ -19,6 +19,20 @@ use crate::{
     sidecar::Program,
 };
 
+/// The one list of clouds, from which each suite that covers them all makes its tests.
+///
+/// For each cloud it invokes the caller's macro `$each` with a module's name, the product's feature,
+/// the cloud's [`Front`], and then any further arguments.
+#[macro_export]
+macro_rules! for_each_cloud {
+    ($each:ident $($more:tt)*) => {
+        $each!(aws, "aws", $crate::clouds::Aws $($more)*);
+        $each!(gcp, "gcp", $crate::clouds::gce::Gce $($more)*);
+        $each!(openstack, "openstack", $crate::clouds::openstack::OpenStack $($more)*);
+        $each!(qingcloud, "qingcloud", $crate::clouds::qingcloud::QingCloud $($more)*);
+    };
+}
+
 /// A cloud's API, and its names for things. Clones share one cloud.
 pub trait Front: Send + Sync + 'static {
     /// Serves `model` on loopback for as long as the runtime lives.
