@@ -1,53 +1,36 @@
-//! The API calls of `check`, `pause`, `resume`, `cleanup` and `wait-detached`. They keep no cache
-//! and need no cloud.
+//! The commands that look after our own installation: `check`, `pause`, `resume` and `cleanup`, and
+//! also `wait-detached`. They read the API server directly, and repair no volume.
 
-mod attachments;
 pub mod check;
-mod installs;
+pub mod cleanup;
 mod leases;
-mod leftovers;
+pub mod pause;
+pub mod wait_detached;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 
-use crate::cluster::kube::Access;
-use crate::cluster::kube::events::{self, Notice};
-use crate::cluster::kube::list::{gather, in_turns};
-pub use attachments::{AttachedVolume, NodeAttachments, VolumeState};
-pub use installs::{Caller, Inventory, PodCounts, ServiceAccount, Workload};
-pub use leases::{OurLease, PauseChange};
-pub use leftovers::Leftover;
+use crate::cluster::Access;
+use crate::cluster::kube::events;
 
-pub struct Upkeep {
-    access: Access,
+/// Where a command that takes a while tells a person how it is going.
+pub trait Progress {
+    fn info(&self, line: &str);
+    fn warn(&self, line: &str);
 }
 
-impl Upkeep {
-    pub fn new(access: &Access) -> Self {
-        Self {
-            access: access.clone(),
-        }
-    }
-
-    /// Leaves a log line and an Event for a write that has been made.
-    async fn record(&self, object: ObjectReference, code: &'static str, message: &str) {
-        tracing::info!(
-            kind = object.kind,
-            namespace = object.namespace,
-            name = object.name,
-            cause = "operator",
-            verdict = "act",
-            reason = code,
-            detail = message,
-            "decision",
-        );
-        let notice = Notice {
-            object,
-            volume: None,
-            code,
-            message,
-            warning: false,
-        };
-        events::send(&self.access, notice, Timestamp::now()).await;
-    }
+/// Leaves a log line and an Event for a write that has been made.
+async fn record(access: &Access, object: &ObjectReference, code: &'static str, message: &str) {
+    tracing::info!(
+        kind = object.kind,
+        namespace = object.namespace,
+        name = object.name,
+        cause = "operator",
+        verdict = "act",
+        reason = code,
+        detail = message,
+        "decision",
+    );
+    let event = events::normal(object.clone(), code, message, Timestamp::now());
+    events::send(access, &event).await;
 }

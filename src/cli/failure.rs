@@ -5,6 +5,9 @@ use std::process::ExitCode;
 
 use clap::error::ErrorKind;
 
+use crate::cluster::AccessError;
+use crate::safety::ClusterFault;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
@@ -17,24 +20,32 @@ pub enum Failure {
     Stuck(String),
 }
 
+impl From<ClusterFault> for Failure {
+    fn from(fault: ClusterFault) -> Self {
+        Self::Failed(fault.to_string())
+    }
+}
+
+impl From<AccessError> for Failure {
+    fn from(error: AccessError) -> Self {
+        Self::Usage(error.to_string())
+    }
+}
+
 impl Failure {
-    /// Exits at once if the "error" is a request for help or the version.
+    /// Puts clap's message on one line. Exits at once if help or the version was asked for, which
+    /// clap reports as an error too.
     pub fn from_parser(error: &clap::Error) -> Self {
-        if !error.use_stderr()
-            || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
-        {
+        let has_no_command = error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand;
+        if has_no_command || !error.use_stderr() {
             error.exit();
         }
         let text = error.render().to_string();
-        let cause = text.split("\n\nUsage:").next().unwrap_or_default();
-        let cause = cause
-            .split("\n\nFor more information")
-            .next()
-            .unwrap_or_default();
-        let words: Vec<_> = cause
-            .trim_start_matches("error:")
-            .split_whitespace()
-            .collect();
+        let is_footer =
+            |it: &&str| it.starts_with("Usage:") || it.starts_with("For more information");
+        let paragraphs = text.trim_start_matches("error:").split("\n\n");
+        let cause = paragraphs.take_while(|it| !is_footer(it));
+        let words = Vec::from_iter(cause.flat_map(str::split_whitespace));
         Self::Usage(words.join(" ").replace(" tip:", ";"))
     }
 
@@ -45,11 +56,7 @@ impl Failure {
             Self::Refused(_) => ("refused", 3),
             Self::Stuck(_) => ("stuck", 3),
         };
-        let line: String = self
-            .to_string()
-            .chars()
-            .map(|it| if it.is_control() { '?' } else { it })
-            .collect();
+        let line = self.to_string().replace(char::is_control, "?");
         // With standard error closed, the exit code is all that we can give.
         let _ = writeln!(stderr(), "{label}: {line}");
         ExitCode::from(code)

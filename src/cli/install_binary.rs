@@ -1,4 +1,4 @@
-//! `csi-unstick install-binary`: the image has no shell and no `cp`.
+//! `csi-unstick install-binary`: copies this program, since its image has no shell and no `cp`.
 
 use std::fs::{self, File, Permissions};
 use std::io;

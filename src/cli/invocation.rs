@@ -24,9 +24,8 @@ const LEADING_FLAGS: [&str; 6] = [
 const LEADING_SWITCHES: [&str; 2] = ["-A", "--all-namespaces"];
 
 fn is_plugin() -> bool {
-    env::args_os()
-        .next()
-        .is_some_and(|it| Path::new(&it).file_name().is_some_and(|it| it == PLUGIN))
+    let path = env::args_os().next().unwrap_or_default();
+    Path::new(&path).file_name().is_some_and(|it| it == PLUGIN)
 }
 
 /// What a person types to run us.
@@ -40,13 +39,11 @@ pub fn program() -> &'static str {
 
 pub fn parse<C: clap::Parser>() -> Result<C, clap::Error> {
     let arguments = command_first(env::args_os().collect());
-    C::from_arg_matches(
-        &with_usual_spellings(C::command())
-            .bin_name(program())
-            .try_get_matches_from(arguments)?,
-    )
+    let command = with_usual_spellings(C::command()).bin_name(program());
+    C::from_arg_matches(&command.try_get_matches_from(arguments)?)
 }
 
+/// Moves the command in front of any leading flags, since clap takes those only after it.
 fn command_first(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let mut at = 1;
     while let Some(word) = arguments.get(at).and_then(|it| it.to_str()) {

@@ -1,5 +1,6 @@
 //! The command line. Flags are parsed once, into types that are valid.
 
+mod check;
 mod cleanup;
 mod controller;
 mod detach;
@@ -13,7 +14,7 @@ mod invocation;
 mod node;
 mod panics;
 mod pause;
-pub mod person;
+mod person;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod record;
@@ -29,8 +30,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::admin::check;
-pub use failure::Failure;
+use failure::Failure;
 use invocation::program;
 
 /// Frees stuck Kubernetes volumes, and never acts without proof.
@@ -90,7 +90,7 @@ pub fn run() -> ExitCode {
 }
 
 fn execute(command: Command) -> Result<(), Failure> {
-    // The work is all waiting; one thread keeps the sidecar small on a node with many cores.
+    // We mostly wait for I/O, and one thread keeps the sidecar small on a node with many cores.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build();

@@ -1,4 +1,4 @@
-//! `csi-unstick pause` and `resume`: the switch on our Leases.
+//! `csi-unstick pause` and `resume`.
 
 use serde::Serialize;
 
@@ -6,7 +6,7 @@ use super::Failure;
 use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use crate::admin::{PauseChange, Upkeep};
+use crate::admin::pause::{PauseChange, set_paused};
 use crate::cluster::LeaseName;
 
 pub const PAUSE_EXAMPLES: &str = "\
@@ -48,28 +48,11 @@ struct Row {
 
 pub async fn run(args: Args, paused: bool) -> Result<(), Failure> {
     let access = args.kube.connect().await?;
-    on_record(&access, switch(&Upkeep::new(&access), &args, paused)).await
-}
-
-async fn switch(api: &Upkeep, args: &Args, paused: bool) -> Result<(), Failure> {
-    let namespace = &args.kube.lease_namespace;
-    let named = (args.driver_name.as_ref()).map(|it| LeaseName::new(namespace, it));
-    let found = match &named {
-        Some(name) => Vec::from_iter(api.lease(name).await?),
-        None => api.leases(Some(namespace)).await?,
-    };
-    let mut results = Vec::new();
-    for lease in found {
-        let result = api.set_paused(&lease, paused).await;
-        results.push((lease.name, result));
-    }
+    let (namespace, driver) = (&args.kube.lease_namespace, args.driver_name.as_deref());
+    let results = on_record(&access, set_paused(&access, namespace, driver, paused)).await?;
     if results.is_empty() {
-        let creatable = named.clone().filter(|_| paused);
-        let name = creatable.ok_or_else(|| none_found(namespace, named.as_ref(), paused))?;
-        let result = api.create_paused(&name).await;
-        results.push((name, result));
+        return Err(none_found(namespace, driver, paused));
     }
-
     let (mut leases, mut faults) = (Vec::new(), Vec::new());
     for (name, result) in results {
         match result {
@@ -87,8 +70,8 @@ async fn switch(api: &Upkeep, args: &Args, paused: bool) -> Result<(), Failure> 
 fn tell(output: OutputFlag, name: &LeaseName, change: PauseChange, paused: bool) -> Row {
     let driver = name.driver();
     let what = match (change, paused) {
-        (PauseChange::Already, true) => "was already paused",
-        (PauseChange::Already, false) => "was not paused",
+        (PauseChange::Unchanged, true) => "was already paused",
+        (PauseChange::Unchanged, false) => "was not paused",
         (_, true) => "is now paused",
         (_, false) => "is now resumed",
     };
@@ -102,15 +85,15 @@ fn tell(output: OutputFlag, name: &LeaseName, change: PauseChange, paused: bool)
     Row {
         lease: name.to_string(),
         driver: driver.to_owned(),
-        changed: change != PauseChange::Already,
+        changed: change != PauseChange::Unchanged,
         created: change == PauseChange::Created,
     }
 }
 
-fn none_found(namespace: &str, named: Option<&LeaseName>, paused: bool) -> Failure {
-    let what = named.map_or_else(
+fn none_found(namespace: &str, driver: Option<&str>, paused: bool) -> Failure {
+    let what = driver.map_or_else(
         || format!("found no Lease of ours in {namespace}"),
-        |it| format!("there is no Lease {it}"),
+        |it| format!("there is no Lease {}", LeaseName::new(namespace, it)),
     );
     let otherwise = if paused {
         ", or --driver-name to pause a controller that has not started yet"

@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use super::Failure;
 use super::flags::{LEASE_NAMESPACE, object_name};
+use crate::admin::Progress;
 use crate::cluster::Access;
-use crate::safety::ClusterFault;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -31,15 +31,7 @@ pub struct KubeFlags {
 impl KubeFlags {
     pub async fn connect(&self) -> Result<Access, Failure> {
         let access = Access::for_a_person(self.kubeconfig.as_deref(), self.context.as_deref());
-        access
-            .await
-            .map_err(|error| Failure::Usage(error.to_string()))
-    }
-}
-
-impl From<ClusterFault> for Failure {
-    fn from(fault: ClusterFault) -> Self {
-        Self::Failed(fault.to_string())
+        Ok(access.await?)
     }
 }
 
@@ -86,6 +78,16 @@ impl OutputFlag {
     }
 }
 
+impl Progress for OutputFlag {
+    fn info(&self, line: &str) {
+        self.say(line);
+    }
+
+    fn warn(&self, line: &str) {
+        warn(line);
+    }
+}
+
 pub fn warn(text: impl Display) {
     let _ = writeln!(stderr(), "warning: {text}");
 }
@@ -113,22 +115,19 @@ impl Tone {
     }
 }
 
-/// Asks on the terminal, unless `--yes` was given.
+/// Whether the person agrees to go ahead. Asks on the terminal, unless `--yes` was given.
 pub fn consents(yes: bool) -> Result<bool, Failure> {
     if yes {
         return Ok(true);
     }
     if !stdin().is_terminal() {
-        return Err(Failure::Usage(
-            "there is no terminal to ask on: pass --yes to go ahead".to_owned(),
-        ));
+        let advice = "there is no terminal to ask on: pass --yes to go ahead";
+        return Err(Failure::Usage(advice.to_owned()));
     }
     let _ = write!(stderr(), "Go ahead? [y/N] ");
     let mut answer = String::new();
     (stdin().read_line(&mut answer))
         .map_err(|error| Failure::Failed(format!("cannot read the answer: {error}")))?;
-    Ok(matches!(
-        answer.trim().to_ascii_lowercase().as_str(),
-        "y" | "yes"
-    ))
+    let answer = answer.trim().to_ascii_lowercase();
+    Ok(answer == "y" || answer == "yes")
 }

@@ -6,7 +6,7 @@ use super::flags::{driver_name, duration, object_name};
 use super::inject::image;
 use super::serving::http_endpoint;
 use super::subject::{self, Subject};
-use super::wait_detached::host;
+use crate::admin::wait_detached::host;
 use crate::properties::{Property, dice, is_inert, owned};
 use crate::safety::Span;
 

@@ -1,4 +1,5 @@
-//! Refuses a mistyped variable of ours. Were it ignored, `CSI_UNSTICK_DRYRUN` would start us live.
+//! Refuses a mistyped variable of ours. If `CSI_UNSTICK_DRYRUN` were ignored, we would make changes
+//! that the user meant only to see.
 
 use std::collections::BTreeSet;
 use std::env;
@@ -43,7 +44,8 @@ fn most_alike<'a>(rest: &str, known: &BTreeSet<&'a str>) -> Option<&'a str> {
     (best >= ALIKE).then_some(name)
 }
 
-/// Kubelet sets these for each Service in the pod's namespace, after the Service's name.
+/// Kubelet sets variables that are named after each Service in the pod's namespace, so a Service
+/// called `csi-unstick-metrics` gives some with our prefix.
 fn is_of_a_service(rest: &str) -> bool {
     let words = Vec::from_iter(rest.split('_'));
     let names_a_port = words.windows(2).any(|it| it == ["SERVICE", "PORT"]);

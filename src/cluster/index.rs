@@ -1,5 +1,5 @@
-//! From a field of an object to the names of the objects that have it, in order. Most keys have
-//! one name, for which a set would take ten times the room.
+//! Finds objects by one of their fields. The names under each key are a sorted `Vec`, since most
+//! keys have one name, for which a set would take ten times the room.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +20,7 @@ impl<K: Clone + Ord, N: Clone + Ord> Index<K, N> {
         self.0.get(key).into_iter().flatten()
     }
 
+    /// Moves `name` from the key of its `old` value to that of its `new` one.
     pub fn update<V>(
         &mut self,
         name: &N,

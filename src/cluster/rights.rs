@@ -2,7 +2,7 @@
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
-    /// Without the pause switch, the opt-outs and the attachments, no action is safe.
+    /// Reading the pause switch, the opt-outs and the attachments, without which no action is safe.
     Observe,
     Detach,
     Heartbeats,
@@ -18,7 +18,7 @@ pub enum Feature {
 }
 
 impl Feature {
-    /// What is lost without it.
+    /// What stops working when one of its rights is missing.
     pub fn describe(self) -> &'static str {
         match self {
             Self::Observe => "every repair",
@@ -45,28 +45,22 @@ pub enum RightScope {
     NodeLeases,
     /// Our own Lease, by name.
     OwnLease,
-    /// A create cannot be limited by name.
+    /// The namespace of our Lease, since RBAC cannot limit a create by name.
     OwnNamespace,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Right {
     pub feature: Feature,
-    pub group: &'static str,
     pub scope: RightScope,
-    /// The verb, the resource, and for people, where.
+    /// The verb and the resource, which the access review is made from. Any further words are only
+    /// for the person who reads it.
     pub text: &'static str,
 }
 
-const fn right(
-    feature: Feature,
-    group: &'static str,
-    scope: RightScope,
-    text: &'static str,
-) -> Right {
+const fn right(feature: Feature, scope: RightScope, text: &'static str) -> Right {
     Right {
         feature,
-        group,
         scope,
         text,
     }
@@ -75,78 +69,36 @@ const fn right(
 pub const RIGHTS: &[Right] = {
     use Feature::*;
     use RightScope::*;
-    const STORAGE: &str = "storage.k8s.io";
-    const LEASES: &str = "coordination.k8s.io";
     &[
-        right(Observe, "", Everywhere, "get nodes"),
-        right(Observe, "", Everywhere, "list nodes"),
-        right(Observe, "", Everywhere, "watch nodes"),
-        right(Observe, "", Everywhere, "get persistentvolumes"),
-        right(Observe, "", Everywhere, "list persistentvolumes"),
-        right(Observe, "", Everywhere, "watch persistentvolumes"),
-        right(Observe, "", Everywhere, "get persistentvolumeclaims"),
-        right(Observe, STORAGE, Everywhere, "get csinodes"),
-        right(Observe, STORAGE, Everywhere, "list csinodes"),
-        right(Observe, STORAGE, Everywhere, "watch csinodes"),
-        right(Observe, STORAGE, Everywhere, "get volumeattachments"),
-        right(Observe, STORAGE, Everywhere, "list volumeattachments"),
-        right(Observe, STORAGE, Everywhere, "watch volumeattachments"),
-        right(
-            Observe,
-            LEASES,
-            OwnLease,
-            "get leases in our Lease's namespace",
-        ),
-        right(Detach, "", Everywhere, "patch persistentvolumes"),
-        right(
-            Heartbeats,
-            LEASES,
-            NodeLeases,
-            "get leases in kube-node-lease",
-        ),
-        right(
-            Heartbeats,
-            LEASES,
-            NodeLeases,
-            "list leases in kube-node-lease",
-        ),
-        right(
-            Heartbeats,
-            LEASES,
-            NodeLeases,
-            "watch leases in kube-node-lease",
-        ),
-        right(
-            Lead,
-            LEASES,
-            OwnNamespace,
-            "create leases in our Lease's namespace",
-        ),
-        right(
-            Lead,
-            LEASES,
-            OwnLease,
-            "patch leases in our Lease's namespace",
-        ),
-        right(Pods, "", Everywhere, "list pods"),
-        right(Taint, "", Everywhere, "patch nodes"),
-        right(DeletePods, "", Everywhere, "delete pods"),
-        right(
-            DeleteAttachments,
-            STORAGE,
-            Everywhere,
-            "delete volumeattachments",
-        ),
-        right(Annotate, STORAGE, Everywhere, "patch volumeattachments"),
-        right(
-            Reattach,
-            STORAGE,
-            Everywhere,
-            "patch volumeattachments/status",
-        ),
-        right(Evict, "", Everywhere, "create pods/eviction"),
-        right(Events, "", Everywhere, "create events"),
-        right(Events, "", Everywhere, "patch events"),
+        right(Observe, Everywhere, "get nodes"),
+        right(Observe, Everywhere, "list nodes"),
+        right(Observe, Everywhere, "watch nodes"),
+        right(Observe, Everywhere, "get persistentvolumes"),
+        right(Observe, Everywhere, "list persistentvolumes"),
+        right(Observe, Everywhere, "watch persistentvolumes"),
+        right(Observe, Everywhere, "get persistentvolumeclaims"),
+        right(Observe, Everywhere, "get csinodes"),
+        right(Observe, Everywhere, "list csinodes"),
+        right(Observe, Everywhere, "watch csinodes"),
+        right(Observe, Everywhere, "get volumeattachments"),
+        right(Observe, Everywhere, "list volumeattachments"),
+        right(Observe, Everywhere, "watch volumeattachments"),
+        right(Observe, OwnLease, "get leases in our Lease's namespace"),
+        right(Detach, Everywhere, "patch persistentvolumes"),
+        right(Heartbeats, NodeLeases, "get leases in kube-node-lease"),
+        right(Heartbeats, NodeLeases, "list leases in kube-node-lease"),
+        right(Heartbeats, NodeLeases, "watch leases in kube-node-lease"),
+        right(Lead, OwnNamespace, "create leases in our Lease's namespace"),
+        right(Lead, OwnLease, "patch leases in our Lease's namespace"),
+        right(Pods, Everywhere, "list pods"),
+        right(Taint, Everywhere, "patch nodes"),
+        right(DeletePods, Everywhere, "delete pods"),
+        right(DeleteAttachments, Everywhere, "delete volumeattachments"),
+        right(Annotate, Everywhere, "patch volumeattachments"),
+        right(Reattach, Everywhere, "patch volumeattachments/status"),
+        right(Evict, Everywhere, "create pods/eviction"),
+        right(Events, Everywhere, "create events"),
+        right(Events, Everywhere, "patch events"),
     ]
 };
 
@@ -155,10 +107,10 @@ pub const NODE_RIGHTS: &[Right] = {
     use Feature::*;
     use RightScope::*;
     &[
-        right(Pods, "", Everywhere, "list pods"),
-        right(Pods, "", Everywhere, "get persistentvolumeclaims"),
-        right(Evict, "", Everywhere, "create pods/eviction"),
-        right(Events, "", Everywhere, "create events"),
-        right(Events, "", Everywhere, "patch events"),
+        right(Pods, Everywhere, "list pods"),
+        right(Pods, Everywhere, "get persistentvolumeclaims"),
+        right(Evict, Everywhere, "create pods/eviction"),
+        right(Events, Everywhere, "create events"),
+        right(Events, Everywhere, "patch events"),
     ]
 };

@@ -40,7 +40,7 @@ pub struct VolumeDetails {
     /// For an in-tree volume, the driver that Kubernetes hands it to, if any.
     pub driver: Option<String>,
     pub handle: String,
-    /// The PV's field, if it is not `csi`.
+    /// The field of the PV's spec that gives its source, such as `nfs`, unless that is `csi`.
     pub in_tree: Option<&'static str>,
     /// Its name in a Node's status, where we can tell.
     pub listed_as: Option<String>,
@@ -51,7 +51,7 @@ pub struct VolumeDetails {
     pub affinity: Vec<Vec<Requirement>>,
 }
 
-/// That a node has this label, with one of these values.
+/// Requires that a node has this label, with one of these values.
 #[derive(Clone, Debug)]
 pub struct Requirement {
     pub key: String,
@@ -66,7 +66,7 @@ pub struct AttachmentDetails {
     pub pv: Option<PvName>,
     /// The driver's name for the machine that it was published to.
     pub node_id: Option<String>,
-    /// From our record on it, which outlives the PV.
+    /// The volume that our annotation on it names, which is known even after the PV is deleted.
     pub recorded: Option<VolumeId>,
     pub stage: AttachmentStage,
     /// When it was made, or when its deletion began.
@@ -86,7 +86,7 @@ pub enum AttachmentStage {
 pub struct PodDetails {
     pub pod: Pod,
     pub node: Option<NodeName>,
-    /// Whether it has yet to start, which a pod between two crashes has not.
+    /// Whether it has never started. A pod that is between two crashes is not pending.
     pub pending: bool,
     pub created: Option<Timestamp>,
     /// When its longest-running container started.
@@ -104,7 +104,7 @@ pub struct RestartEvent {
     pub volume: String,
     pub message: String,
     pub first: Timestamp,
-    /// The same Event is used again if the mount breaks again.
+    /// When it was last refreshed, since the same Event is used if the mount breaks again.
     pub last: Timestamp,
 }
 

@@ -1,4 +1,5 @@
-//! The cache that watches feed. It may lag, so it tells us where to look but permits nothing.
+//! The cache that watches feed. It may lag, so it only tells us where to look: every action is
+//! decided on fresh reads.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -27,7 +28,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Without these we know nothing. Without heartbeats we only cannot release a node.
+    /// The kinds without which the cache is of no use. Without heartbeats, most repairs still work.
     pub const REQUIRED: [Self; 4] = [
         Self::Node,
         Self::Registration,
@@ -42,7 +43,7 @@ pub enum Update {
     Node(NodeName, Option<Node>),
     Registration(NodeName, MachineRef),
     Heartbeat(NodeName, Option<Timestamp>),
-    /// In place of the heartbeats that a watch would have seen.
+    /// For a command, which has no watch and so must judge a heartbeat's age by its timestamp.
     DatedHeartbeat(NodeName, Heartbeat),
     Volume(PvName, Option<PersistentVolume>),
     Attachment(AttachmentName, Option<VolumeAttachment>),
@@ -74,13 +75,14 @@ impl View {
         self.changed.notify_one();
     }
 
-    /// For each feature that is off, a right that it lacks.
+    /// Records which features are off, each with one of the rights that it lacks.
     pub fn set_missing(&self, missing: BTreeMap<Feature, &'static str>) {
         self.read().missing = Some(missing);
         self.changed.notify_one();
     }
 
-    /// For one listener. A change since its last call counts.
+    /// Waits for a change, and returns at once if there was one since the last call. Only one task
+    /// may wait.
     pub async fn changed(&self) {
         self.changed.notified().await;
     }
@@ -102,31 +104,29 @@ pub struct Cache {
     by_node: Index<NodeName, AttachmentName>,
     by_pv: Index<PvName, AttachmentName>,
     by_record: Index<VolumeId, AttachmentName>,
+    /// The kinds that have been listed in full.
     synced: BTreeSet<Kind>,
+    /// `None` until we know which rights we have.
     missing: Option<BTreeMap<Feature, &'static str>>,
 }
 
 impl Cache {
+    /// Fails until our rights are known and every kind that we may read has been listed.
     pub fn ready(&self) -> Outcome<()> {
-        let heartbeats =
-            self.synced.contains(&Kind::Heartbeat) || self.lacks(&[Feature::Heartbeats]).is_some();
-        match self.lacks(&[Feature::Observe]) {
-            Some(right) => Err(ClusterFault::Denied(right.to_owned())),
-            None if self.missing.is_some()
-                && heartbeats
-                && Kind::REQUIRED.iter().all(|it| self.synced.contains(it)) =>
-            {
-                Ok(())
-            }
-            None => Err(ClusterFault::NotSynced),
+        if let Some(right) = self.lacks(&[Feature::Observe]) {
+            return Err(ClusterFault::Denied(right.to_owned()));
         }
+        let is_synced = |kind| self.synced.contains(&kind);
+        let is_ready = self.missing.is_some()
+            && Kind::REQUIRED.into_iter().all(is_synced)
+            && (is_synced(Kind::Heartbeat) || self.lacks(&[Feature::Heartbeats]).is_some());
+        is_ready.then_some(()).ok_or(ClusterFault::NotSynced)
     }
 
     /// A right that one of `features` needs and we do not have.
     pub fn lacks(&self, features: &[Feature]) -> Option<&'static str> {
-        features
-            .iter()
-            .find_map(|it| self.missing.as_ref()?.get(it).copied())
+        let missing = self.missing.as_ref()?;
+        features.iter().find_map(|it| missing.get(it).copied())
     }
 
     pub fn node_info(&self, name: &NodeName) -> Option<NodeInfo> {
@@ -151,10 +151,8 @@ impl Cache {
     }
 
     pub fn heartbeat(&self, name: &NodeName) -> Option<Heartbeat> {
-        self.heartbeats
-            .get(name)
-            .copied()
-            .filter(|_| self.synced.contains(&Kind::Heartbeat))
+        let is_synced = self.synced.contains(&Kind::Heartbeat);
+        self.heartbeats.get(name).copied().filter(|_| is_synced)
     }
 
     pub fn tainted(&self, name: &NodeName) -> TaintSightings {
@@ -162,10 +160,8 @@ impl Cache {
     }
 
     pub fn node_of(&self, instance: &InstanceId) -> Option<&NodeName> {
-        self.by_registration
-            .get(instance)
-            .chain(self.by_provider.get(instance))
-            .next()
+        let registered = self.by_registration.get(instance).next();
+        registered.or_else(|| self.by_provider.get(instance).next())
     }
 
     pub fn volume(&self, name: &PvName) -> Option<&Arc<PersistentVolume>> {
@@ -176,14 +172,13 @@ impl Cache {
         self.by_volume.keys()
     }
 
-    /// Nearly always one. Notes go on the first.
+    /// The PVs that name `volume`: nearly always one. A detach intent is stored on the first.
     pub fn volumes_of(
         &self,
         volume: &VolumeId,
     ) -> impl Iterator<Item = &Arc<PersistentVolume>> + use<'_> {
-        self.by_volume
-            .get(volume)
-            .filter_map(|it| self.volumes.get(it))
+        let names = self.by_volume.get(volume);
+        names.filter_map(|it| self.volumes.get(it))
     }
 
     pub fn attachment(&self, name: &AttachmentName) -> Option<&Arc<VolumeAttachment>> {
@@ -203,21 +198,19 @@ impl Cache {
         &self,
         node: &NodeName,
     ) -> impl Iterator<Item = &Arc<VolumeAttachment>> + use<'_> {
-        self.by_node
-            .get(node)
-            .filter_map(|it| self.attachments.get(it))
+        let names = self.by_node.get(node);
+        names.filter_map(|it| self.attachments.get(it))
     }
 
     pub fn attachments_of(&self, volume: &VolumeId) -> Vec<Arc<VolumeAttachment>> {
         let by_pv = self.by_volume.get(volume).flat_map(|it| self.by_pv.get(it));
         let names: BTreeSet<_> = by_pv.chain(self.by_record.get(volume)).collect();
-        names
-            .into_iter()
-            .filter_map(|it| self.attachments.get(it).cloned())
-            .collect()
+        let found = names.into_iter().filter_map(|it| self.attachments.get(it));
+        found.cloned().collect()
     }
 
-    /// Whether the volume is on `instance`, or was so lately that a note of its detach can stand.
+    /// Whether the volume is on `instance`, or left it so recently that an intent to detach it from
+    /// there may not have expired.
     pub fn was_lately_on(&self, volume: &VolumeId, instance: &InstanceId, now: Instant) -> bool {
         let is_there = |it: &Arc<VolumeAttachment>| {
             it.instance() == Some(instance) && (it.attached || it.deleting)
@@ -229,8 +222,8 @@ impl Cache {
         self.attachments_of(volume).iter().any(is_there) || self.by_volume.get(volume).any(has_left)
     }
 
-    /// Heartbeats are most of the traffic, and only their absence is news. The rest is mostly
-    /// kubelets that report an unchanged status, and other drivers' volumes.
+    /// Whether the update is worth waking the controller for. Most are not: heartbeats, of which only
+    /// the absence matters, kubelets that report an unchanged status, and other drivers' volumes.
     fn is_change(&self, update: &Update) -> bool {
         match update {
             Update::Heartbeat(..) => false,
@@ -253,6 +246,7 @@ impl Cache {
                 let (old, new) = replace(&mut self.nodes, &name, node.map(Arc::new));
                 self.by_provider
                     .update(&name, &old, &new, |it| it.provider.id());
+                // A taint keeps the time at which we first saw it, whatever happens to the others.
                 let earlier = self.tainted.remove(&name).unwrap_or_default();
                 let first = TaintSighting {
                     since: now,
@@ -350,7 +344,7 @@ fn in_order<'a, K: Ord, V>(map: &'a BTreeMap<K, V>) -> impl FnMut(&K) -> Option<
     }
 }
 
-/// Returns the old value and the new.
+/// Sets or removes an entry, and returns the old value and the new.
 fn replace<K: Clone + Ord, V: Clone>(
     map: &mut BTreeMap<K, V>,
     key: &K,

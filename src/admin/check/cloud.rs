@@ -1,40 +1,58 @@
 //! Whether the caller's cloud credentials can do what a controller must. Nothing is changed.
 
+use std::sync::Arc;
+
 use super::findings::Finding;
-use crate::admin::Inventory;
 use crate::cloud::{Answers, Cloud, DryRunResult};
+use crate::cluster::kube::translate::Translator;
+use crate::cluster::{Access, Outcome};
 use crate::safety::{CloudFault, FaultKind, Instance, Lookup, Volume};
 
 pub const CREDENTIALS: &str = "cloud_credentials";
 
-/// `in_the_pod` is the command that runs this with the controller's credentials, unless these are.
-pub async fn check(cloud: &Cloud, inventory: &Inventory, in_the_pod: Option<&str>) -> Vec<Finding> {
-    let batch = cloud
-        .volumes
-        .limits()
-        .batch
-        .min(cloud.machines.limits().batch);
-    let volume_ids = &inventory.volumes[..inventory.volumes.len().min(batch)];
-    let instance_ids = &inventory.instances[..inventory.instances.len().min(batch)];
+/// Tries the credentials on some of the driver's own volumes and machines. `in_the_pod` is the
+/// command that would do so with the controller's credentials, or `None` if we have those.
+pub async fn check(
+    access: &Access,
+    driver: &str,
+    cloud: &Arc<Cloud>,
+    in_the_pod: Option<&str>,
+) -> Outcome<Vec<Finding>> {
+    if let Err(fault) = cloud.check_config().await {
+        return Ok(vec![unconfigured(&fault, in_the_pod)]);
+    }
+    let translator = Translator {
+        driver: driver.to_owned(),
+        cloud: Arc::clone(cloud),
+    };
+    let (pvs, csi_nodes, nodes) = (access.all(), access.all(), access.all());
+    let (volume_ids, instance_ids, _) = futures::join!(
+        pvs.list(|it| Some(translator.volume(&it)?.volume)),
+        csi_nodes.list(|it| translator.registration(Some(&it)).id().cloned()),
+        // The cloud learns its region from the Nodes. A fault here is ignored, since a person who
+        // may not list them can set the region instead.
+        nodes.list(|it| Some(translator.node(&it).name)),
+    );
+    let (mut volume_ids, mut instance_ids) = (volume_ids?, instance_ids?);
+    let batch = (cloud.volumes.limits().batch).min(cloud.machines.limits().batch);
+    volume_ids.truncate(batch);
+    instance_ids.truncate(batch);
     if volume_ids.is_empty() || instance_ids.is_empty() {
         let message =
             "cloud rights were not checked: the driver has no volume, or no node, to try them on";
-        return vec![Finding::warning(
-            CREDENTIALS,
-            message,
-            "run check again once it has both",
-        )];
+        let remedy = "run check again once it has both";
+        return Ok(vec![Finding::warning(CREDENTIALS, message, remedy)]);
     }
     let (volumes, instances) = futures::join!(
-        cloud.volumes.volumes(volume_ids),
-        cloud.machines.instances(instance_ids)
+        cloud.volumes.volumes(&volume_ids),
+        cloud.machines.instances(&instance_ids)
     );
-    let volumes = volumes.and_then(|it| found(&it, volume_ids));
-    let instances = instances.and_then(|it| found(&it, instance_ids));
+    let volumes = volumes.and_then(|it| found(&it, &volume_ids));
+    let instances = instances.and_then(|it| found(&it, &instance_ids));
     if let Err(fault) = &volumes
         && fault.kind == FaultKind::Unconfigured
     {
-        return vec![unconfigured(fault, in_the_pod)];
+        return Ok(vec![unconfigured(fault, in_the_pod)]);
     }
     let mut findings = vec![
         match in_the_pod {
@@ -63,22 +81,19 @@ pub async fn check(cloud: &Cloud, inventory: &Inventory, in_the_pod: Option<&str
         findings.push(may_detach(cloud, volume, instance).await);
         findings.push(may_stop(cloud, instance).await);
     }
-    findings
+    Ok(findings)
 }
 
-pub fn unconfigured(fault: &CloudFault, in_the_pod: Option<&str>) -> Finding {
+fn unconfigured(fault: &CloudFault, in_the_pod: Option<&str>) -> Finding {
     let message = format!("cloud rights were not checked: {}", fault.detail);
+    let remedy = "give our container the driver's credentials and settings: its variables, its mounts, and its configuration file as --cloud-config";
     match in_the_pod {
         Some(command) => Finding::warning(CREDENTIALS, message, format!("run {command}")),
-        None => Finding::failed(
-            CREDENTIALS,
-            message,
-            "give our container the driver's credentials and settings: its variables, its mounts, and its configuration file as --cloud-config",
-        ),
+        None => Finding::failed(CREDENTIALS, message, remedy),
     }
 }
 
-/// Some clouds are asked for one ID at a time, and a read that failed is not one that found nothing.
+/// Fails if the read of any one ID did, so that a refusal is not reported as a missing volume.
 fn found<K: Clone + Ord, V: Clone>(
     answers: &Answers<K, V>,
     ids: &[K],
@@ -103,17 +118,12 @@ fn visible<T>(
     };
     let message =
         format!("{found} of {asked} {what} of the cluster are visible with these credentials");
+    let if_none = "use the driver's account or project, and its region or zone";
+    let if_some =
+        "see whether the others were deleted, or are in another account, project or region";
     match found {
-        0 => Finding::failed(
-            test,
-            message,
-            "use the driver's account or project, and its region or zone",
-        ),
-        _ if found < asked => Finding::warning(
-            test,
-            message,
-            "see whether the others were deleted, or are in another account, project or region",
-        ),
+        0 => Finding::failed(test, message, if_none),
+        _ if found < asked => Finding::warning(test, message, if_some),
         _ => Finding::ok(test, message),
     }
 }
@@ -131,11 +141,9 @@ async fn may_stop(cloud: &Cloud, instance: &Instance) -> Finding {
     const TEST: &str = "cloud_stop";
     let answer = async {
         let answer = cloud.machines.dry_run_stop(&instance.id).await?;
-        cloud
-            .machines
-            .has_local_disks(instance)
-            .await
-            .map(|_| answer)
+        // Fencing needs this read too, so a right that it lacks would prevent the stop.
+        cloud.machines.has_local_disks(instance).await?;
+        Ok(answer)
     };
     match answer.await {
         Ok(answer) => dry_run_result(TEST, answer, &format!("stop of {}", instance.id)),
@@ -158,13 +166,12 @@ fn dry_run_result(test: &'static str, answer: DryRunResult, what: &str) -> Findi
     }
 }
 
+/// `condition` ends the remedy, and says when the fault matters.
 fn failed(test: &'static str, fault: &CloudFault, condition: &str) -> Finding {
+    let action = &fault.action;
     let remedy = match fault.kind {
-        FaultKind::Denied => format!(
-            "use valid credentials whose role or policy allows {}",
-            fault.action
-        ),
-        FaultKind::Rejected => format!("see that the role or policy allows {}", fault.action),
+        FaultKind::Denied => format!("use valid credentials whose role or policy allows {action}"),
+        FaultKind::Rejected => format!("see that the role or policy allows {action}"),
         _ => "see that the cloud's endpoint can be reached, and try again".to_owned(),
     };
     Finding::failed(test, fault, remedy + condition)

@@ -1,25 +1,26 @@
-//! Whether one driver's volumes are protected: something can tell where they are, and a controller is at work.
+//! Whether one driver's volumes are protected: the cloud or the driver can tell where they are, and
+//! a controller holds the driver's Lease.
 
 use super::findings::Finding;
 use super::install::Install;
-use super::{Args, cloud};
-use crate::admin::Upkeep;
+use super::{Check, cloud};
+use crate::admin::leases::OurLease;
 use crate::cli::flags::{CloudChoice, CloudFlags, Trust};
 use crate::cloud::Provider;
-use crate::cluster::LeaseName;
-use crate::cluster::Outcome;
+use crate::cluster::{LeaseName, Outcome};
 use crate::inject::CONTAINER;
 use crate::runtime::Runtime;
 use crate::safety::{Absence, ClusterFault, printable};
 
 const KNOWN: &str = "cloud_known";
 const LEASE: &str = "lease";
+const NAME_IT: &str = "if its volumes are in a cloud that we know, pass --cloud to the controller";
 
 pub struct Driver<'a> {
-    pub api: &'a Upkeep,
-    pub args: &'a Args,
+    pub check: &'a Check,
     pub name: &'a str,
     pub controller: Option<Install<'a>>,
+    /// Whether we run in one of our own pods, and so have its credentials and files.
     pub in_pod: bool,
 }
 
@@ -37,8 +38,9 @@ impl Driver<'_> {
 
     /// The caller's flags, and the controller's where the caller gave none.
     fn cloud_flags(&self) -> CloudFlags {
-        let mut flags = self.args.cloud.clone();
-        // That we are to ask no cloud says nothing of what the controller does.
+        let mut flags = self.check.cloud.clone();
+        // The caller's `--cloud none` only keeps `check` from asking the cloud. It says nothing of
+        // what the controller does.
         if flags.cloud == CloudChoice::None {
             flags.cloud = CloudChoice::Auto;
         }
@@ -68,15 +70,15 @@ impl Driver<'_> {
         };
         let mut found = vec![
             Finding::ok(KNOWN, format!("its cloud is {}{caveat}", provider.name)),
-            self.lease(|name| self.vacant(name)).await,
+            self.lease(true).await,
         ];
-        if self.args.cloud.cloud == CloudChoice::None {
+        if self.check.cloud.cloud == CloudChoice::None {
             return found;
         }
         let command = (!self.in_pod).then(|| self.command_in_the_pod());
-        // What the caller's machine has at the controller's paths is not the controller's.
+        // The controller's paths are in its pod. The caller's machine may have other files there.
         if let Some((command, file)) = command.as_ref().zip(flags.cloud_config.first())
-            && self.args.cloud.cloud_config.is_empty()
+            && self.check.cloud.cloud_config.is_empty()
         {
             let file = printable(&file.to_string_lossy());
             found.push(Finding::warning(
@@ -84,44 +86,35 @@ impl Driver<'_> {
                 format!("cloud rights were not checked: {file} is in the controller's pod"),
                 format!("run {command}"),
             ));
-        } else if let Err(fault) = cloud.check_config().await {
-            found.push(cloud::unconfigured(&fault, command.as_deref()));
         } else {
-            match self.api.inventory(self.name, cloud.clone()).await {
-                Ok(inventory) => {
-                    found.extend(cloud::check(&*cloud, &inventory, command.as_deref()).await)
-                }
-                Err(fault) => found.push(unread(cloud::CREDENTIALS, fault)),
-            }
+            let checked = cloud::check(&self.check.access, self.name, &cloud, command.as_deref());
+            found.extend(
+                checked
+                    .await
+                    .unwrap_or_else(|it| vec![unread(cloud::CREDENTIALS, it)]),
+            );
         }
         found
     }
 
-    /// A sidecar takes the Lease only if its driver says where volumes are published.
+    /// For a driver whose cloud we do not know. A sidecar then takes the Lease only if the driver says
+    /// where its volumes are published, so the Lease shows whether it does.
     async fn without_cloud(&self, flags: &CloudFlags) -> Vec<Finding> {
-        const NAME_IT: &str =
-            "if its volumes are in a cloud that we know, pass --cloud to the controller";
         let Some(controller) = self.controller else {
             // A sidecar whose manifest names no driver may still be this one's.
-            return match self.holder(&self.lease_name()).await {
-                Ok(Some(held)) => vec![held],
-                _ => vec![Finding::warning(
-                    KNOWN,
-                    "no cloud is known for it, and no controller holds its Lease",
-                    format!("add the controller sidecar, which asks the driver; {NAME_IT}"),
-                )],
-            };
+            let held = self.holder(&self.lease_name()).await.unwrap_or_default();
+            let message = "no cloud is known for it, and no controller holds its Lease";
+            let remedy = format!("add the controller sidecar, which asks the driver; {NAME_IT}");
+            return vec![held.unwrap_or_else(|| Finding::warning(KNOWN, message, remedy))];
         };
         if flags.cloud == CloudChoice::None {
             let message = "--cloud is none, so the controller frees no volume";
             return vec![Finding::failed(KNOWN, message, "take that flag off")];
         }
         if !controller.is_sidecar() {
-            return vec![Finding::failed(
-                KNOWN,
-                "no cloud is known for it, and a standalone controller cannot ask the driver instead",
-                format!("run the controller as a sidecar; {NAME_IT}"),
-            )];
+            let message = "no cloud is known for it, and a standalone controller cannot ask the driver instead";
+            let remedy = format!("run the controller as a sidecar; {NAME_IT}");
+            return vec![Finding::failed(KNOWN, message, remedy)];
         }
         let taints = match flags.trust.contains(&Trust::ShutdownTaint) {
             true => "the out-of-service or the shutdown taint",
@@ -130,88 +123,71 @@ impl Driver<'_> {
         let source = format!(
             "no cloud is asked: the evidence comes from the driver, and a machine counts as dead by {taints}"
         );
-        let vacant = |name: &LeaseName| {
-            if controller.is_on("dry-run") {
-                return self.vacant(name);
-            }
-            Finding::failed(
-                LEASE,
-                format!(
-                    "no controller holds the Lease {name}, so the driver seems to offer no evidence, and calls are only forwarded"
-                ),
-                format!(
-                    "see in kubectl logs {} -c {CONTAINER} whether the driver lacks LIST_VOLUMES_PUBLISHED_NODES, which some offer behind a flag; {NAME_IT}",
-                    controller.target()
-                ),
-            )
-        };
-        vec![Finding::ok(KNOWN, source), self.lease(vacant).await]
+        vec![Finding::ok(KNOWN, source), self.lease(false).await]
     }
 
-    async fn lease(&self, vacant: impl FnOnce(&LeaseName) -> Finding) -> Finding {
+    async fn lease(&self, has_cloud: bool) -> Finding {
         let name = self.lease_name();
         match self.holder(&name).await {
-            Ok(held) => held.unwrap_or_else(|| vacant(&name)),
+            Ok(held) => held.unwrap_or_else(|| self.vacant(&name, has_cloud)),
             Err(fault) => unread(LEASE, fault),
         }
     }
 
     fn lease_name(&self) -> LeaseName {
-        let namespace = self.controller.and_then(Install::lease_namespace);
-        let namespace = namespace
-            .as_ref()
-            .unwrap_or(&self.args.kube.lease_namespace);
-        LeaseName::new(namespace, self.name)
+        LeaseName::new(&self.check.lease_namespace(self.controller), self.name)
     }
 
     /// `None` if nobody renews the Lease.
     async fn holder(&self, name: &LeaseName) -> Outcome<Option<Finding>> {
-        let lease = match self.api.lease(name).await? {
-            Some(lease) if self.api.is_renewed(&lease).await? => lease.state,
+        let lease = match OurLease::get(&self.check.access, name).await? {
+            Some(lease) if lease.is_renewed(&self.check.access).await? => lease.state,
             _ => return Ok(None),
         };
         let holder = printable(&lease.holder.unwrap_or_default());
-        let mode = if lease.standalone {
-            "standalone"
-        } else {
-            "as a sidecar"
+        let mode = match lease.standalone {
+            true => "standalone",
+            false => "as a sidecar",
         };
         let message = format!("{holder} holds the Lease {name}, {mode}");
-        Ok(Some(if lease.paused {
-            let namespace = &name.namespace;
-            let (driver, message) = (name.driver(), format!("{message}, but is paused"));
-            let remedy =
-                format!("csi-unstick resume --driver-name {driver} --lease-namespace {namespace}");
-            Finding::warning(LEASE, message, remedy)
-        } else {
-            Finding::ok(LEASE, message)
-        }))
+        if !lease.paused {
+            return Ok(Some(Finding::ok(LEASE, message)));
+        }
+        let (driver, namespace) = (name.driver(), &name.namespace);
+        let remedy =
+            format!("csi-unstick resume --driver-name {driver} --lease-namespace {namespace}");
+        Ok(Some(Finding::warning(
+            LEASE,
+            message + ", but is paused",
+            remedy,
+        )))
     }
 
-    fn vacant(&self, name: &LeaseName) -> Finding {
+    fn vacant(&self, name: &LeaseName, has_cloud: bool) -> Finding {
         let message = format!("no controller holds the Lease {name}, so no dead node is released");
-        match self.controller {
-            Some(it) if it.is_on("dry-run") => Finding::warning(
-                LEASE,
-                message,
-                "take --dry-run off the controller when you trust it",
-            ),
-            Some(it) => {
-                let remedy = format!("see why in kubectl logs {} -c {CONTAINER}", it.target());
-                Finding::failed(LEASE, message, remedy)
-            }
-            None => Finding::failed(
-                LEASE,
-                message,
-                "install a controller, or pass its --lease-namespace",
-            ),
+        let Some(controller) = self.controller else {
+            let remedy = "install a controller, or pass its --lease-namespace";
+            return Finding::failed(LEASE, message, remedy);
+        };
+        let logs = format!("kubectl logs {} -c {CONTAINER}", controller.target());
+        if controller.is_on("dry-run") {
+            let remedy = "take --dry-run off the controller when you trust it";
+            Finding::warning(LEASE, message, remedy)
+        } else if has_cloud {
+            Finding::failed(LEASE, message, format!("see why in {logs}"))
+        } else {
+            let message = format!(
+                "no controller holds the Lease {name}, so the driver seems to offer no evidence, and calls are only forwarded"
+            );
+            let remedy = format!(
+                "see in {logs} whether the driver lacks LIST_VOLUMES_PUBLISHED_NODES, which some offer behind a flag; {NAME_IT}"
+            );
+            Finding::failed(LEASE, message, remedy)
         }
     }
 
     fn command_in_the_pod(&self) -> String {
-        let target = self
-            .controller
-            .map_or_else(|| "POD".to_owned(), Install::target);
+        let target = self.controller.map_or("POD".to_owned(), Install::target);
         let driver = printable(self.name);
         format!("kubectl exec {target} -c {CONTAINER} -- /csi-unstick check --driver-name {driver}")
     }

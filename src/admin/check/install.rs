@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 
 use super::findings::Finding;
-use crate::admin::{PodCounts, ServiceAccount, Workload};
+use super::workloads::Workload;
 use crate::cli::flags::{CloudChoice, Trust, driver_name, object_name};
+use crate::cluster::kube::review::ServiceAccount;
 use crate::inject::{CONTAINER, Cause, Container, Pod, expand, list, text};
 
+/// Which of our two long-running commands a container runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Component {
     Controller,
@@ -84,9 +86,8 @@ impl<'a> Install<'a> {
 
     fn variable(self, flag: &str) -> Option<String> {
         let name = flag.to_ascii_uppercase().replace('-', "_");
-        self.container
-            .expand(&format!("$(CSI_UNSTICK_{name})"))
-            .ok()
+        let reference = format!("$(CSI_UNSTICK_{name})");
+        self.container.expand(&reference).ok()
     }
 
     pub fn driver(self) -> Option<String> {
@@ -97,7 +98,8 @@ impl<'a> Install<'a> {
         CloudChoice::from_str(&self.setting("cloud").ok()??, true).ok()
     }
 
-    /// A variable that comes from a Secret or a ConfigMap has its value only `in_pod`.
+    /// A path may use a variable that comes from a Secret or a ConfigMap. The manifest does not hold
+    /// its value, but `in_pod` our own environment does.
     pub fn cloud_config(self, in_pod: bool) -> Vec<PathBuf> {
         let value_of = |name: &str| std::env::var(name).ok().filter(|_| in_pod);
         let path = |word: String| expand(&word, value_of).unwrap_or(word).into();
@@ -121,24 +123,16 @@ impl<'a> Install<'a> {
 
     pub fn readiness(self) -> Finding {
         const TEST: &str = "ready";
-        let PodCounts {
-            wanted,
-            ready,
-            updated,
-        } = self.workload.pods;
+        let [wanted, ready, updated] = self.workload.pods;
         let (target, counted) = (self.target(), format!("{ready} of {wanted} pods are ready"));
         if !self.pod.containers().any(|it| it.name() == CONTAINER) {
-            Finding::failed(
-                TEST,
-                "our container is an init container that never ends, so the pod cannot start",
-                "give it restartPolicy: Always, or move it to the pod's containers",
-            )
+            let message =
+                "our container is an init container that never ends, so the pod cannot start";
+            let remedy = "give it restartPolicy: Always, or move it to the pod's containers";
+            Finding::failed(TEST, message, remedy)
         } else if wanted == 0 {
-            Finding::failed(
-                TEST,
-                "it wants no pods",
-                "scale it up, or widen its node selector",
-            )
+            let remedy = "scale it up, or widen its node selector";
+            Finding::failed(TEST, "it wants no pods", remedy)
         } else if ready < wanted {
             let remedy =
                 format!("see kubectl describe {target}, and kubectl logs {target} -c {CONTAINER}");

@@ -1,4 +1,5 @@
-//! `csi-unstick check`: tests an installation, and says how to mend it.
+//! Tests an installation: its pods, its sockets and mounts, and its rights in the cluster and the
+//! cloud. It changes nothing.
 
 mod cloud;
 mod driver;
@@ -6,234 +7,197 @@ mod findings;
 mod install;
 mod rights;
 mod wiring;
+mod workloads;
 
 use std::collections::BTreeSet;
 
 use futures::stream::{FuturesOrdered, StreamExt};
+use k8s_openapi::api::storage::v1::CSINode;
 
-use crate::admin::{Caller, Upkeep, Workload};
-use crate::cli::Failure;
-use crate::cli::flags::{CloudFlags, driver_name, object_name};
-use crate::cli::person::{KubeFlags, OutputFlag};
+use crate::cli::flags::CloudFlags;
 use crate::cloud::Provider;
-use crate::safety::ClusterFault;
+use crate::cluster::Access;
+use crate::cluster::kube::review::ServiceAccount;
+use crate::safety::{ClusterFault, printable};
 use driver::Driver;
-use findings::{Finding, Findings};
+pub use findings::{Finding, Status};
 use install::{Component, Install};
 use rights::RequiredRights;
+use workloads::Workload;
 
-const EXAMPLES: &str = "\
-Examples:
-  csi-unstick check
-  csi-unstick check --driver-name ebs.csi.aws.com -n kube-system -o json
-  kubectl exec -n kube-system deploy/ebs-csi-controller -c csi-unstick -- /csi-unstick check";
-
+/// The subject of the findings that are about no workload or driver in particular.
 const CLUSTER: &str = "cluster";
+
 const INSTALLED: &str = "installed";
+const DRIVERS: &str = "drivers";
 
-#[derive(clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub struct Args {
-    /// Only this driver. Default: every driver that is registered on a node
-    #[arg(long, env = "CSI_UNSTICK_DRIVER_NAME", value_name = "NAME", value_parser = driver_name)]
-    driver_name: Option<String>,
+/// Is given each finding as soon as it is made, after the name of what it is about.
+type Report<'a> = &'a mut dyn FnMut(&str, Finding);
 
-    /// Look for our workloads only in this namespace. Default: in all
-    #[arg(long, short, env = "CSI_UNSTICK_NAMESPACE", value_parser = object_name)]
-    namespace: Option<String>,
-
-    #[command(flatten)]
-    cloud: CloudFlags,
-
-    #[command(flatten)]
-    output: OutputFlag,
-
-    #[command(flatten)]
-    kube: KubeFlags,
+pub struct Check {
+    pub access: Access,
+    /// With `None`, every driver that is registered on a node.
+    pub driver: Option<String>,
+    /// Where to look for our workloads. With `None`, everywhere.
+    pub namespace: Option<String>,
+    /// For a controller whose manifest does not give its own.
+    pub lease_namespace: String,
+    pub cloud: CloudFlags,
 }
 
-struct Check<'a> {
-    api: Upkeep,
-    args: &'a Args,
-    caller: Caller,
-    findings: &'a mut Findings,
-}
+impl Check {
+    pub async fn run(&self, report: Report<'_>) {
+        let user = match self.access.user().await {
+            Ok(user) => user,
+            Err(fault) => {
+                let remedy =
+                    "see --kubeconfig and --context, and whether kubectl auth whoami works";
+                return report(CLUSTER, Finding::failed("reachable", fault, remedy));
+            }
+        };
+        let name = user.username.as_deref().unwrap_or_default();
+        let message = format!(
+            "the API server answers, and knows you as {}",
+            printable(name)
+        );
+        report(CLUSTER, Finding::ok("reachable", message));
+        let caller = ServiceAccount::of_user(name);
 
-pub async fn run(args: Args) -> Result<(), Failure> {
-    let api = Upkeep::new(&args.kube.connect().await?);
-    let mut findings = Findings::new(args.output);
-    match api.caller().await {
-        Ok(caller) => {
-            let message = format!("the API server answers, and knows you as {}", caller.user);
-            findings.add(CLUSTER, Finding::ok("reachable", message));
-            let check = Check {
-                api,
-                args: &args,
-                caller,
-                findings: &mut findings,
-            };
-            check.run().await;
-        }
-        Err(fault) => {
-            let remedy = "see --kubeconfig and --context, and whether kubectl auth whoami works";
-            findings.add(CLUSTER, Finding::failed("reachable", fault, remedy));
-        }
-    }
-    findings.conclude()
-}
-
-impl Check<'_> {
-    async fn run(mut self) {
-        // Without the right to list pods we cannot tell; that right is reported with the others.
-        let own_pod = self.api.own_pod(&self.caller).await.unwrap_or_default();
+        let own_pod = workloads::own_pod(&self.access, &user).await;
         let in_pod = own_pod.is_some();
         let workloads = match own_pod {
             Some(pod) => Some(vec![pod]),
-            None => self.workloads().await,
+            None => self.workloads(report).await,
         };
-        let named = self.args.driver_name.as_ref();
         let mut installs: Vec<_> = workloads.iter().flatten().filter_map(Install::of).collect();
-        installs.retain(|it| {
-            it.driver()
-                .zip(named)
-                .is_none_or(|(own, named)| own == *named)
-        });
-        if workloads.is_some() && installs.is_empty() {
-            self.findings.add(CLUSTER, none_installed());
+        if let Some(named) = &self.driver {
+            installs.retain(|it| it.driver().is_none_or(|it| it == *named));
         }
-        let mut drivers = match named {
+        if workloads.is_some() && installs.is_empty() {
+            let message = "no Deployment, StatefulSet or DaemonSet runs a controller or node container named csi-unstick";
+            let remedy =
+                "install the chart, or pass the driver's manifests through csi-unstick inject";
+            report(CLUSTER, Finding::failed(INSTALLED, message, remedy));
+        }
+        let drivers = match &self.driver {
             Some(name) => BTreeSet::from([name.clone()]),
-            None => self.drivers(&installs).await,
+            None => self.drivers(&installs, report).await,
         };
-        let presumed = presumed_driver(&drivers).cloned();
-        let driver_of = |it: &Install| it.driver().or_else(|| presumed.clone());
+        let presumed = presumed_driver(&drivers);
+        let driver_of = |it: &Install| it.driver().or_else(|| presumed.cloned());
 
         for install in &installs {
-            self.check_install(*install, driver_of(install)).await;
+            let Workload {
+                name, namespace, ..
+            } = install.workload;
+            let found = self.check_install(*install, driver_of(install), caller.as_ref());
+            for finding in found.await {
+                report(&format!("{name} in {namespace}"), finding);
+            }
         }
-        if workloads.is_none() {
-            self.check_own_rights(presumed.clone()).await;
+        // A service account that may not list our workloads is taken to be a controller's.
+        if let (None, Some(account)) = (&workloads, &caller) {
+            let rights = RequiredRights {
+                account: account.clone(),
+                component: Component::Controller,
+                evicts: false,
+                driver: presumed.cloned(),
+                lease_namespace: self.lease_namespace.clone(),
+            };
+            for finding in rights.check(&self.access, Some(account)).await {
+                report(CLUSTER, finding);
+            }
         }
-        let controller_of = |name: &String| {
-            let mut controllers = installs
-                .iter()
-                .filter(|it| it.component == Component::Controller);
-            controllers
-                .find(|it| driver_of(it).as_ref() == Some(name))
-                .copied()
-        };
-        // A pod's credentials say nothing about any driver but its own.
-        drivers.retain(|it| !in_pod || controller_of(it).is_some());
-        let drivers = drivers.iter().map(|name| Driver {
-            api: &self.api,
-            args: self.args,
-            name,
-            controller: controller_of(name),
-            in_pod,
+        let drivers = drivers.iter().map(|name| {
+            let mut serving = (installs.iter()).filter(|it| driver_of(it).as_ref() == Some(name));
+            let controller = serving.find(|it| it.component == Component::Controller);
+            Driver {
+                check: self,
+                name,
+                controller: controller.copied(),
+                in_pod,
+            }
         });
-        // Together, since each may wait to see whether its Lease is renewed.
+        // A pod's credentials say nothing about any driver but its own.
+        let drivers = drivers.filter(|it| !in_pod || it.controller.is_some());
+        // All at once, since each may wait to see whether its Lease is renewed.
         let mut checks: FuturesOrdered<_> = drivers.map(Driver::check).collect();
         while let Some((subject, found)) = checks.next().await {
-            (found.into_iter()).for_each(|it| self.findings.add(&subject, it));
+            found.into_iter().for_each(|it| report(&subject, it));
         }
     }
 
     /// `None` if they cannot be listed.
-    async fn workloads(&mut self) -> Option<Vec<Workload>> {
-        let listed = self.api.workloads(self.args.namespace.as_deref()).await;
-        let report = |fault: &ClusterFault| {
-            let finding = Finding::failed(
-                INSTALLED,
-                format!("our workloads were not checked: {fault}"),
-                "pass -n, or run check as someone who may list Deployments, StatefulSets and DaemonSets",
-            );
+    async fn workloads(&self, report: Report<'_>) -> Option<Vec<Workload>> {
+        let listed = workloads::list(&self.access, self.namespace.as_deref()).await;
+        if let Err(fault) = &listed {
+            let message = format!("our workloads were not checked: {fault}");
+            let remedy = "pass -n, or run check as someone who may list Deployments, StatefulSets and DaemonSets";
+            let finding = Finding::failed(INSTALLED, message, remedy);
             let is_denied = matches!(fault, ClusterFault::Denied(_));
-            self.findings.add(CLUSTER, finding.failing_if(!is_denied));
-        };
-        listed.inspect_err(report).ok()
+            report(CLUSTER, finding.failing_if(!is_denied));
+        }
+        listed.ok()
     }
 
-    async fn drivers(&mut self, installs: &[Install<'_>]) -> BTreeSet<String> {
+    /// Those that an install names, and those that are registered on some node.
+    async fn drivers(&self, installs: &[Install<'_>], report: Report<'_>) -> BTreeSet<String> {
         let mut drivers: BTreeSet<_> = installs.iter().filter_map(|it| it.driver()).collect();
-        let is_node_only =
-            !installs.is_empty() && installs.iter().all(|it| it.component == Component::Node);
-        match self.api.drivers().await {
-            Ok(registered) => drivers.extend(registered),
+        let is_node = |it: &Install| it.component == Component::Node;
+        let is_node_only = !installs.is_empty() && installs.iter().all(is_node);
+        let csi_nodes = self.access.all::<CSINode>();
+        match csi_nodes.list(|it| Some(it.spec.drivers)).await {
+            Ok(registered) => {
+                drivers.extend(registered.into_iter().flatten().map(|it| it.name));
+                if drivers.is_empty() {
+                    let message = "no CSI driver is registered on any node";
+                    let remedy = "install the driver first";
+                    report(CLUSTER, Finding::failed(DRIVERS, message, remedy));
+                }
+            }
             // The node sidecar's own account may not list them, and has no need to.
-            Err(ClusterFault::Denied(_)) if is_node_only => return drivers,
+            Err(ClusterFault::Denied(_)) if is_node_only => {}
             Err(fault) => {
                 let message = format!("the drivers cannot be listed: {fault}");
-                (self.findings).add(
-                    CLUSTER,
-                    Finding::failed("drivers", message, "pass --driver-name"),
-                );
-                return drivers;
+                let finding = Finding::failed(DRIVERS, message, "pass --driver-name");
+                report(CLUSTER, finding);
             }
-        }
-        if drivers.is_empty() {
-            let (message, remedy) = (
-                "no CSI driver is registered on any node",
-                "install the driver first",
-            );
-            self.findings
-                .add(CLUSTER, Finding::failed("drivers", message, remedy));
         }
         drivers
     }
 
-    async fn check_install(&mut self, install: Install<'_>, driver: Option<String>) {
-        let subject = format!(
-            "{} in {}",
-            install.workload.name, install.workload.namespace
-        );
-        let needs = RequiredRights {
+    async fn check_install(
+        &self,
+        install: Install<'_>,
+        driver: Option<String>,
+        caller: Option<&ServiceAccount>,
+    ) -> Vec<Finding> {
+        let mut found = vec![install.readiness()];
+        if install.component == Component::Controller && driver.is_none() {
+            let message = "its manifest does not say which driver it serves";
+            let remedy = "pass --driver-name, to check or to the controller";
+            found.push(Finding::warning(DRIVERS, message, remedy));
+        }
+        found.extend(wiring::check(install));
+        let rights = RequiredRights {
             account: install.account(),
             component: install.component,
             evicts: install.is_on("evict-pods"),
             driver,
-            lease_namespace: (install.lease_namespace())
-                .unwrap_or_else(|| self.args.kube.lease_namespace.clone()),
+            lease_namespace: self.lease_namespace(Some(install)),
         };
-        let mut found = vec![install.readiness()];
-        if install.component == Component::Controller && needs.driver.is_none() {
-            found.push(Finding::warning(
-                "drivers",
-                "its manifest does not say which driver it serves",
-                "pass --driver-name, to check or to the controller",
-            ));
-        }
-        found.extend(wiring::check(install));
-        found.extend(needs.check(&self.api, &self.caller).await);
-        (found.into_iter()).for_each(|it| self.findings.add(&subject, it));
+        found.extend(rights.check(&self.access, caller).await);
+        found
     }
 
-    /// A service account that can see no workload is taken for a controller's.
-    async fn check_own_rights(&mut self, driver: Option<String>) {
-        let Some(account) = self.caller.account.clone() else {
-            return;
-        };
-        let needs = RequiredRights {
-            account,
-            component: Component::Controller,
-            evicts: false,
-            driver,
-            lease_namespace: self.args.kube.lease_namespace.clone(),
-        };
-        for finding in needs.check(&self.api, &self.caller).await {
-            self.findings.add(CLUSTER, finding);
-        }
+    fn lease_namespace(&self, install: Option<Install>) -> String {
+        let own = install.and_then(Install::lease_namespace);
+        own.unwrap_or_else(|| self.lease_namespace.clone())
     }
 }
 
-fn none_installed() -> Finding {
-    Finding::failed(
-        INSTALLED,
-        "no Deployment, StatefulSet or DaemonSet runs a controller or node container named csi-unstick",
-        "install the chart, or pass the driver's manifests through csi-unstick inject",
-    )
-}
-
-/// A sidecar asks its driver for the name, so its manifest need not say whose it is.
+/// The driver that an install is taken to serve if its manifest names none, as a sidecar's need
+/// not: the cluster's only driver, or else the only one whose cloud we know.
 fn presumed_driver(drivers: &BTreeSet<String>) -> Option<&String> {
     let may_be_meant = |it: &&String| drivers.len() == 1 || Provider::of_driver(it).is_some();
     let mut candidates = drivers.iter().filter(may_be_meant);

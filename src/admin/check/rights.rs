@@ -2,9 +2,8 @@
 
 use super::findings::Finding;
 use super::install::Component;
-use crate::admin::{Caller, ServiceAccount, Upkeep};
-use crate::cluster::LeaseName;
-use crate::cluster::{Feature, NODE_RIGHTS, RIGHTS, Right, RightScope};
+use crate::cluster::kube::review::{ServiceAccount, missing_rights};
+use crate::cluster::{Access, Feature, LeaseName, NODE_RIGHTS, RIGHTS, Right, RightScope};
 use crate::safety::ClusterFault;
 
 const TEST: &str = "rights";
@@ -18,7 +17,8 @@ pub struct RequiredRights {
 }
 
 impl RequiredRights {
-    pub async fn check(&self, api: &Upkeep, caller: &Caller) -> Vec<Finding> {
+    /// `caller` is the account that we run as. It may ask about itself with no further right.
+    pub async fn check(&self, access: &Access, caller: Option<&ServiceAccount>) -> Vec<Finding> {
         let account = &self.account;
         let (rights, manifest) = match self.component {
             Component::Controller => (RIGHTS, "deploy/rbac.yaml"),
@@ -26,29 +26,23 @@ impl RequiredRights {
         };
         let mut rights = rights.to_vec();
         rights.retain(|it| self.evicts || it.feature != Feature::Evict);
-        let lease = LeaseName::new(
-            &self.lease_namespace,
-            self.driver.as_deref().unwrap_or_default(),
-        );
-        let other = Some(account).filter(|it| caller.account.as_ref() != Some(it));
-        match api.lacking(other, &rights, &lease).await {
+        let driver = self.driver.as_deref().unwrap_or_default();
+        let lease = LeaseName::new(&self.lease_namespace, driver);
+        let other = Some(account).filter(|it| caller != Some(it));
+        match missing_rights(access, other, &rights, &lease).await {
             Ok(lacking) if lacking.is_empty() => {
                 let message = format!("service account {account} has all {} rights", rights.len());
                 vec![Finding::ok(TEST, message)]
             }
-            Ok(lacking) => lacking
-                .iter()
-                .map(|it| self.missing(it, manifest))
-                .collect(),
+            Ok(lacking) => Vec::from_iter(lacking.iter().map(|it| self.missing(it, manifest))),
             Err(fault) => {
-                let is_denied = matches!(fault, ClusterFault::Denied(_));
                 let message = format!("the rights of {account} were not checked: {fault}");
-                let remedy = if is_denied {
-                    "run check in the pod, or as someone who may create SubjectAccessReviews"
-                } else {
-                    "run check again"
-                };
-                vec![Finding::failed(TEST, message, remedy).failing_if(!is_denied)]
+                let remedy =
+                    "run check in the pod, or as someone who may create SubjectAccessReviews";
+                vec![match fault {
+                    ClusterFault::Denied(_) => Finding::warning(TEST, message, remedy),
+                    _ => Finding::failed(TEST, message, "run check again"),
+                }]
             }
         }
     }
@@ -59,7 +53,7 @@ impl RequiredRights {
             let remedy = "pass --driver-name, so that its own Lease can be asked about";
             return Finding::warning(TEST, format!("{lacks}, unless it is by name"), remedy);
         }
-        // The node sidecar repairs mounts with no rights at all.
+        // Repairs go on without Events, and the node sidecar needs rights only to evict.
         let matters = right.feature != Feature::Events
             && (self.component == Component::Controller || self.evicts);
         let lost = match (self.component, right.feature) {

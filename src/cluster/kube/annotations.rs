@@ -3,8 +3,9 @@
 use kube::core::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use crate::safety::{LateDetach, Release};
+use crate::safety::{LateDetach, Release, Version};
 
 pub const OPT_OUT: &str = "csi-unstick/opt-out";
 pub const PAUSED: &str = "csi-unstick/paused";
@@ -37,7 +38,8 @@ struct Stored<T> {
     value: T,
 }
 
-/// A node has one such taint, so the controllers of two drivers must be able to tell whose it is.
+/// The record beside our taint. A node can have only one such taint, so this tells the controllers
+/// of two drivers whose it is.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Released {
     pub driver: String,
@@ -52,6 +54,21 @@ pub struct LateDetaches {
 
 pub fn encode(value: &impl Serialize) -> Option<String> {
     serde_json::to_string(&Stored { v: FORMAT, value }).ok()
+}
+
+/// A merge patch that sets one annotation, or with `None` removes it. Given a version, it applies
+/// only if the object still has that version.
+pub fn set(version: Option<&Version>, key: &str, value: Option<&str>) -> Value {
+    let mut patch = json!({ "metadata": { "annotations": { key: value } } });
+    if let Some(version) = version {
+        patch["metadata"]["resourceVersion"] = version.as_str().into();
+    }
+    patch
+}
+
+/// Like [`set`], for a value that is stored as JSON.
+pub fn store(version: Option<&Version>, key: &str, value: Option<impl Serialize>) -> Value {
+    set(version, key, value.as_ref().and_then(encode).as_deref())
 }
 
 pub fn decode<T: DeserializeOwned>(meta: &ObjectMeta, key: &str) -> Option<T> {
@@ -70,7 +87,7 @@ pub fn text<'a>(meta: &'a ObjectMeta, key: &str) -> Option<&'a str> {
     meta.annotations.as_ref()?.get(key).map(String::as_str)
 }
 
-/// Both switches keep us from acting, so any value but a plain "false" turns them on.
+/// For the pause and the opt-out. Both keep us from acting, so any value but "false" counts as on.
 pub fn is_set(meta: &ObjectMeta, key: &str) -> bool {
     text(meta, key).is_some_and(|it| !it.eq_ignore_ascii_case("false"))
 }

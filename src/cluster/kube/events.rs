@@ -6,19 +6,16 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use kube::api::{Patch, PatchParams, PostParams};
-use kube::core::ObjectMeta;
+use kube::ResourceExt;
 use serde_json::json;
 use tokio::sync::mpsc;
-use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::fault::call;
 use super::{Access, annotations, digest};
-use crate::cluster::{Event, Outcome, Subject};
+use crate::cluster::{Event, Subject};
 use crate::expiring_map::ExpiringMap;
 use crate::runtime::{self, Runtime, lock};
-use crate::safety::{ClusterFault, VolumeId};
+use crate::safety::ClusterFault;
 
 /// A repeat after this long refreshes the Event, which Kubernetes keeps for an hour.
 const QUIET: Duration = Duration::from_secs(10 * 60);
@@ -26,48 +23,20 @@ const QUIET: Duration = Duration::from_secs(10 * 60);
 /// Beyond this many waiting, Events are dropped; the log still has every decision.
 const BACKLOG: usize = 2000;
 
-/// Events must not crowd out the writes that move volumes.
+/// The pause after each Event, so that they do not crowd out the writes that move volumes.
 const PACE: Duration = Duration::from_millis(20);
 
 const LONGEST_MESSAGE: usize = 1024;
 
-/// How long a process that is about to exit waits for its Events.
-const LAST_WAIT: Duration = Duration::from_secs(20);
-
-/// How the Events of a whole process have fared.
-#[derive(Default)]
-pub struct PendingEvents {
-    unsent: TaskTracker,
-    last_fault: Mutex<Option<ClusterFault>>,
-}
-
-impl PendingEvents {
-    pub async fn emptied(&self) -> Outcome<()> {
-        self.unsent.close();
-        let late =
-            |_| ClusterFault::Failed("the API server did not take them all in time".to_owned());
-        (tokio::time::timeout(LAST_WAIT, self.unsent.wait()).await).map_err(late)?;
-        lock(&self.last_fault).clone().map_or(Ok(()), Err)
-    }
-}
-
-/// An Event about an object of any kind.
-pub struct Notice<'a> {
-    pub object: core::ObjectReference,
-    pub volume: Option<&'a VolumeId>,
-    /// In snake case.
-    pub code: &'a str,
-    pub message: &'a str,
-    pub warning: bool,
-}
-
 pub struct Recorder {
+    access: Access,
     queue: mpsc::Sender<(Event, TaskTrackerToken)>,
-    pending_events: Arc<PendingEvents>,
+    /// When each Event was queued, unless it then could not be written.
     recent: Arc<Mutex<ExpiringMap<Event, Instant>>>,
 }
 
 impl Recorder {
+    /// Events are dropped while `allowed` says that we lack the right to write them.
     pub fn start(
         access: Access,
         runtime: &Runtime,
@@ -75,8 +44,8 @@ impl Recorder {
     ) -> Self {
         let (queue, mut waiting) = mpsc::channel(BACKLOG);
         let this = Self {
+            access: access.clone(),
             queue,
-            pending_events: Arc::clone(&access.pending_events),
             recent: Arc::default(),
         };
         let (clock, recent) = (runtime.clone(), Arc::clone(&this.recent));
@@ -85,7 +54,7 @@ impl Recorder {
                 if !allowed() {
                     continue;
                 }
-                if !send(&access, Notice::from(&event), clock.now().wall).await {
+                if !send(&access, &translate(&event, clock.now().wall)).await {
                     lock(&recent).entries.remove(&event);
                 }
                 drop(unsent);
@@ -96,112 +65,92 @@ impl Recorder {
     }
 
     pub fn record(&self, event: Event) {
-        let now = runtime::instant();
+        let (now, unsent) = (
+            runtime::instant(),
+            self.access.pending_events.unsent.token(),
+        );
         let mut recent = lock(&self.recent);
         recent.expire(now, |at| now - *at < QUIET);
-        let queued = || {
-            self.queue
-                .try_send((event.clone(), self.pending_events.unsent.token()))
-                .is_ok()
-        };
-        if !recent.entries.contains_key(&event) && queued() {
+        let is_new = !recent.entries.contains_key(&event);
+        if is_new && self.queue.try_send((event.clone(), unsent)).is_ok() {
             recent.entries.insert(event, now);
         }
     }
 }
 
-impl<'a> From<&'a Event> for Notice<'a> {
-    fn from(event: &'a Event) -> Self {
+fn translate(event: &Event, now: Timestamp) -> core::Event {
+    let (kind, namespace, name, uid) = match &event.subject {
         // A kubelet gives a Node's name as its UID, and `kubectl describe` looks for that.
-        let (kind, namespace, name, uid) = match &event.subject {
-            Subject::Node(name) => ("Node", None, name.as_str(), name.as_str()),
-            Subject::Claim(claim, uid) => (
-                "PersistentVolumeClaim",
-                Some(&claim.namespace),
-                claim.name.as_str(),
-                uid.as_str(),
-            ),
-            Subject::Pod {
-                namespace,
-                name,
-                uid,
-            } => ("Pod", Some(namespace), name.as_str(), uid.as_str()),
-        };
-        Self {
-            object: core::ObjectReference {
-                api_version: Some("v1".to_owned()),
-                kind: Some(kind.to_owned()),
-                namespace: namespace.cloned(),
-                name: Some(name.to_owned()),
-                uid: Some(uid.to_owned()),
-                ..core::ObjectReference::default()
-            },
-            volume: event.volume.as_ref(),
-            code: event.code,
-            message: &event.message,
-            warning: event.warning,
+        Subject::Node(name) => ("Node", None, name.as_str(), name.as_str()),
+        Subject::Claim(claim, uid) => {
+            let kind = "PersistentVolumeClaim";
+            (kind, Some(&claim.namespace), &*claim.name, uid.as_str())
         }
+        Subject::Pod {
+            namespace,
+            name,
+            uid,
+        } => ("Pod", Some(namespace), name.as_str(), uid.as_str()),
+    };
+    let about = core::ObjectReference {
+        api_version: Some("v1".to_owned()),
+        kind: Some(kind.to_owned()),
+        namespace: namespace.cloned(),
+        name: Some(name.to_owned()),
+        uid: Some(uid.to_owned()),
+        ..core::ObjectReference::default()
+    };
+    let mut translated = normal(about, event.code, &event.message, now);
+    if event.warning {
+        translated.type_ = Some("Warning".to_owned());
     }
+    if let Some(volume) = &event.volume {
+        let (key, volume) = (annotations::VOLUME.to_owned(), volume.as_str().to_owned());
+        translated.annotations_mut().insert(key, volume);
+    }
+    translated
 }
 
-/// Whether it was written. No work fails for want of its Event, so the fault is only kept.
-pub async fn send(access: &Access, notice: Notice<'_>, now: Timestamp) -> bool {
-    let Err(fault) = write(access, notice, Time(now)).await else {
-        return true;
+/// An Event of type Normal, whose reason is `code` in CamelCase. Its name follows from its content,
+/// so that all replicas, before and after a restart, write to the same Event.
+pub fn normal(about: core::ObjectReference, code: &str, text: &str, now: Timestamp) -> core::Event {
+    let [kind, name, uid] =
+        [&about.kind, &about.name, &about.uid].map(|it| it.as_deref().unwrap_or_default());
+    let name = format!("csi-unstick.{:.32}", digest(&[kind, name, uid, text]));
+    let mut event = core::Event {
+        involved_object: about,
+        reason: Some(code.split('_').map(capitalised).collect()),
+        message: Some(text.chars().take(LONGEST_MESSAGE).collect()),
+        type_: Some("Normal".to_owned()),
+        first_timestamp: Some(Time(now)),
+        last_timestamp: Some(Time(now)),
+        count: Some(1),
+        ..core::Event::default()
     };
+    event.metadata.name = Some(name);
+    event.source.get_or_insert_default().component = Some("csi-unstick".to_owned());
+    event
+}
+
+/// Creates the Event or refreshes it, and returns whether that worked. No repair should fail for
+/// want of its Event, so a fault is only kept for [`Access::events_sent`].
+pub async fn send(access: &Access, event: &core::Event) -> bool {
+    let namespace = event.involved_object.namespace.as_deref();
+    let events = access.within(namespace.unwrap_or("default"));
+    let fault = match events.create(event).await.err() {
+        Some(ClusterFault::Conflict) => {
+            let patch = json!({"metadata": event.metadata, "lastTimestamp": event.last_timestamp});
+            events.patch(&event.name_any(), patch).await.err()
+        }
+        other => other,
+    };
+    let Some(fault) = fault else { return true };
     tracing::debug!(%fault, "cannot write an Event");
     *lock(&access.pending_events.last_fault) = Some(fault);
     false
 }
 
-/// The name follows from the content, so replicas and restarts all land on one Event.
-async fn write(access: &Access, event: Notice<'_>, now: Time) -> Outcome<()> {
-    let about = &event.object;
-    let [kind, name, uid] =
-        [&about.kind, &about.name, &about.uid].map(|it| it.as_deref().unwrap_or_default());
-    let event_name = format!(
-        "csi-unstick.{:.32}",
-        digest(&[kind, name, uid, event.message])
-    );
-    let annotation = |it: &VolumeId| (annotations::VOLUME.to_owned(), it.as_str().to_owned());
-    let metadata = ObjectMeta {
-        name: Some(event_name.clone()),
-        annotations: event.volume.map(|it| [annotation(it)].into()),
-        ..ObjectMeta::default()
-    };
-    let object = core::Event {
-        metadata,
-        involved_object: about.clone(),
-        reason: Some(event.code.split('_').map(capitalised).collect()),
-        message: Some(event.message.chars().take(LONGEST_MESSAGE).collect()),
-        type_: Some(if event.warning { "Warning" } else { "Normal" }.to_owned()),
-        source: Some(core::EventSource {
-            component: Some("csi-unstick".to_owned()),
-            host: None,
-        }),
-        first_timestamp: Some(now.clone()),
-        last_timestamp: Some(now.clone()),
-        count: Some(1),
-        ..core::Event::default()
-    };
-    let events = access.within::<core::Event>(about.namespace.as_deref().unwrap_or("default"));
-    match call(events.create(&PostParams::default(), &object)).await {
-        Err(ClusterFault::Conflict) => {
-            let patch = Patch::Merge(json!({ "metadata": object.metadata, "lastTimestamp": now }));
-            call(events.patch(&event_name, &PatchParams::default(), &patch))
-                .await
-                .map(drop)
-        }
-        other => other.map(drop),
-    }
-}
-
 fn capitalised(word: &str) -> String {
-    let mut letters = word.chars();
-    letters
-        .next()
-        .map(|it| it.to_ascii_uppercase())
-        .into_iter()
-        .chain(letters)
-        .collect()
+    let (first, rest) = word.split_at_checked(1).unwrap_or(("", word));
+    first.to_ascii_uppercase() + rest
 }

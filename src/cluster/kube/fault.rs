@@ -1,4 +1,4 @@
-//! Bounds each API call in time, and sorts its errors.
+//! Gives each API call a time limit, and turns its errors into a `ClusterFault`.
 
 use std::error::Error;
 use std::time::Duration;
@@ -17,36 +17,27 @@ pub async fn call_within<T>(
     limit: Duration,
     request: impl Future<Output = kube::Result<T>>,
 ) -> Outcome<T> {
-    match tokio::time::timeout(limit, request).await {
-        Ok(result) => result.map_err(|error| of(&error)),
-        Err(_) => Err(ClusterFault::Failed(
-            "the API server did not answer in time".to_owned(),
-        )),
-    }
+    let late = |_| ClusterFault::Failed("the API server did not answer in time".to_owned());
+    let answer = tokio::time::timeout(limit, request).await.map_err(late)?;
+    answer.map_err(|error| of(&error))
 }
 
-/// Other errors are not quoted: they can hold a credential plugin's output, or a PV's attributes.
+/// Quotes only the API server's message or an I/O error. The text of any other error can hold a
+/// credential plugin's output, or a PV's attributes.
 pub fn of(error: &kube::Error) -> ClusterFault {
     if let kube::Error::Api(status) = error {
+        let message = printable(&status.message);
         return match status.code {
             404 | 409 => ClusterFault::Conflict,
-            403 => ClusterFault::Denied(printable(&status.message)),
-            code => ClusterFault::Failed(format!(
-                "the API server answered {code}: {}",
-                printable(&status.message)
-            )),
+            403 => ClusterFault::Denied(message),
+            code => ClusterFault::Failed(format!("the API server answered {code}: {message}")),
         };
     }
     let causes = iter::successors(Some(error as &dyn Error), |&it| it.source());
+    let io_errors = causes.filter_map(|it| it.downcast_ref::<io::Error>());
     ClusterFault::Failed(
-        match causes
-            .filter_map(|it| it.downcast_ref::<io::Error>())
-            .last()
-        {
-            Some(cause) => format!(
-                "cannot reach the API server: {}",
-                printable(&cause.to_string())
-            ),
+        match io_errors.last().map(|it| printable(&it.to_string())) {
+            Some(cause) => format!("cannot reach the API server: {cause}"),
             None => "no usable answer from the API server, or no credentials for it".to_owned(),
         },
     )

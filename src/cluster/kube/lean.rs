@@ -21,7 +21,7 @@ const SKIPPED: [&str; 7] = [
     "runtimeHandlers",
 ];
 
-/// Not for a pod, whose owners we read.
+/// A `K` that is parsed without the `SKIPPED` fields. Not for a pod, since we read its owners.
 #[derive(Clone, Debug)]
 pub struct Lean<K>(pub K);
 
@@ -60,7 +60,8 @@ impl<'de, K: Deserialize<'de>> Deserialize<'de> for Lean<K> {
     }
 }
 
-/// Wraps each of serde's roles on the way to a map, which is all that it can read.
+/// Wraps a deserializer, a seed or a visitor, so that the map at the end of that chain is read
+/// through [`Fields`]. It can read only a map, or an optional map.
 struct Skipping<T>(T);
 
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for Skipping<D> {
@@ -111,8 +112,10 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Skipping<V> {
     }
 }
 
+/// A map without its `SKIPPED` keys.
 struct Fields<A> {
     map: A,
+    /// Whether the next value is one of the `PARTS`.
     at_part: bool,
 }
 

@@ -19,7 +19,7 @@ impl LeaseName {
         }
     }
 
-    /// In lower case.
+    /// The driver's name, in lower case.
     pub fn driver(&self) -> &str {
         self.name.strip_prefix(LEASE_PREFIX).unwrap_or(&self.name)
     }

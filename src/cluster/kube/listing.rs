@@ -8,18 +8,15 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::ResourceExt;
-use kube::api::ListParams;
 
-use super::fault::call;
-use super::list::{list, list_lean};
-use super::{Access, Kube, LeaseName, NODE_LEASES, details, lease, on_node, translate};
+use super::{Access, Kube, LeaseName, NODE_LEASES, details, fields, lease, translate};
 use crate::cloud::Cloud;
 use crate::cluster::{
     AttachmentDetails, ClusterClient, Feature, Kind, LeaderLease, Outcome, PodDetails, PodScope,
     RestartEvent, Role, Snapshot, Update, View,
 };
 use crate::runtime::Runtime;
-use crate::safety::{AttachmentName, ClaimName, ClusterFault, Heartbeat, NodeName, Now, PvName};
+use crate::safety::{ClaimName, ClusterFault, Heartbeat, NodeName, Now, PvName};
 
 pub struct Listing {
     access: Access,
@@ -33,10 +30,11 @@ pub struct Listing {
     heartbeats: Option<BTreeMap<String, Timestamp>>,
     volumes: Vec<core::PersistentVolume>,
     attachments: Vec<storage::VolumeAttachment>,
+    /// `None` if we may not read them.
     drivers: Option<Vec<storage::CSIDriver>>,
 }
 
-/// A person with few rights still gets what the rest can tell.
+/// `None` for a read that is forbidden, so that a person with few rights still gets a partial answer.
 fn unless_denied<T>(result: Outcome<T>) -> Outcome<Option<T>> {
     match result {
         Err(ClusterFault::Denied(_)) => Ok(None),
@@ -47,21 +45,18 @@ fn unless_denied<T>(result: Outcome<T>) -> Outcome<Option<T>> {
 impl Listing {
     pub async fn take(access: &Access, runtime: &Runtime, lease_namespace: &str) -> Outcome<Self> {
         let heartbeats = async {
-            let leases = list_lean(access.within(NODE_LEASES)).await;
-            Ok((unless_denied(leases)?, runtime.now()))
+            let leases = unless_denied(access.within(NODE_LEASES).list_lean().await)?;
+            Ok((leases, runtime.now()))
         };
-        let (nodes, registrations, (heartbeats, read_at), volumes, attachments, drivers) = futures::try_join!(
-            list_lean(access.all()),
-            list_lean(access.all()),
+        let (nodes, registrations, (leases, read_at), volumes, attachments, drivers) = futures::try_join!(
+            access.all().list_lean(),
+            access.all().list_lean(),
             heartbeats,
-            list_lean(access.all()),
-            list_lean(access.all()),
-            async { unless_denied(list_lean(access.all()).await) },
+            access.all().list_lean(),
+            access.all().list_lean(),
+            async { unless_denied(access.all().list_lean().await) },
         )?;
-        let by_name = |leases: Vec<Lease>| {
-            let renewed = |it: &Lease| Some((it.name_any(), translate::renewed(it)?));
-            leases.iter().filter_map(renewed).collect()
-        };
+        let renewed = |it: &Lease| Some((it.name_any(), fields::renewed(it)?));
         Ok(Self {
             access: access.clone(),
             runtime: runtime.clone(),
@@ -69,55 +64,43 @@ impl Listing {
             read_at,
             nodes,
             registrations,
-            heartbeats: heartbeats.map(by_name),
+            heartbeats: leases.map(|it| it.iter().filter_map(renewed).collect()),
             volumes,
             attachments,
             drivers,
         })
     }
 
-    /// The moment that the census speaks of.
+    /// The moment against which the ages in the snapshot are measured.
     pub fn read_at(&self) -> Now {
         self.read_at
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        let registrations: BTreeMap<_, _> = self
-            .registrations
-            .iter()
-            .map(|it| (it.name_any(), it))
-            .collect();
-        let node = |node: &core::Node| {
+        let registrations =
+            BTreeMap::from_iter(self.registrations.iter().map(|it| (it.name_any(), it)));
+        let nodes = self.nodes.iter().map(|node| {
             let name = node.name_any();
-            let details = details::node(
-                node,
-                registrations.get(&name).copied(),
-                self.heartbeat(&name),
-            );
+            let registration = registrations.get(&name).copied();
+            let details = details::node(node, registration, self.heartbeat(&name));
             (NodeName::new(&name), Arc::new(details))
-        };
-        let volume = |it: &core::PersistentVolume| {
-            (PvName::new(&it.name_any()), Arc::new(details::volume(it)))
-        };
-        let attachless = |drivers: &Vec<storage::CSIDriver>| {
-            let attachless = drivers
-                .iter()
-                .filter(|it| it.spec.attach_required == Some(false));
-            attachless.map(ResourceExt::name_any).collect()
-        };
+        });
+        let volumes = (self.volumes.iter())
+            .map(|it| (PvName::new(&it.name_any()), Arc::new(details::volume(it))));
+        let attachments = self.attachments.iter().map(details::attachment);
+        let attachless = self.drivers.as_ref().map(|drivers| {
+            let found = (drivers.iter()).filter(|it| it.spec.attach_required == Some(false));
+            found.map(ResourceExt::name_any).collect()
+        });
         Snapshot {
-            nodes: self.nodes.iter().map(node).collect(),
-            volumes: self.volumes.iter().map(volume).collect(),
-            attachments: self
-                .attachments
-                .iter()
-                .map(details::attachment)
-                .map(Arc::new)
-                .collect(),
-            attachless: self.drivers.as_ref().map(attachless),
+            nodes: nodes.collect(),
+            volumes: volumes.collect(),
+            attachments: attachments.map(Arc::new).collect(),
+            attachless,
         }
     }
 
+    /// Lets `cloud` learn its region and zones from the Nodes.
     pub fn locate_nodes(&self, cloud: &Cloud) {
         for node in &self.nodes {
             translate::locate(node, cloud);
@@ -130,100 +113,71 @@ impl Listing {
 
     /// The cluster as `driver`'s controller would see it, with this listing in place of watches.
     pub fn cluster(&self, driver: &str, cloud: Arc<Cloud>, role: Role) -> Arc<ClusterClient> {
-        let view = Arc::new(View::default());
-        let api = Kube::new(
-            &self.access,
-            &self.runtime,
-            (driver, &self.lease_namespace),
-            cloud,
-            &view,
-        );
-        let translator = &api.translator;
-        for kind in Kind::REQUIRED
-            .into_iter()
-            .chain(self.heartbeats.as_ref().map(|_| Kind::Heartbeat))
-        {
+        let (view, names) = (Arc::new(View::default()), (driver, &*self.lease_namespace));
+        let api = Kube::new(&self.access, &self.runtime, names, cloud, &view);
+        for kind in Kind::REQUIRED {
             view.listed(kind, &BTreeSet::new());
         }
-        // A right that a person lacks shows when it is used.
-        let unheard = (Feature::Heartbeats, "list leases in kube-node-lease");
-        view.set_missing(
-            self.heartbeats
-                .is_none()
-                .then_some(unheard)
-                .into_iter()
-                .collect(),
-        );
-        for node in &self.nodes {
-            let name = NodeName::new(&node.name_any());
-            let heartbeat = Heartbeat::dated(self.heartbeat(name.as_str()), self.read_at);
-            view.apply(Update::Node(name.clone(), Some(translator.node(node))));
-            view.apply(Update::DatedHeartbeat(name, heartbeat));
+        // We do not ask which rights a person has. Any other that they lack shows when it is used.
+        let mut missing = BTreeMap::new();
+        if self.heartbeats.is_some() {
+            view.listed(Kind::Heartbeat, &BTreeSet::new());
+        } else {
+            missing.insert(Feature::Heartbeats, "list leases in kube-node-lease");
+        }
+        view.set_missing(missing);
+        for it in &self.nodes {
+            let name = it.name_any();
+            let heartbeat = Heartbeat::dated(self.heartbeat(&name), self.read_at);
+            view.apply(api.translator.node_update(&name, Some(it)));
+            view.apply(Update::DatedHeartbeat(NodeName::new(&name), heartbeat));
         }
         for it in &self.registrations {
-            view.apply(Update::Registration(
-                NodeName::new(&it.name_any()),
-                translator.registration(it),
-            ));
+            view.apply(api.translator.csi_node_update(&it.name_any(), Some(it)));
         }
         for it in &self.volumes {
-            view.apply(Update::Volume(
-                PvName::new(&it.name_any()),
-                translator.volume(it),
-            ));
+            view.apply(api.translator.volume_update(&it.name_any(), Some(it)));
         }
         for it in &self.attachments {
-            view.apply(Update::Attachment(
-                AttachmentName::new(&it.name_any()),
-                translator.attachment(it),
-            ));
+            view.apply(api.translator.attachment_update(&it.name_any(), Some(it)));
         }
         ClusterClient::new(api, view, role)
     }
 
     pub async fn pods(&self, scope: &PodScope) -> Outcome<Vec<PodDetails>> {
-        let (access, all) = (&self.access, ListParams::default());
-        let (api, params) = match scope {
-            PodScope::Pending => (access.all(), all.fields("status.phase=Pending")),
-            PodScope::On(node) => (access.all(), on_node(node)),
-            PodScope::In(namespace) => (access.within(namespace), all),
-            PodScope::All => (access.all(), all),
+        let (namespace, selector) = match scope {
+            PodScope::Pending => (None, "status.phase=Pending".to_owned()),
+            PodScope::On(node) => (None, format!("spec.nodeName={}", node.as_str())),
+            PodScope::In(namespace) => (Some(namespace.as_str()), String::new()),
+            PodScope::All => (None, String::new()),
         };
-        Ok(list(api, params).await?.iter().map(details::pod).collect())
+        let pods = self.access.scoped(namespace);
+        (pods.list_where(&selector, |it| Some(details::pod(&it)))).await
     }
 
     pub async fn restart_events(&self) -> Outcome<Vec<RestartEvent>> {
-        let ours = ListParams::default().fields("reason=PodNeedsRestart,source=csi-unstick");
-        let events = unless_denied(list(self.access.all(), ours).await)?;
-        Ok(events
-            .iter()
-            .flatten()
-            .filter_map(details::restart_event)
-            .collect())
+        let (events, ours) = (
+            self.access.all(),
+            "reason=PodNeedsRestart,source=csi-unstick",
+        );
+        let found = events.list_where(ours, details::restart_event).await;
+        Ok(unless_denied(found)?.unwrap_or_default())
     }
 
     /// `None` if there is no such claim, and `Some(None)` if it is not bound.
     pub async fn bound_volume(&self, claim: &ClaimName) -> Outcome<Option<Option<PvName>>> {
-        let claims = self
-            .access
-            .within::<core::PersistentVolumeClaim>(&claim.namespace);
-        let found = call(claims.get_opt(&claim.name)).await?;
-        Ok(found.map(|it| {
-            it.spec?
-                .volume_name
-                .filter(|it| !it.is_empty())
-                .as_deref()
-                .map(PvName::new)
-        }))
+        let claims = self.access.within(&claim.namespace);
+        let found = claims.get(&claim.name).await?;
+        Ok(found.map(|it| fields::bound_volume(&it).map(PvName::new)))
     }
 
-    /// As they are now.
+    /// Reads the attachments again.
     pub async fn attachments(&self) -> Outcome<Vec<AttachmentDetails>> {
-        let all = list_lean(self.access.all()).await?;
+        let all = self.access.all().list_lean().await?;
         Ok(all.iter().map(details::attachment).collect())
     }
 
-    /// `driver`'s controller, by its Lease.
+    /// The Lease of `driver`'s controller.
     pub async fn lease(&self, driver: &str) -> Outcome<Option<LeaderLease>> {
         lease(&self.access, &LeaseName::new(&self.lease_namespace, driver)).await
     }

@@ -4,27 +4,26 @@ mod access;
 pub mod annotations;
 mod details;
 pub mod events;
-pub mod fault;
+mod fault;
+pub mod fields;
 pub mod in_tree;
 mod lean;
 pub mod lease_name;
-pub mod list;
 mod listing;
+pub mod objects;
 mod pod_client;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 pub mod review;
 pub mod translate;
 mod watch;
-pub mod write;
+mod write;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1 as core;
-use k8s_openapi::api::storage::v1 as storage;
+use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
 use kube::api::ListParams;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
@@ -45,13 +44,15 @@ use translate::Translator;
 
 pub const NODE_LEASES: &str = "kube-node-lease";
 
+/// The cluster as one driver's controller sees it.
 pub struct Kube {
     access: Access,
     runtime: Runtime,
     translator: Translator,
+    view: Arc<View>,
     lease: LeaseName,
     events: events::Recorder,
-    /// A read was refused, so our rights may have changed.
+    /// Notified when a read is refused, since our rights may then have changed.
     forbidden: Notify,
 }
 
@@ -65,7 +66,7 @@ impl Kube {
         view: &Arc<View>,
     ) -> Arc<Self> {
         let this = Self::new(access, runtime, names, cloud, view);
-        runtime.spawn(Arc::clone(&this).watch(Arc::clone(view)));
+        runtime.spawn(Arc::clone(&this).watch());
         this
     }
 
@@ -85,6 +86,7 @@ impl Kube {
                 driver: driver.to_owned(),
                 cloud,
             },
+            view: Arc::clone(view),
             lease: LeaseName::new(lease_namespace, driver),
             events: events::Recorder::start(access.clone(), runtime, may_record),
             forbidden: Notify::new(),
@@ -95,31 +97,23 @@ impl Kube {
 #[async_trait]
 impl Cluster for Kube {
     async fn node(&self, name: &NodeName) -> Outcome<Option<Node>> {
-        let node = call(self.access.all::<core::Node>().get_opt(name.as_str())).await?;
-        Ok(node.map(|it| self.translator.node(&it)))
+        let found = self.access.all().get(name.as_str()).await?;
+        Ok(found.map(|it| self.translator.node(&it)))
     }
 
     async fn registration(&self, node: &NodeName) -> Outcome<MachineRef> {
-        let found = call(self.access.all::<storage::CSINode>().get_opt(node.as_str())).await?;
-        Ok(found
-            .map(|it| self.translator.registration(&it))
-            .unwrap_or_default())
+        let found = self.access.all().get(node.as_str()).await?;
+        Ok(self.translator.registration(found.as_ref()))
     }
 
     async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>> {
-        let lease = call(
-            self.access
-                .within::<Lease>(NODE_LEASES)
-                .get_opt(node.as_str()),
-        )
-        .await?;
-        Ok(lease.as_ref().and_then(translate::renewed))
+        let found = self.access.within(NODE_LEASES).get(node.as_str()).await?;
+        Ok(found.as_ref().and_then(fields::renewed))
     }
 
     async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {
-        let volumes = self.access.all::<core::PersistentVolume>();
-        let found = call(volumes.get_opt(name.as_str())).await;
-        // Attaches wait for this read until we know that the right is gone.
+        let found = self.access.all().get(name.as_str()).await;
+        // Each attach waits for this read, and would go on doing so until we know that the right is gone.
         if let Err(ClusterFault::Denied(_)) = found {
             self.forbidden.notify_waiters();
         }
@@ -127,12 +121,7 @@ impl Cluster for Kube {
     }
 
     async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>> {
-        let found = call(
-            self.access
-                .all::<storage::VolumeAttachment>()
-                .get_opt(name.as_str()),
-        )
-        .await?;
+        let found = self.access.all().get(name.as_str()).await?;
         Ok(found.and_then(|it| self.translator.attachment(&it)))
     }
 
@@ -143,9 +132,9 @@ impl Cluster for Kube {
     async fn is_opted_out(&self, claim: &ClaimName) -> Outcome<bool> {
         let claims = self
             .access
-            .within::<core::PersistentVolumeClaim>(&claim.namespace);
-        let found = call(claims.get_metadata_opt(&claim.name)).await?;
-        Ok(found.is_some_and(|it| annotations::is_set(&it.metadata, annotations::OPT_OUT)))
+            .within::<PersistentVolumeClaim>(&claim.namespace);
+        let found = claims.get_metadata(&claim.name).await?;
+        Ok(found.is_some_and(|it| annotations::is_set(&it, annotations::OPT_OUT)))
     }
 
     async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>> {
@@ -171,25 +160,19 @@ impl Cluster for Kube {
 }
 
 async fn lease(access: &Access, lease: &LeaseName) -> Outcome<Option<LeaderLease>> {
-    let found = call(
-        access
-            .within::<Lease>(&lease.namespace)
-            .get_opt(&lease.name),
-    )
-    .await?;
+    let found = access.within(&lease.namespace).get(&lease.name).await?;
     Ok(found.as_ref().map(translate::lease))
 }
 
+/// The name that Kubernetes gives to the VolumeAttachment of a volume on a node.
 pub fn attachment_name(handle: &str, driver: &str, node: &NodeName) -> AttachmentName {
     AttachmentName::new(&format!("csi-{}", digest(&[handle, driver, node.as_str()])))
 }
 
-fn on_node(node: &NodeName) -> ListParams {
-    ListParams::default().fields(&format!("spec.nodeName={}", node.as_str()))
-}
-
+/// In one request with the usual time limit, since a permit may be based on it.
 pub async fn pods_on(access: &Access, node: &NodeName) -> Outcome<Vec<core::Pod>> {
-    Ok(call(access.all().list(&on_node(node))).await?.items)
+    let on_node = ListParams::default().fields(&format!("spec.nodeName={}", node.as_str()));
+    Ok(call(access.all().0.list(&on_node)).await?.items)
 }
 
 /// The SHA-256 of `parts` joined without separators, in hex.

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
 
 use super::events::Recorder;
-use super::fault::call;
-use super::{Access, annotations, pods_on, translate, write};
+use super::{Access, annotations, fields, pods_on, translate, write};
 use crate::cluster::{Event, Outcome};
 use crate::runtime::Runtime;
 use crate::safety::{Evict, NodeName, Now, Permit, RunningContainer, Uid, VolumeConsumer};
@@ -49,7 +48,8 @@ impl PodClient {
         Ok(NodePods { pods, read_at })
     }
 
-    /// `volume` is the name of a PersistentVolume, or of one of the pod's inline volumes.
+    /// How a pod uses `volume`, or `None` if the pod is gone. `volume` is the name of a
+    /// PersistentVolume, or of one of the pod's inline volumes.
     pub async fn of(
         &self,
         node_pods: &NodePods,
@@ -62,14 +62,12 @@ impl PodClient {
         let summary = translate::pod(pod);
         let claims = self
             .access
-            .within::<core::PersistentVolumeClaim>(&summary.namespace);
+            .within::<PersistentVolumeClaim>(&summary.namespace);
         let (mut names, mut opted_out) = (Vec::new(), false);
-        for used in pod.spec.iter().flat_map(|it| it.volumes.iter().flatten()) {
+        for used in fields::volumes(pod) {
             if let Some(claim) = translate::claim_name(&summary.name, used)
-                && let Some(claim) = call(claims.get_opt(&claim)).await?
-                && claim
-                    .spec
-                    .is_some_and(|it| it.volume_name.as_deref() == Some(volume))
+                && let Some(claim) = claims.get(&claim).await?
+                && fields::bound_volume(&claim) == Some(volume)
             {
                 opted_out |= annotations::is_set(&claim.metadata, annotations::OPT_OUT);
                 names.push(used.name.as_str());
@@ -78,7 +76,7 @@ impl PodClient {
             }
         }
         Ok(Some(VolumeConsumer {
-            created: pod.metadata.creation_timestamp.as_ref().map(|it| it.0),
+            created: fields::created(&pod.metadata),
             containers: running_on(pod, &names).unwrap_or_default(),
             pod: summary,
             opted_out,
@@ -98,53 +96,36 @@ impl PodClient {
 
 /// The running containers that mount any of the pod's `volumes`.
 fn running_on(pod: &core::Pod, volumes: &[&str]) -> Option<Vec<RunningContainer>> {
-    let (spec, status) = (pod.spec.as_ref()?, pod.status.as_ref()?);
+    let spec = pod.spec.as_ref()?;
     let running = |container: &core::Container| {
-        let statuses = status.container_statuses.iter();
-        let mut statuses = statuses.chain(&status.init_container_statuses).flatten();
-        let state = statuses
-            .find(|it| it.name == container.name)?
-            .state
-            .as_ref()?;
-        let mounts = container.volume_mounts.iter().flatten();
-        let mut mounts = mounts
-            .filter(|it| volumes.contains(&it.name.as_str()))
-            .peekable();
-        mounts.peek()?;
-        Some(RunningContainer {
-            started: state.running.as_ref()?.started_at.as_ref()?.0,
-            follows_host: mounts.all(|it| {
-                matches!(
-                    it.mount_propagation.as_deref(),
-                    Some("HostToContainer" | "Bidirectional")
-                )
-            }),
-            liveness: container
-                .liveness_probe
-                .as_ref()
-                .map(|it| time_to_restart(it, spec)),
+        let status = fields::container_statuses(pod).find(|it| it.name == container.name)?;
+        let mut mounts = Vec::from_iter(container.volume_mounts.iter().flatten());
+        mounts.retain(|it| volumes.contains(&it.name.as_str()));
+        let probe = container.liveness_probe.as_ref();
+        (!mounts.is_empty()).then_some(RunningContainer {
+            started: fields::running_since(status)?,
+            follows_host: mounts.into_iter().all(follows_host),
+            liveness: probe.map(|it| time_to_restart(it, spec)),
         })
     };
-    let containers = spec
-        .containers
-        .iter()
-        .chain(spec.init_containers.iter().flatten());
+    let containers = (spec.containers.iter()).chain(spec.init_containers.iter().flatten());
     Some(containers.filter_map(running).collect())
 }
 
-/// The API server has filled in every default.
+/// Whether the container sees what the host mounts there later.
+fn follows_host(mount: &core::VolumeMount) -> bool {
+    let propagation = mount.mount_propagation.as_deref();
+    matches!(propagation, Some("HostToContainer" | "Bidirectional"))
+}
+
+/// How long kubelet can take to restart a container that fails `probe`. No defaults are needed
+/// here, since the API server has filled them in.
 fn time_to_restart(probe: &core::Probe, spec: &core::PodSpec) -> Duration {
     let number = |it: Option<i32>| it.map_or(0, |it| it.unsigned_abs().into());
     let each_try: u64 = number(probe.period_seconds).max(number(probe.timeout_seconds));
-    let grace = probe.termination_grace_period_seconds;
-    let grace = grace
-        .or(spec.termination_grace_period_seconds)
-        .unwrap_or_default();
     let failing = each_try * (number(probe.failure_threshold) + 1);
+    let grace = (probe.termination_grace_period_seconds).or(spec.termination_grace_period_seconds);
     // Kubelet gives a container at least 2 s to stop.
-    Duration::from_secs(
-        failing
-            .saturating_add(grace.unsigned_abs().max(2))
-            .min(u32::MAX.into()),
-    )
+    let stopping = grace.unwrap_or_default().unsigned_abs().max(2);
+    Duration::from_secs(failing.saturating_add(stopping).min(u32::MAX.into()))
 }

@@ -1,28 +1,91 @@
-//! Asking the API server whether a right is granted.
+//! Asks the API server which rights are granted.
+
+use std::fmt;
 
 use k8s_openapi::api::authorization::v1::{
-    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+    ResourceAttributes, SelfSubjectAccessReview, SubjectAccessReview,
 };
-use kube::api::PostParams;
 
-use super::fault::call;
+use super::objects::join_few_at_once;
 use super::{Access, LeaseName, NODE_LEASES};
-use crate::cluster::Outcome;
-use crate::cluster::rights::{Right, RightScope};
+use crate::cluster::{Outcome, Right, RightScope};
+use crate::safety::printable;
 
-pub fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
+const ACCOUNT_PREFIX: &str = "system:serviceaccount:";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServiceAccount {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ServiceAccount {
+    /// `None` if the user is not a service account.
+    pub fn of_user(user: &str) -> Option<Self> {
+        let (namespace, name) = user.strip_prefix(ACCOUNT_PREFIX)?.split_once(':')?;
+        let (namespace, name) = (namespace.to_owned(), name.to_owned());
+        Some(Self { namespace, name })
+    }
+}
+
+impl fmt::Display for ServiceAccount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (namespace, name) = (printable(&self.namespace), printable(&self.name));
+        write!(f, "{namespace}/{name}")
+    }
+}
+
+/// Those of `rights` that `account` lacks, or with `None` that we lack ourselves.
+pub async fn missing_rights(
+    access: &Access,
+    account: Option<&ServiceAccount>,
+    rights: &[Right],
+    lease: &LeaseName,
+) -> Outcome<Vec<Right>> {
+    let ask = |right| is_allowed(access, account, attributes(right, lease));
+    let answers = join_few_at_once(Vec::from_iter(rights.iter().map(ask))).await?;
+    let denied = rights.iter().zip(answers).filter(|(_, allowed)| !allowed);
+    Ok(denied.map(|(right, _)| *right).collect())
+}
+
+async fn is_allowed(
+    access: &Access,
+    account: Option<&ServiceAccount>,
+    attributes: ResourceAttributes,
+) -> Outcome<bool> {
+    let answer = if let Some(ServiceAccount { namespace, name }) = account {
+        let mut review = SubjectAccessReview::default();
+        review.spec.resource_attributes = Some(attributes);
+        review.spec.user = Some(format!("{ACCOUNT_PREFIX}{namespace}:{name}"));
+        review.spec.groups = Some(vec![
+            "system:authenticated".to_owned(),
+            "system:serviceaccounts".to_owned(),
+            format!("system:serviceaccounts:{namespace}"),
+        ]);
+        access.all().create(&review).await?.status
+    } else {
+        let mut review = SelfSubjectAccessReview::default();
+        review.spec.resource_attributes = Some(attributes);
+        access.all().create(&review).await?.status
+    };
+    Ok(answer.is_some_and(|it| it.allowed))
+}
+
+fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
     let mut words = right.text.split(' ');
     let verb = words.next().map(str::to_owned);
-    let mut path = words
-        .next()
-        .unwrap_or_default()
-        .split('/')
-        .map(str::to_owned);
+    let mut path = words.next().unwrap_or_default().split('/');
+    let resource = path.next();
+    let group = match resource {
+        Some("csinodes" | "volumeattachments") => "storage.k8s.io",
+        Some("leases") => "coordination.k8s.io",
+        _ => "",
+    };
     ResourceAttributes {
         verb,
-        group: Some(right.group.to_owned()),
-        resource: path.next(),
-        subresource: path.next(),
+        group: Some(group.to_owned()),
+        resource: resource.map(str::to_owned),
+        subresource: path.next().map(str::to_owned),
         name: (right.scope == RightScope::OwnLease).then(|| lease.name.clone()),
         namespace: match right.scope {
             RightScope::Everywhere => None,
@@ -31,17 +94,4 @@ pub fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
         },
         ..ResourceAttributes::default()
     }
-}
-
-pub async fn may_we(access: &Access, attributes: ResourceAttributes) -> Outcome<bool> {
-    let spec = SelfSubjectAccessReviewSpec {
-        resource_attributes: Some(attributes),
-        ..Default::default()
-    };
-    let review = SelfSubjectAccessReview {
-        spec,
-        ..Default::default()
-    };
-    let answer = call(access.all().create(&PostParams::default(), &review)).await?;
-    Ok(answer.status.is_some_and(|it| it.allowed))
 }

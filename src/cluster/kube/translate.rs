@@ -1,8 +1,7 @@
-//! Kubernetes' objects in our terms.
+//! Turns Kubernetes' objects into the types that `safety` judges.
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
@@ -10,13 +9,13 @@ use kube::ResourceExt;
 use kube::core::ObjectMeta;
 
 use super::annotations::{self, LateDetaches, Released, TAINT_KEY, TAINT_VALUE};
-use super::in_tree;
+use super::{fields, in_tree};
 use crate::cloud::Cloud;
-use crate::cluster::LeaderLease;
+use crate::cluster::{LeaderLease, Update};
 use crate::safety::{
-    Access, AttacherError, AttachmentName, BootId, ClaimName, DeathTaint, DeathTaintKind,
-    MachineRef, Node, NodeName, PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, Version,
-    VolumeAttachment, VolumeId,
+    Access, AttacherError, AttachmentName, BootId, DeathTaint, DeathTaintKind, MachineRef, Node,
+    NodeName, PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, VolumeAttachment,
+    VolumeId,
 };
 
 const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
@@ -28,6 +27,7 @@ const CONTROL_PLANE: [&str; 4] = [
     "node-role.kubernetes.io/master",
 ];
 
+/// Translates for one driver. The volumes and attachments of any other come out as `None`.
 pub struct Translator {
     pub driver: String,
     pub cloud: Arc<Cloud>,
@@ -35,75 +35,65 @@ pub struct Translator {
 
 impl Translator {
     pub fn node(&self, node: &core::Node) -> Node {
-        let (spec, status) = (node.spec.as_ref(), node.status.as_ref());
-        locate(node, &*self.cloud);
-        let taints = spec.iter().flat_map(|it| it.taints.iter().flatten());
-        let released = annotations::decode::<Released>(&node.metadata, annotations::RELEASED);
+        locate(node, &self.cloud);
+        let meta = &node.metadata;
+        let released = annotations::decode::<Released>(meta, annotations::RELEASED);
         let may_be_ours = released.as_ref().is_none_or(|it| it.driver == self.driver);
-        let (ours, foreign): (Vec<&core::Taint>, Vec<&core::Taint>) =
-            (taints.clone().filter(|it| it.key == TAINT_KEY))
-                .partition(|it| may_be_ours && is_our_taint(it));
-        let in_use = status
-            .iter()
-            .flat_map(|it| it.volumes_in_use.iter().flatten());
-        let attached = status
-            .iter()
-            .flat_map(|it| it.volumes_attached.iter().flatten())
-            .map(|it| &it.name);
-        let mut conditions = status.iter().flat_map(|it| it.conditions.iter().flatten());
-        let boot = status
-            .and_then(|it| it.node_info.as_ref())
-            .map(|it| it.boot_id.as_str());
-        let attached_of_ours =
-            Vec::from_iter(attached.clone().filter_map(|it| self.listed_volume(it)));
-        let out_of_service = (ours.iter().map(|it| death_taint(it, DeathTaintKind::Ours)))
-            .chain((foreign.iter()).map(|it| death_taint(it, DeathTaintKind::OutOfService)));
-        let shutdown = (taints.clone().filter(|it| it.key == SHUTDOWN_TAINT))
-            .map(|it| death_taint(it, DeathTaintKind::Shutdown));
+        let with_key = |key| fields::taints(node).filter(move |it| it.key == key);
+        let (ours, foreign): (Vec<_>, Vec<_>) =
+            with_key(TAINT_KEY).partition(|it| may_be_ours && is_our_taint(it));
+        let death_taints = (ours.iter().map(|it| death_taint(it, DeathTaintKind::Ours)))
+            .chain((foreign.iter()).map(|it| death_taint(it, DeathTaintKind::OutOfService)))
+            .chain(with_key(SHUTDOWN_TAINT).map(|it| death_taint(it, DeathTaintKind::Shutdown)));
+        let our_volume = |entry: &String| self.listed_volume(entry);
+        let attached = Vec::from_iter(fields::volumes_attached(node).filter_map(our_volume));
+        let info = node.status.as_ref().and_then(|it| it.node_info.as_ref());
+        let boot = info.map(|it| it.boot_id.as_str());
+        let mut roles = (node.labels().keys()).chain(fields::taints(node).map(|it| &it.key));
         Node {
-            death_taints: out_of_service.chain(shutdown).collect(),
-            taint_record: annotations::decode(&node.metadata, annotations::FOREIGN_TAINTS),
+            death_taints: death_taints.collect(),
+            taint_record: annotations::decode(meta, annotations::FOREIGN_TAINTS),
             name: NodeName::new(&node.name_any()),
-            version: version(&node.metadata),
-            created: node.metadata.creation_timestamp.as_ref().map(|it| it.0),
-            deleting: node.metadata.deletion_timestamp.is_some(),
-            provider: (spec.and_then(|it| it.provider_id.as_deref()))
-                .filter(|it| !it.is_empty())
-                .map_or(MachineRef::Absent, |it| self.cloud.machines.provider_id(it)),
+            version: fields::version(meta),
+            created: fields::created(meta),
+            deleting: meta.deletion_timestamp.is_some(),
+            provider: match fields::provider_id(node) {
+                None | Some("") => MachineRef::Absent,
+                Some(it) => self.cloud.machines.provider_id(it),
+            },
             boot: boot.filter(|it| !it.is_empty()).map(BootId::new),
-            ready: conditions.any(|it| it.type_ == "Ready" && it.status == "True"),
-            control_plane: (node.labels().keys().chain(taints.map(|it| &it.key)))
-                .any(|it| CONTROL_PLANE.contains(&it.as_str())),
-            opted_out: annotations::is_set(&node.metadata, annotations::OPT_OUT),
-            in_use: in_use.filter_map(|it| self.listed_volume(it)).collect(),
-            has_other_volumes: attached_of_ours.len() < attached.count(),
-            attached: attached_of_ours,
+            ready: fields::is_ready(node) == Some(true),
+            control_plane: roles.any(|it| CONTROL_PLANE.contains(&it.as_str())),
+            opted_out: annotations::is_set(meta, annotations::OPT_OUT),
+            in_use: Vec::from_iter(fields::volumes_in_use(node).filter_map(our_volume)),
+            has_other_volumes: attached.len() < fields::volumes_attached(node).count(),
+            attached,
             tainted_by_us: !ours.is_empty(),
-            foreign_taint: match foreign.as_slice() {
-                [] => None,
-                some if some.iter().any(|it| it.effect == "NoExecute") => {
-                    Some(TaintEffect::NoExecute)
-                }
-                _ => Some(TaintEffect::Other),
+            foreign_taint: match foreign.iter().any(|it| it.effect == "NoExecute") {
+                true => Some(TaintEffect::NoExecute),
+                false => foreign.first().map(|_| TaintEffect::Other),
             },
             release: released.filter(|_| may_be_ours).map(|it| it.release),
         }
     }
 
-    pub fn registration(&self, node: &storage::CSINode) -> MachineRef {
-        let ours = node.spec.drivers.iter().find(|it| it.name == self.driver);
+    /// The machine that the driver is registered from on this node.
+    pub fn registration(&self, node: Option<&storage::CSINode>) -> MachineRef {
+        let mut drivers = node.iter().flat_map(|it| &it.spec.drivers);
+        let ours = drivers.find(|it| it.name == self.driver);
         self.machine(ours.map(|it| it.node_id.as_str()))
     }
 
     pub fn volume(&self, pv: &core::PersistentVolume) -> Option<PersistentVolume> {
         let spec = pv.spec.as_ref()?;
-        let handle = in_tree::source(pv)
-            .filter(|it| it.driver == self.driver)?
-            .handle;
+        let source = in_tree::source(pv).filter(|it| it.driver == self.driver);
+        let (meta, handle) = (&pv.metadata, source?.handle);
+        let claim_uid = spec.claim_ref.as_ref().and_then(|it| it.uid.as_deref());
+        let late = || annotations::decode::<LateDetaches>(meta, annotations::LATE_DETACHES);
         let modes = spec.access_modes.as_deref().unwrap_or_default();
         Some(PersistentVolume {
             name: PvName::new(&pv.name_any()),
-            version: version(&pv.metadata),
+            version: fields::version(meta),
             volume: self.cloud.volumes.volume_id(&handle)?,
             handle,
             access: match modes {
@@ -111,21 +101,10 @@ impl Translator {
                 _ if modes.iter().all(|it| it.starts_with("ReadWriteOnce")) => Access::SingleNode,
                 _ => Access::MultiNode,
             },
-            claim: spec.claim_ref.as_ref().and_then(|it| {
-                let name = ClaimName {
-                    namespace: it.namespace.clone()?,
-                    name: it.name.clone()?,
-                };
-                Some((name, Uid::new(it.uid.as_deref().unwrap_or_default())))
-            }),
+            claim: fields::claim(spec).map(|it| (it, Uid::new(claim_uid.unwrap_or_default()))),
             storage_class: spec.storage_class_name.clone(),
-            intent: annotations::decode(&pv.metadata, annotations::DETACHING),
-            late_detaches: annotations::decode::<LateDetaches>(
-                &pv.metadata,
-                annotations::LATE_DETACHES,
-            )
-            .unwrap_or_default()
-            .detaches,
+            intent: annotations::decode(meta, annotations::DETACHING),
+            late_detaches: late().unwrap_or_default().detaches,
         })
     }
 
@@ -134,21 +113,17 @@ impl Translator {
         (attachment.spec.attacher == self.driver).then(|| VolumeAttachment {
             name: AttachmentName::new(&attachment.name_any()),
             uid: uid(meta),
-            version: version(meta),
+            version: fields::version(meta),
             node: NodeName::new(&attachment.spec.node_name),
             pv: pv_of(attachment),
             published_to: self.machine(annotations::text(meta, NODE_ID)),
             attached: status.is_some_and(|it| it.attached),
             deleting: meta.deletion_timestamp.is_some(),
-            created: meta.creation_timestamp.as_ref().map(|it| it.0),
-            deleted_at: meta.deletion_timestamp.as_ref().map(|it| it.0),
+            created: fields::created(meta),
+            deleted_at: fields::deleted(meta),
             has_finalizer: attachment.finalizers().contains(&self.finalizer()),
-            attach_error: status
-                .and_then(|it| it.attach_error.as_ref())
-                .map(attacher_error),
-            detach_error: status
-                .and_then(|it| it.detach_error.as_ref())
-                .map(attacher_error),
+            attach_error: fields::attach_error(attachment).map(attacher_error),
+            detach_error: fields::detach_error(attachment).map(attacher_error),
             record: annotations::decode(meta, annotations::ATTACHED),
             waits: annotations::decode(meta, annotations::WAITS),
         })
@@ -156,22 +131,17 @@ impl Translator {
 
     /// The attacher's finalizer, named as the attacher names it.
     pub fn finalizer(&self) -> String {
-        let name = self
-            .driver
-            .replace(|it: char| !it.is_ascii_alphanumeric(), "-");
+        let is_special = |it: char| !it.is_ascii_alphanumeric();
+        let name = self.driver.replace(is_special, "-");
         let filler = if name.ends_with('-') { "X" } else { "" };
         format!("external-attacher/{name}{filler}")
     }
 
     fn machine(&self, id: Option<&str>) -> MachineRef {
-        match id {
-            None | Some("") => MachineRef::Absent,
-            Some(id) => self
-                .cloud
-                .volumes
-                .instance_id(id)
-                .map_or(MachineRef::Foreign, MachineRef::Id),
-        }
+        let Some(id) = id.filter(|it| !it.is_empty()) else {
+            return MachineRef::Absent;
+        };
+        (self.cloud.volumes.instance_id(id)).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
     fn listed_volume(&self, entry: &str) -> Option<VolumeId> {
@@ -180,10 +150,33 @@ impl Translator {
     }
 }
 
+/// Each gives what the view is to be told of an object, which is `None` once it has been deleted.
+impl Translator {
+    pub fn node_update(&self, name: &str, it: Option<&core::Node>) -> Update {
+        Update::Node(NodeName::new(name), it.map(|it| self.node(it)))
+    }
+
+    pub fn csi_node_update(&self, name: &str, it: Option<&storage::CSINode>) -> Update {
+        Update::Registration(NodeName::new(name), self.registration(it))
+    }
+
+    pub fn heartbeat_update(&self, name: &str, it: Option<&Lease>) -> Update {
+        Update::Heartbeat(NodeName::new(name), it.and_then(fields::renewed))
+    }
+
+    pub fn volume_update(&self, name: &str, it: Option<&core::PersistentVolume>) -> Update {
+        Update::Volume(PvName::new(name), it.and_then(|it| self.volume(it)))
+    }
+
+    pub fn attachment_update(&self, name: &str, it: Option<&storage::VolumeAttachment>) -> Update {
+        let attachment = it.and_then(|it| self.attachment(it));
+        Update::Attachment(AttachmentName::new(name), attachment)
+    }
+}
+
 /// Lets the cloud learn its region and the machine's zone from a Node.
 pub fn locate(node: &core::Node, cloud: &Cloud) {
-    let provider_id = node.spec.as_ref().and_then(|it| it.provider_id.as_deref());
-    cloud.locate_node(provider_id, node.labels());
+    cloud.locate_node(fields::provider_id(node), node.labels());
 }
 
 /// How a Node's status names a volume.
@@ -237,7 +230,8 @@ fn is_inline_storage(volume: &core::Volume) -> bool {
     !is_local_or_claimed && !read_only.contains(&Some(Some(true)))
 }
 
-/// The text only tells us where to look, or to hold back. It is never evidence for acting.
+/// Sorts the attacher's error by its text. The result only makes us look closer or hold back, and is
+/// never evidence for acting.
 fn attacher_error(error: &storage::VolumeError) -> AttacherError {
     match error.message.as_deref().unwrap_or_default() {
         text if text.contains("rpc error: code = Aborted") => AttacherError::Aborted,
@@ -246,89 +240,59 @@ fn attacher_error(error: &storage::VolumeError) -> AttacherError {
     }
 }
 
+/// The claim behind one of a pod's volumes. That of an ephemeral volume is named after the pod.
 pub fn claim_name(pod: &str, volume: &core::Volume) -> Option<String> {
-    let generated = volume
-        .ephemeral
-        .as_ref()
-        .map(|_| format!("{pod}-{}", volume.name));
-    let claim = volume.persistent_volume_claim.as_ref();
-    let name = claim.map(|it| it.claim_name.clone()).or(generated);
-    // Kubernetes does not check it, and it goes into URLs. No claim can have any other name.
-    let is_plain =
-        |it: char| it.is_ascii_lowercase() || it.is_ascii_digit() || matches!(it, '-' | '.');
-    name.filter(|it| it.chars().all(is_plain) && !it.starts_with('.'))
+    let name = match (&volume.persistent_volume_claim, &volume.ephemeral) {
+        (Some(claim), _) => claim.claim_name.clone(),
+        (None, Some(_)) => format!("{pod}-{}", volume.name),
+        (None, None) => return None,
+    };
+    // Kubernetes does not check the name in a pod's spec, and we put it in URLs. No claim can exist
+    // under a name that fails this test.
+    let is_plain = |it| matches!(it, 'a'..='z' | '0'..='9' | '-' | '.');
+    (name.chars().all(is_plain) && !name.starts_with('.')).then_some(name)
 }
 
 pub fn pod(pod: &core::Pod) -> Pod {
-    let (meta, spec, status) = (&pod.metadata, pod.spec.as_ref(), pod.status.as_ref());
-    let name = pod.name_any();
-    let claims = spec
-        .iter()
-        .flat_map(|it| it.volumes.iter().flatten())
-        .filter_map(|volume| claim_name(&name, volume));
-    let mut tolerations = spec.iter().flat_map(|it| it.tolerations.iter().flatten());
-    let mut containers = (status.iter())
-        .flat_map(|it| {
-            it.container_statuses
-                .iter()
-                .chain(&it.init_container_statuses)
-        })
-        .flatten();
-    // No scheduler has seen it, so its template names the node, and its replacement would too.
-    let pinned = status.is_none_or(|it| it.conditions.as_ref().is_none_or(Vec::is_empty));
-    let finished = matches!(
-        status.and_then(|it| it.phase.as_deref()),
-        Some("Succeeded" | "Failed")
-    );
+    let (meta, name, owners) = (&pod.metadata, pod.name_any(), pod.owner_references());
+    let claims = fields::volumes(pod).filter_map(|it| claim_name(&name, it));
+    let mut tolerations = pod.spec.iter().flat_map(|it| &it.tolerations).flatten();
+    // Whatever its value or effect, such a toleration says that the pod means to stay.
+    let tolerates = tolerations.any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY)));
+    // With no conditions, no scheduler has seen the pod. Its template then names the node, and its
+    // replacement would come back there.
+    let is_pinned = fields::conditions(pod).next().is_none();
+    let mut states = fields::container_statuses(pod).flat_map(|it| &it.state);
     Pod {
         namespace: pod.namespace().unwrap_or_default(),
         uid: uid(meta),
         claims: claims.collect(),
-        has_inline_storage: (spec.iter().flat_map(|it| it.volumes.iter().flatten()))
-            .any(is_inline_storage),
+        has_inline_storage: fields::volumes(pod).any(is_inline_storage),
         name,
-        has_controller: pod
-            .owner_references()
-            .iter()
-            .any(|it| it.controller == Some(true)),
-        is_daemon: (pod.owner_references().iter()).any(|it| it.kind == "DaemonSet"),
-        // Whatever its value or effect, such a toleration says that the pod means to stay.
-        means_to_stay: pinned
-            || tolerations.any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY))),
+        has_controller: owners.iter().any(|it| it.controller == Some(true)),
+        is_daemon: owners.iter().any(|it| it.kind == "DaemonSet"),
+        means_to_stay: is_pinned || tolerates,
         stage: match (&meta.deletion_timestamp, meta.deletion_grace_period_seconds) {
-            _ if finished => PodStage::Finished,
+            _ if matches!(fields::phase(pod), Some("Succeeded" | "Failed")) => PodStage::Finished,
             (Some(_), Some(0)) => PodStage::ForceDeleted,
             (Some(_), _) => PodStage::Terminating,
-            _ if containers.any(|it| it.state.as_ref().is_some_and(|it| it.running.is_some())) => {
-                PodStage::Running
-            }
+            _ if states.any(|it| it.running.is_some()) => PodStage::Running,
             _ => PodStage::Waiting,
         },
     }
 }
 
-pub fn renewed(lease: &Lease) -> Option<Timestamp> {
-    Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
-}
-
 pub fn lease(lease: &Lease) -> LeaderLease {
-    let meta = &lease.metadata;
+    let (meta, spec) = (&lease.metadata, lease.spec.as_ref());
+    let holder = spec.and_then(|it| it.holder_identity.clone());
     LeaderLease {
-        version: version(meta),
-        holder: lease
-            .spec
-            .as_ref()
-            .and_then(|it| it.holder_identity.clone())
-            .filter(|it| !it.is_empty()),
-        renewed: renewed(lease),
+        version: fields::version(meta),
+        holder: holder.filter(|it| !it.is_empty()),
+        renewed: fields::renewed(lease),
         standalone: annotations::text(meta, annotations::MODE) == Some(annotations::STANDALONE),
         paused: annotations::is_set(meta, annotations::PAUSED),
         last_fence: annotations::decode(meta, annotations::FENCED),
     }
-}
-
-fn version(meta: &ObjectMeta) -> Version {
-    Version::new(meta.resource_version.as_deref().unwrap_or_default())
 }
 
 fn uid(meta: &ObjectMeta) -> Uid {

@@ -1,23 +1,25 @@
 //! Keeps the view up to date, and finds out which rights we have.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Debug;
-use std::pin::pin;
+use std::future::ready;
+use std::mem::{replace, take};
 use std::sync::Arc;
 use std::time::Duration;
 
+use backon::ExponentialBuilder;
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
+use kube::ResourceExt;
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event, ExponentialBackoff};
 
 use super::lean::Lean;
-use super::list::in_turns;
-use super::{Kube, NODE_LEASES, fault, review, translate};
-use crate::cluster::rights::{RIGHTS, Right};
-use crate::cluster::{Kind, Outcome, Update, View};
-use crate::safety::{AttachmentName, ClusterFault, NodeName, PvName};
+use super::objects::{Object, Objects};
+use super::translate::Translator;
+use super::{Kube, NODE_LEASES, fault, review};
+use crate::cluster::{Kind, RIGHTS, Update};
+use crate::safety::ClusterFault;
 
 /// A connection that has died in silence is noticed only when its watch should have ended.
 const WATCH_SECONDS: u32 = 30;
@@ -25,152 +27,123 @@ const WATCH_SECONDS: u32 = 30;
 /// A page is held several times over while it is parsed, and the allocator keeps much of that.
 const PAGE: u32 = 200;
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
+/// Jitter can double each pause, so the longest is 5 s. The default of kube-rs reaches a minute,
+/// and every node looks silent for as long as the watch on the Leases is down.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(250))
+    .with_max_delay(Duration::from_millis(2500))
+    .with_jitter()
+    .without_max_times();
 
-/// Short, because every node looks silent for as long as the Lease watch is down.
-const LONGEST_RETRY: Duration = Duration::from_secs(5);
+const REVIEW_RETRY: Duration = Duration::from_secs(1);
 
-/// How often we look whether a missing right has been granted, and how long after a refusal
-/// whether one has been taken away: roles that are being replaced are back by then.
-const RIGHTS_AGAIN: Duration = Duration::from_secs(30);
+/// How often we ask whether a missing right has been granted. We also wait this long after a
+/// refusal before asking whether one was taken away, so that roles being replaced are back by then.
+const REVIEW_PERIOD: Duration = Duration::from_secs(30);
 
 impl Kube {
-    pub(super) async fn watch(self: Arc<Self>, view: Arc<View>) {
-        let translator = &self.translator;
+    pub(super) async fn watch(self: Arc<Self>) {
+        let (access, leases) = (&self.access, self.access.within(NODE_LEASES));
         let watches = [
-            self.check_rights(&view).boxed(),
-            self.mirror(self.access.all(), Kind::Node, &view, |name, it| {
-                Update::Node(NodeName::new(name), it.map(|it| translator.node(it)))
-            })
-            .boxed(),
-            self.mirror(self.access.all(), Kind::Registration, &view, |name, it| {
-                Update::Registration(
-                    NodeName::new(name),
-                    it.map(|it| translator.registration(it)).unwrap_or_default(),
-                )
-            })
-            .boxed(),
+            self.watch_rights().boxed(),
+            self.mirror(access.all(), Kind::Node, Translator::node_update),
             self.mirror(
-                self.access.within(NODE_LEASES),
-                Kind::Heartbeat,
-                &view,
-                |name, it| Update::Heartbeat(NodeName::new(name), it.and_then(translate::renewed)),
-            )
-            .boxed(),
-            self.mirror(self.access.all(), Kind::Volume, &view, |name, it| {
-                Update::Volume(PvName::new(name), it.and_then(|it| translator.volume(it)))
-            })
-            .boxed(),
-            self.mirror(self.access.all(), Kind::Attachment, &view, |name, it| {
-                Update::Attachment(
-                    AttachmentName::new(name),
-                    it.and_then(|it| translator.attachment(it)),
-                )
-            })
-            .boxed(),
+                access.all(),
+                Kind::Registration,
+                Translator::csi_node_update,
+            ),
+            self.mirror(leases, Kind::Heartbeat, Translator::heartbeat_update),
+            self.mirror(access.all(), Kind::Volume, Translator::volume_update),
+            self.mirror(
+                access.all(),
+                Kind::Attachment,
+                Translator::attachment_update,
+            ),
         ];
-        // Unlike a join, it does not poll every watch at each heartbeat.
+        // A join would poll every watch whenever one of them has an event, as at each heartbeat.
         FuturesUnordered::from_iter(watches).collect().await
     }
 
-    async fn check_rights(&self, view: &View) {
+    async fn watch_rights(&self) {
         let (mut reported, mut has_failed) = (BTreeSet::new(), false);
         loop {
-            let questions = Vec::from_iter(RIGHTS.iter().map(|it| self.is_allowed(it)));
-            let answers = match in_turns(questions).await {
-                Ok(answers) => answers,
+            let answer = review::missing_rights(&self.access, None, RIGHTS, &self.lease).await;
+            let missing = match answer {
+                Ok(missing) => missing,
                 Err(fault) => {
-                    if !std::mem::replace(&mut has_failed, true) {
+                    if !replace(&mut has_failed, true) {
                         tracing::warn!(%fault, "cannot tell which rights we have; retrying");
                     }
-                    tokio::time::sleep(FIRST_RETRY * 2).await;
+                    tokio::time::sleep(REVIEW_RETRY).await;
                     continue;
                 }
             };
-            let mut missing = BTreeMap::new();
-            for (right, _) in RIGHTS.iter().zip(answers).filter(|(_, allowed)| !allowed) {
-                missing.entry(right.feature).or_insert(right.text);
+            let mut by_feature = BTreeMap::new();
+            for right in &missing {
+                by_feature.entry(right.feature).or_insert(right.text);
                 if reported.insert(right.text) {
-                    tracing::warn!(
-                        right = right.text,
-                        disables = right.feature.describe(),
-                        "missing right"
-                    );
+                    let disables = right.feature.describe();
+                    tracing::warn!(right = right.text, disables, "missing right");
                 }
             }
-            let complete = missing.is_empty();
-            view.set_missing(missing);
-            if complete {
+            self.view.set_missing(by_feature);
+            if missing.is_empty() {
                 tracing::info!("every right is granted");
                 reported.clear();
                 self.forbidden.notified().await;
             }
-            tokio::time::sleep(RIGHTS_AGAIN).await;
+            tokio::time::sleep(REVIEW_PERIOD).await;
         }
     }
 
-    async fn is_allowed(&self, right: &Right) -> Outcome<bool> {
-        let attributes = review::attributes(right, &self.lease);
-        review::may_we(&self.access, attributes).await
-    }
-
-    /// Only the translation is kept, so the cache stays small however large the objects are.
-    async fn mirror<K>(
+    /// Feeds the view from a watch. Only the translation of each object is kept, so the cache stays
+    /// small however large the objects are.
+    fn mirror<K: Object + Send + 'static>(
         &self,
-        api: Api<Lean<K>>,
+        objects: Objects<Lean<K>>,
         kind: Kind,
-        view: &View,
-        update: impl Fn(&str, Option<&K>) -> Update,
-    ) where
-        K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
-    {
-        let mut events = pin!(watcher::watcher(
-            api,
-            watcher::Config::default()
-                .timeout(WATCH_SECONDS)
-                .page_size(PAGE)
-        ));
-        let mut listed = BTreeSet::new();
-        let mut pause = FIRST_RETRY;
-        while let Some(event) = events.next().await {
-            match event {
+        to_update: fn(&Translator, &str, Option<&K>) -> Update,
+    ) -> BoxFuture<'_, ()> {
+        let apply = move |object: &K, exists: bool| {
+            let (name, object) = (object.name_any(), exists.then_some(object));
+            self.view.apply(to_update(&self.translator, &name, object));
+        };
+        let config = watcher::Config::default().timeout(WATCH_SECONDS);
+        let (mut listed, mut is_failing) = (BTreeSet::new(), false);
+        let events = watcher::watcher(objects.0, config.page_size(PAGE));
+        let results = events.filter_map(move |event| {
+            match &event {
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(Lean(object))) => {
-                    view.apply(update(&object.name_any(), Some(&object)));
+                    apply(object, true);
                     listed.insert(object.name_any());
                 }
-                Ok(Event::InitDone) => {
-                    view.listed(kind, &std::mem::take(&mut listed));
-                    pause = FIRST_RETRY;
-                }
-                Ok(Event::Apply(Lean(object))) => {
-                    view.apply(update(&object.name_any(), Some(&object)));
-                    pause = FIRST_RETRY;
-                }
-                Ok(Event::Delete(Lean(object))) => view.apply(update(&object.name_any(), None)),
-                Err(error) => {
-                    match fault_of(&error) {
-                        Some(ClusterFault::Denied(_)) => self.forbidden.notify_waiters(),
-                        Some(fault) if pause == FIRST_RETRY => {
-                            tracing::warn!(?kind, %fault, "a watch failed; retrying");
-                        }
-                        _ => {}
-                    }
-                    tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-                    pause = (pause * 2).min(LONGEST_RETRY);
-                }
+                Ok(Event::InitDone) => self.view.listed(kind, &take(&mut listed)),
+                Ok(Event::Apply(Lean(object))) => apply(object, true),
+                Ok(Event::Delete(Lean(object))) => apply(object, false),
+                Err(error) => self.report(kind, error, is_failing),
+            }
+            // The back-off starts afresh at each success that it sees. Every attempt at a list
+            // begins with `Init`, so a list that kept failing would be repeated at full speed.
+            if matches!(event, Ok(Event::Init | Event::InitApply(_))) {
+                return ready(None);
+            }
+            is_failing = event.is_err();
+            ready(Some(event.map(drop)))
+        });
+        let paced = results.backoff(ExponentialBackoff::from(BACKOFF));
+        paced.for_each(|_| ready(())).boxed()
+    }
+
+    /// Logs only the first of a run of failures, and never a watch that merely expired.
+    fn report(&self, kind: Kind, error: &watcher::Error, was_failing: bool) {
+        use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
+        if let InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) = error {
+            match fault::of(error) {
+                ClusterFault::Denied(_) => self.forbidden.notify_waiters(),
+                _ if was_failing => {}
+                fault => tracing::warn!(?kind, %fault, "a watch failed; retrying"),
             }
         }
-    }
-}
-
-/// An expired watch is routine.
-fn fault_of(error: &watcher::Error) -> Option<ClusterFault> {
-    use watcher::Error::{InitialListFailed, WatchFailed, WatchStartFailed};
-    match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
-            Some(fault::of(error))
-        }
-        _ => None,
     }
 }

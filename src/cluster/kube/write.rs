@@ -1,138 +1,91 @@
 //! The controller's writes, apart from Events.
 
-use std::fmt::Debug;
-
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::Api;
-use kube::api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use kube::api::{DeleteParams, EvictParams, Preconditions};
+use serde_json::json;
 
-use super::annotations::{self, LateDetaches, Released, TAINT_KEY, TAINT_VALUE, encode};
+use super::annotations::{
+    self, ATTACHED, DETACHING, FENCED, FORCED, FOREIGN_TAINTS, LATE_DETACHES, LateDetaches, MODE,
+    NUDGED, RELEASED, Released, TAINT_KEY, TAINT_VALUE, WAITS, set, store,
+};
 use super::fault::call;
 use super::translate::is_our_taint;
-use super::{Access, Kube};
-use crate::cluster::election::LEASE_LIFE;
-use crate::cluster::{Entry, Outcome};
+use super::{Access, Kube, fields};
+use crate::cluster::{Entry, LEASE_LIFE, Outcome};
 use crate::runtime::Runtime;
-use crate::safety::{
-    Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version, VolumeAttachment,
-};
+use crate::safety::{Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version};
 
 impl Kube {
     pub(super) async fn write_entry(&self, entry: Entry) -> Outcome<()> {
+        let nodes = self.access.all::<core::Node>();
         let volumes = self.access.all::<core::PersistentVolume>();
         let attachments = self.access.all::<storage::VolumeAttachment>();
-        match entry {
+        let leases = self.access.within::<Lease>(&self.lease.namespace);
+        let written = match entry {
             Entry::DetachIntent(pv, version, intent) => {
-                let intent = intent.as_ref().and_then(encode);
-                merge(
-                    &volumes,
-                    pv.as_str(),
-                    annotate(Some(&version), annotations::DETACHING, intent),
-                )
-                .await
+                let patch = store(Some(&version), DETACHING, intent);
+                volumes.patch(pv.as_str(), patch).await
             }
             Entry::LateDetaches(pv, version, detaches) => {
                 let value = (!detaches.is_empty()).then_some(LateDetaches { detaches });
-                let value = value.as_ref().and_then(encode);
-                let patch = annotate(Some(&version), annotations::LATE_DETACHES, value);
-                merge(&volumes, pv.as_str(), patch).await
-            }
-            Entry::Waits(attachment, waits) => {
-                let patch = annotate(
-                    Some(&attachment.version),
-                    annotations::WAITS,
-                    encode(&waits),
-                );
-                merge(&attachments, attachment.name.as_str(), patch).await
-            }
-            Entry::Tainted(node, record) => {
-                let patch = annotate(
-                    None,
-                    annotations::FOREIGN_TAINTS,
-                    record.as_ref().and_then(encode),
-                );
-                merge(&self.access.all::<core::Node>(), node.as_str(), patch).await
+                let patch = store(Some(&version), LATE_DETACHES, value);
+                volumes.patch(pv.as_str(), patch).await
             }
             Entry::Forced(pv, stamp) => {
-                merge(
-                    &volumes,
-                    pv.as_str(),
-                    annotate(None, annotations::FORCED, encode(&stamp)),
-                )
-                .await
+                let patch = store(None, FORCED, Some(stamp));
+                volumes.patch(pv.as_str(), patch).await
             }
             Entry::Attached(attachment, record) => {
-                let patch = annotate(
-                    Some(&attachment.version),
-                    annotations::ATTACHED,
-                    encode(&record),
-                );
-                merge(&attachments, attachment.name.as_str(), patch).await
+                let patch = store(Some(&attachment.version), ATTACHED, Some(record));
+                attachments.patch(attachment.name.as_str(), patch).await
+            }
+            Entry::Waits(attachment, waits) => {
+                let patch = store(Some(&attachment.version), WAITS, Some(waits));
+                attachments.patch(attachment.name.as_str(), patch).await
             }
             Entry::Nudge(name) => {
-                let now = self.runtime.now().wall.to_string();
-                merge(
-                    &attachments,
-                    name.as_str(),
-                    annotate(None, annotations::NUDGED, Some(now)),
-                )
-                .await
+                let patch = set(None, NUDGED, Some(&self.runtime.now().wall.to_string()));
+                attachments.patch(name.as_str(), patch).await
+            }
+            Entry::Tainted(node, record) => {
+                let patch = store(None, FOREIGN_TAINTS, record);
+                nodes.patch(node.as_str(), patch).await
+            }
+            Entry::Fenced(version, stamp) => {
+                let patch = store(Some(&version), FENCED, stamp);
+                leases.patch(&self.lease.name, patch).await
             }
             Entry::Lead {
                 version,
                 holder,
                 standalone,
-            } => self.lead(version, holder, standalone).await,
-            Entry::Fenced(version, stamp) => {
-                let patch = annotate(
-                    Some(&version),
-                    annotations::FENCED,
-                    stamp.as_ref().and_then(encode),
-                );
-                merge(
-                    &self.access.within::<Lease>(&self.lease.namespace),
-                    &self.lease.name,
-                    patch,
-                )
-                .await
+            } => {
+                let mode = match standalone {
+                    true => annotations::STANDALONE,
+                    false => annotations::SIDECAR,
+                };
+                let mut lease = set(version.as_ref(), MODE, Some(mode));
+                lease["metadata"]["name"] = self.lease.name.as_str().into();
+                lease["spec"] = json!({
+                    "holderIdentity": holder,
+                    "leaseDurationSeconds": LEASE_LIFE.as_secs(),
+                    "renewTime": MicroTime(self.runtime.now().wall),
+                });
+                if version.is_none() {
+                    let lease = serde_json::from_value(lease)
+                        .map_err(|error| ClusterFault::Failed(error.to_string()))?;
+                    return leases.create(&lease).await.map(drop);
+                }
+                leases.patch(&self.lease.name, lease).await
             }
-        }
-    }
-
-    async fn lead(
-        &self,
-        version: Option<Version>,
-        holder: Option<String>,
-        standalone: bool,
-    ) -> Outcome<()> {
-        let mode = if standalone {
-            annotations::STANDALONE
-        } else {
-            annotations::SIDECAR
         };
-        let mut lease = annotate(version.as_ref(), annotations::MODE, Some(mode.to_owned()));
-        lease["metadata"]["name"] = self.lease.name.as_str().into();
-        lease["spec"] = json!({
-            "holderIdentity": holder,
-            "leaseDurationSeconds": LEASE_LIFE.as_secs(),
-            "renewTime": MicroTime(self.runtime.now().wall),
-        });
-        let leases = self.access.within::<Lease>(&self.lease.namespace);
-        if version.is_some() {
-            return merge(&leases, &self.lease.name, lease).await;
-        }
-        let lease = serde_json::from_value(lease)
-            .map_err(|error| ClusterFault::Failed(error.to_string()))?;
-        call(leases.create(&PostParams::default(), &lease))
-            .await
-            .map(drop)
+        written.map(drop)
     }
 
+    /// A change that takes two requests checks its permit again before the second.
     pub(super) async fn write_change(&self, permit: &Permit<Change>) -> Outcome<()> {
         unexpired(&self.runtime, permit)?;
         let attachments = self.access.all::<storage::VolumeAttachment>();
@@ -141,18 +94,33 @@ impl Kube {
             Change::Untaint(node) => self.set_taint(node, None, permit).await,
             Change::DeletePod(pod) => {
                 let pods = self.access.within::<core::Pod>(&pod.namespace);
-                call(pods.delete(&pod.name, &only(&pod.uid, None).grace_period(0)))
-                    .await
-                    .map(drop)
+                let at_once = only(&pod.uid, None).grace_period(0);
+                pods.delete(&pod.name, at_once).await
             }
             Change::EvictPod(pod) => evict(&self.access, pod).await,
             Change::DeleteAttachment(it) => {
-                call(attachments.delete(it.name.as_str(), &only(&it.uid, Some(&it.version))))
-                    .await
-                    .map(drop)
+                let unchanged = only(&it.uid, Some(&it.version));
+                attachments.delete(it.name.as_str(), unchanged).await
             }
-            Change::MarkDetached(it) => self.mark_detached(it, permit).await,
-            Change::DropFinalizer(it) => self.drop_finalizer(it, permit).await,
+            // Two writes, since the status cannot be changed together with the annotations.
+            Change::MarkDetached(it) => {
+                let forget = set(Some(&it.version), ATTACHED, None);
+                let version = attachments.patch(it.name.as_str(), forget).await?;
+                let metadata = json!({ "resourceVersion": version });
+                let patch = json!({ "metadata": metadata, "status": { "attached": false } });
+                unexpired(&self.runtime, permit)?;
+                attachments.patch_status(it.name.as_str(), patch).await
+            }
+            Change::DropFinalizer(it) => {
+                let current = attachments.get_metadata(it.name.as_str()).await?;
+                let current = current.ok_or(ClusterFault::Conflict)?;
+                let mut finalizers = current.finalizers.unwrap_or_default();
+                finalizers.retain(|it| *it != self.translator.finalizer());
+                let metadata = json!({ "resourceVersion": it.version, "finalizers": finalizers });
+                let patch = json!({ "metadata": metadata });
+                unexpired(&self.runtime, permit)?;
+                attachments.patch(it.name.as_str(), patch).await.map(drop)
+            }
         }
     }
 
@@ -164,8 +132,9 @@ impl Kube {
         permit: &Permit<Change>,
     ) -> Outcome<()> {
         let nodes = self.access.all::<core::Node>();
-        let current = call(nodes.get(node.name.as_str())).await?;
-        let mut taints = current.spec.and_then(|it| it.taints).unwrap_or_default();
+        let current = nodes.get(node.name.as_str()).await?;
+        let current = current.ok_or(ClusterFault::Conflict)?;
+        let mut taints = Vec::from_iter(fields::taints(&current).cloned());
         taints.retain(|it| !is_our_taint(it));
         // Not NoExecute: that evicts by name, and so can hit a StatefulSet's replacement pod.
         taints.extend(release.map(|_| core::Taint {
@@ -178,101 +147,31 @@ impl Kube {
             driver: self.translator.driver.clone(),
             release,
         });
-        let mut patch = annotate(
-            Some(&node.version),
-            annotations::RELEASED,
-            released.as_ref().and_then(encode),
-        );
+        let mut patch = store(Some(&node.version), RELEASED, released);
         patch["spec"] = json!({ "taints": taints });
         unexpired(&self.runtime, permit)?;
-        merge(&nodes, node.name.as_str(), patch).await
-    }
-
-    /// Two writes, since the status cannot be changed together with the annotations.
-    async fn mark_detached(
-        &self,
-        attachment: &VolumeAttachment,
-        permit: &Permit<Change>,
-    ) -> Outcome<()> {
-        let (attachments, name) = (
-            self.access.all::<storage::VolumeAttachment>(),
-            attachment.name.as_str(),
-        );
-        let (params, forget) = (
-            as_us(),
-            annotate(Some(&attachment.version), annotations::ATTACHED, None),
-        );
-        let version = call(attachments.patch(name, &params, &Patch::Merge(forget)))
-            .await?
-            .metadata
-            .resource_version;
-        let patch =
-            json!({ "metadata": { "resourceVersion": version }, "status": { "attached": false } });
-        unexpired(&self.runtime, permit)?;
-        call(attachments.patch_status(name, &params, &Patch::Merge(patch)))
-            .await
-            .map(drop)
-    }
-
-    async fn drop_finalizer(
-        &self,
-        attachment: &VolumeAttachment,
-        permit: &Permit<Change>,
-    ) -> Outcome<()> {
-        let attachments = self.access.all::<storage::VolumeAttachment>();
-        let current = call(attachments.get_metadata(attachment.name.as_str())).await?;
-        let mut finalizers = current.metadata.finalizers.unwrap_or_default();
-        finalizers.retain(|it| *it != self.translator.finalizer());
-        let patch = json!({ "metadata": { "resourceVersion": attachment.version, "finalizers": finalizers } });
-        unexpired(&self.runtime, permit)?;
-        merge(&attachments, attachment.name.as_str(), patch).await
+        nodes.patch(node.name.as_str(), patch).await.map(drop)
     }
 }
 
-pub(super) fn unexpired<A>(runtime: &Runtime, permit: &Permit<A>) -> Outcome<()> {
+pub fn unexpired<A>(runtime: &Runtime, permit: &Permit<A>) -> Outcome<()> {
+    let expired = || ClusterFault::Failed("its evidence had grown too old".to_owned());
     match runtime.now().reached(permit.expires()) {
-        true => Err(ClusterFault::Failed(
-            "its evidence had grown too old".to_owned(),
-        )),
+        true => Err(expired()),
         false => Ok(()),
     }
 }
 
-/// A merge patch that sets one annotation, or with `None` removes it.
-pub fn annotate(version: Option<&Version>, key: &str, value: Option<String>) -> Value {
-    let mut patch = json!({ "metadata": { "annotations": { key: value } } });
-    if let Some(version) = version {
-        patch["metadata"]["resourceVersion"] = version.as_str().into();
-    }
-    patch
-}
-
-pub async fn merge<K: Clone + Debug + DeserializeOwned>(
-    api: &Api<K>,
-    name: &str,
-    patch: Value,
-) -> Outcome<()> {
-    call(api.patch(name, &as_us(), &Patch::Merge(patch)))
-        .await
-        .map(drop)
-}
-
-fn as_us() -> PatchParams {
-    PatchParams {
-        field_manager: Some("csi-unstick".to_owned()),
-        ..PatchParams::default()
-    }
-}
-
-pub(super) async fn evict(access: &Access, pod: &Pod) -> Outcome<()> {
+pub async fn evict(access: &Access, pod: &Pod) -> Outcome<()> {
     let params = EvictParams {
         delete_options: Some(only(&pod.uid, None)),
         ..EvictParams::default()
     };
     let pods = access.within::<core::Pod>(&pod.namespace);
-    call(pods.evict(&pod.name, &params)).await.map(drop)
+    call(pods.0.evict(&pod.name, &params)).await.map(drop)
 }
 
+/// Keeps a deletion from hitting a later object of the same name.
 fn only(uid: &Uid, version: Option<&Version>) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions {
         uid: Some(uid.as_str().to_owned()),

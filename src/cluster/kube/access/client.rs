@@ -1,7 +1,7 @@
 //! Makes a client from a kubeconfig, so that a fault in the file shows now and not at each request.
 
+use http::Request;
 use http::header::AUTHORIZATION;
-use http::{Request, Uri};
 use kube::client::{AuthError, Body, ClientBuilder};
 use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
@@ -18,8 +18,8 @@ pub async fn from_file(mut file: Kubeconfig, context: Option<&str>) -> Result<Cl
         ..KubeConfigOptions::default()
     };
     let mut config = Config::from_custom_kubeconfig(file, &options).await?;
-    // kubectl would guess plain HTTP, and leave the credentials out.
-    if !is_http(&config.cluster_url) {
+    // Given a server with no scheme, kubectl would guess plain HTTP and leave the credentials out.
+    if !matches!(config.cluster_url.scheme_str(), Some("https" | "http")) {
         return Err(AccessError::Server);
     }
     let token_file = take_token_file(&mut config.auth_info)?;
@@ -27,14 +27,12 @@ pub async fn from_file(mut file: Kubeconfig, context: Option<&str>) -> Result<Cl
 }
 
 pub fn in_pod() -> Result<Client, AccessError> {
-    build(
-        Config::incluster().map_err(AccessError::ServiceAccount)?,
-        None,
-    )
+    let config = Config::incluster().map_err(AccessError::ServiceAccount)?;
+    build(config, None)
 }
 
 fn build(mut config: Config, token_file: Option<TokenFile>) -> Result<Client, AccessError> {
-    // A retried write would outlive its permit.
+    // kube-rs would otherwise retry a write, perhaps after its permit has expired.
     config.default_retry = false;
     let builder = ClientBuilder::try_from(config).map_err(|error| match error {
         kube::Error::Auth(AuthError::AuthExecStart(cause)) => AccessError::PluginMissing(cause),
@@ -51,11 +49,8 @@ fn build(mut config: Config, token_file: Option<TokenFile>) -> Result<Client, Ac
     Ok(builder.with_layer(&authorize).build())
 }
 
-fn is_http(server: &Uri) -> bool {
-    matches!(server.scheme_str(), Some("https" | "http"))
-}
-
-/// A YAML block ends in a newline, and `base64` breaks its lines. An empty value is no value.
+/// Takes out the white space that kubectl ignores and kube-rs does not: the newline at the end of a
+/// YAML block, and the line breaks that `base64` adds. An empty value counts as missing.
 fn tidy(file: &mut Kubeconfig) {
     let trimmed = |text: &str| Some(text.trim().to_owned()).filter(|it| !it.is_empty());
     let joined = |text: &str| trimmed(&String::from_iter(text.split_whitespace()));
@@ -76,7 +71,8 @@ fn tidy(file: &mut Kubeconfig) {
     }
 }
 
-/// Also checks the token that kube-rs is left to send, if there is no file.
+/// Takes the token file away from kube-rs, since we send that token ourselves. Also checks an inline
+/// token, which kube-rs sends if there is no file.
 fn take_token_file(user: &mut AuthInfo) -> Result<Option<TokenFile>, AccessError> {
     let inline = (user.token.as_ref()).map(|it| token::bearer(it.expose_secret()));
     let inline = inline.transpose().map_err(AccessError::Token)?;

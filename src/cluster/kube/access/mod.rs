@@ -5,21 +5,25 @@ mod token;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::authentication::v1::{SelfSubjectReview, UserInfo};
-use kube::api::PostParams;
 use kube::config::{Kubeconfig, KubeconfigError};
-use kube::{Api, Client, Resource};
+use kube::{Api, Client};
+use tokio_util::task::TaskTracker;
 
-use super::events::PendingEvents;
-use super::fault::call;
+use super::objects::{Object, Objects};
 use crate::cluster::Outcome;
-use crate::safety::{NodeName, OwnNode};
+use crate::runtime::lock;
+use crate::safety::{ClusterFault, NodeName, OwnNode};
 use token::TokenError;
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+
+/// How long a process that is about to exit waits for its Events.
+const LAST_WAIT: Duration = Duration::from_secs(20);
 
 /// The libraries' own messages are left out where they can quote the file, token and all.
 #[derive(Debug, thiserror::Error)]
@@ -60,21 +64,25 @@ impl From<KubeconfigError> for AccessError {
     }
 }
 
+/// A connection to the API server.
 #[derive(Clone)]
 pub struct Access {
     client: Client,
     pub(super) pending_events: Arc<PendingEvents>,
 }
 
+/// Tracks the Events of the whole process, so that a command can wait for them before it exits.
+#[derive(Default)]
+pub(super) struct PendingEvents {
+    pub unsent: TaskTracker,
+    pub last_fault: Mutex<Option<ClusterFault>>,
+}
+
 impl Access {
     /// `None` if there is no cluster to be found. `~/.kube/config` is never used unasked: it would
     /// point a trial run at whatever cluster its owner last worked on.
     pub async fn find(kubeconfig: Option<&Path>) -> Result<Option<Self>, AccessError> {
-        let file = match kubeconfig {
-            Some(path) => Some(Kubeconfig::read_from(path)?),
-            None => Kubeconfig::from_env()?,
-        };
-        Self::open(file, None).await
+        Self::open(named_file(kubeconfig)?, None).await
     }
 
     /// Finds the cluster as kubectl does.
@@ -83,42 +91,38 @@ impl Access {
         context: Option<&str>,
     ) -> Result<Self, AccessError> {
         let at_home = std::env::home_dir().map(|it| it.join(".kube/config"));
-        let file = match (kubeconfig, Kubeconfig::from_env().transpose()) {
-            (Some(path), _) => Some(Kubeconfig::read_from(path)?),
-            (None, Some(named)) => Some(named?),
-            (None, None) => {
-                (at_home.filter(|it| it.exists()).map(Kubeconfig::read_from)).transpose()?
-            }
+        let file = match (named_file(kubeconfig)?, at_home) {
+            (None, Some(path)) if path.exists() => Some(Kubeconfig::read_from(path)?),
+            (named, _) => named,
         };
-        Self::open(file, context)
-            .await?
-            .ok_or(AccessError::NoCluster)
+        let found = Self::open(file, context).await?;
+        found.ok_or(AccessError::NoCluster)
     }
 
     async fn open(
         file: Option<Kubeconfig>,
         context: Option<&str>,
     ) -> Result<Option<Self>, AccessError> {
+        let has_token = is_in_pod() && Path::new(SERVICE_ACCOUNT_TOKEN).exists();
         let client = match file {
             Some(file) => client::from_file(file, context).await?,
-            None if context.is_none()
-                && is_in_pod()
-                && Path::new(SERVICE_ACCOUNT_TOKEN).exists() =>
-            {
-                client::in_pod()?
-            }
+            None if context.is_none() && has_token => client::in_pod()?,
             None => return Ok(None),
         };
-        let pending_events = Arc::default();
         Ok(Some(Self {
             client,
-            pending_events,
+            pending_events: Arc::default(),
         }))
     }
 
     /// For a process that is about to exit. Fails if any Event so far could not be written.
     pub async fn events_sent(&self) -> Outcome<()> {
-        self.pending_events.emptied().await
+        let PendingEvents { unsent, last_fault } = &*self.pending_events;
+        unsent.close();
+        let late = "the API server did not take them all in time";
+        let waited = tokio::time::timeout(LAST_WAIT, unsent.wait()).await;
+        waited.map_err(|_| ClusterFault::Failed(late.to_owned()))?;
+        lock(last_fault).clone().map_or(Ok(()), Err)
     }
 
     /// The context's namespace, or the pod's.
@@ -126,7 +130,7 @@ impl Access {
         self.client.default_namespace()
     }
 
-    /// A pod's token names its node, from Kubernetes 1.30.
+    /// The node that our pod runs on. From Kubernetes 1.30, a pod's token names it.
     pub async fn own_node(&self) -> OwnNode {
         if !is_in_pod() {
             return OwnNode::Outside;
@@ -139,29 +143,32 @@ impl Access {
 
     /// Who the API server takes us for.
     pub async fn user(&self) -> Outcome<UserInfo> {
-        let (params, question) = (PostParams::default(), SelfSubjectReview::default());
-        let review = call(self.all::<SelfSubjectReview>().create(&params, &question)).await?;
+        let review = self.all().create(&SelfSubjectReview::default()).await?;
         Ok((review.status.and_then(|it| it.user_info)).unwrap_or_default())
     }
 
-    pub fn all<K: Resource<DynamicType = ()>>(&self) -> Api<K> {
-        Api::all(self.client.clone())
+    pub fn all<K: Object>(&self) -> Objects<K> {
+        Objects(Api::all(self.client.clone()))
     }
 
-    pub fn within<K>(&self, namespace: &str) -> Api<K>
-    where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
-    {
-        Api::namespaced(self.client.clone(), namespace)
+    pub fn within<K: Object<Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Objects<K> {
+        Objects(Api::namespaced(self.client.clone(), namespace))
     }
 
     /// With `None`, in every namespace.
-    pub fn scoped<K>(&self, namespace: Option<&str>) -> Api<K>
+    pub fn scoped<K>(&self, namespace: Option<&str>) -> Objects<K>
     where
-        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+        K: Object<Scope = NamespaceResourceScope>,
     {
         namespace.map_or_else(|| self.all(), |it| self.within(it))
     }
+}
+
+/// The kubeconfig that a flag names, or else `$KUBECONFIG`.
+fn named_file(flag: Option<&Path>) -> Result<Option<Kubeconfig>, KubeconfigError> {
+    flag.map_or_else(Kubeconfig::from_env, |it| {
+        Kubeconfig::read_from(it).map(Some)
+    })
 }
 
 fn is_in_pod() -> bool {

@@ -9,7 +9,7 @@ use http::HeaderValue;
 
 use crate::runtime::lock;
 
-/// No variant holds the token.
+/// No variant holds the token, so that it cannot reach a log.
 #[derive(Debug, thiserror::Error)]
 pub enum TokenError {
     #[error("{0}")]

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// Where kubeadm puts it, and where EKS, kOps and others do.
+/// Where kubeadm puts kubelet's kubeconfig, and where EKS, kOps and others do.
 const KUBECONFIGS: [&str; 2] = ["etc/kubernetes/kubelet.conf", "var/lib/kubelet/kubeconfig"];
 
 pub fn kubelet_kubeconfig(root: &Path) -> Option<PathBuf> {
     let mut paths = KUBECONFIGS.iter().map(|it| root.join(it));
-    // One that we may not look at is chosen too, so that the error names it.
+    // A path that we may not look at is chosen too, so that the error names it.
     paths.find(|it| it.try_exists().unwrap_or(true))
 }
 
@@ -21,7 +21,7 @@ pub fn ebs_volumes(root: &Path) -> Vec<String> {
         .collect()
 }
 
-/// A serial is the ID without its hyphen, padded with spaces.
+/// An EBS disk's serial number is its volume ID without the hyphen, padded with spaces.
 pub fn volume_id(serial: &str) -> Option<String> {
     let hex = serial.trim().strip_prefix("vol")?.trim_start_matches('-');
     (!hex.is_empty() && hex.bytes().all(|it| it.is_ascii_hexdigit())).then(|| format!("vol-{hex}"))

@@ -1,8 +1,5 @@
 //! `csi-unstick wait-detached`: holds a reboot until the node's volumes have left it.
 
-pub(super) mod host;
-mod wait;
-
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -14,10 +11,9 @@ use clap::builder::BoolishValueParser;
 use super::Failure;
 use super::flags::{duration, object_name};
 use super::person::{KubeFlags, OutputFlag, warn};
-use crate::admin::NodeAttachments;
+use crate::admin::wait_detached::{self, Options, host};
 use crate::cluster::{Access, AccessError};
 use crate::safety::{NodeName, printable};
-use wait::Wait;
 
 const EXAMPLES: &str = "\
 With no other kubeconfig, kubelet's is used: /etc/kubernetes/kubelet.conf, then
@@ -80,16 +76,21 @@ enum OnTimeout {
     Run,
 }
 
-/// Kubelet makes a host name into a Node's name in the same way.
+/// Puts it in lower case, as kubelet does to a host name, so that `$(hostname)` can be passed.
 fn node_name(text: &str) -> Result<NodeName, String> {
     object_name(&text.to_ascii_lowercase()).map(|it| NodeName::new(&it))
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let api = connect(&args).await?;
-    let attachments =
-        NodeAttachments::new(api, args.node.clone(), host::ebs_volumes(&args.host_root));
-    let report = Wait::new(&args, attachments).run().await;
+    let options = Options {
+        access: &connect(&args).await?,
+        node: &args.node,
+        timeout: args.timeout,
+        only_if_cordoned: args.only_if_cordoned,
+        host_root: &args.host_root,
+        progress: &args.output,
+    };
+    let report = wait_detached::run(&options).await;
     args.output.json(&report)?;
     match (report.error, args.on_timeout) {
         (None, _) => {}
@@ -113,5 +114,5 @@ async fn connect(args: &Args) -> Result<Access, Failure> {
     {
         access = Access::for_a_person(Some(&path), context).await;
     }
-    access.map_err(|error| Failure::Usage(error.to_string()))
+    Ok(access?)
 }

@@ -1,0 +1,111 @@
+//! Requests for objects of one kind. Each has a time limit, and fails with a `ClusterFault`.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::core::ObjectMeta;
+use kube::{Api, Resource};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::fault::{call, call_within};
+use super::fields;
+use super::lean::Lean;
+use crate::cluster::Outcome;
+use crate::safety::Version;
+
+/// Large, since each page is a round trip that the next must wait for.
+const PAGE: u32 = 2500;
+
+/// Longer than the usual limit, which is safe because no permit is based on a paged list.
+const PAGE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Each request in flight needs a connection, and dozens of handshakes at once can time out.
+const AT_ONCE: usize = 4;
+
+/// A kind of Kubernetes object that is known at compile time.
+pub trait Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Object for K {}
+
+pub struct Objects<K>(pub(super) Api<K>);
+
+impl<K: Object> Objects<K> {
+    pub async fn get(&self, name: &str) -> Outcome<Option<K>> {
+        call(self.0.get_opt(name)).await
+    }
+
+    pub async fn get_metadata(&self, name: &str) -> Outcome<Option<ObjectMeta>> {
+        let found = call(self.0.get_metadata_opt(name)).await?;
+        Ok(found.map(|it| it.metadata))
+    }
+
+    /// Lists a page at a time, and keeps only what `pick` makes of each object.
+    pub async fn list<T>(&self, pick: impl FnMut(K) -> Option<T>) -> Outcome<Vec<T>> {
+        self.list_where("", pick).await
+    }
+
+    /// Like [`Self::list`], for the objects that match a field selector.
+    pub async fn list_where<T>(
+        &self,
+        selector: &str,
+        mut pick: impl FnMut(K) -> Option<T>,
+    ) -> Outcome<Vec<T>> {
+        let mut params = ListParams::default().fields(selector).limit(PAGE);
+        let mut picked = Vec::new();
+        loop {
+            let page = call_within(PAGE_TIMEOUT, self.0.list(&params)).await?;
+            picked.extend(page.items.into_iter().filter_map(&mut pick));
+            params.continue_token = page.metadata.continue_.filter(|it| !it.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(picked);
+            }
+        }
+    }
+
+    pub async fn create(&self, object: &K) -> Outcome<K>
+    where
+        K: Serialize,
+    {
+        call(self.0.create(&PostParams::default(), object)).await
+    }
+
+    /// Applies a merge patch, and returns the object's new version.
+    pub async fn patch(&self, name: &str, patch: Value) -> Outcome<Version> {
+        let patched = call(self.0.patch(name, &as_us(), &Patch::Merge(patch))).await?;
+        Ok(fields::version(patched.meta()))
+    }
+
+    pub async fn patch_status(&self, name: &str, patch: Value) -> Outcome<()> {
+        call(self.0.patch_status(name, &as_us(), &Patch::Merge(patch))).await?;
+        Ok(())
+    }
+
+    pub async fn delete(&self, name: &str, params: DeleteParams) -> Outcome<()> {
+        call(self.0.delete(name, &params)).await.map(drop)
+    }
+}
+
+impl<K: Object> Objects<Lean<K>> {
+    /// Every object, without the fields that we never read.
+    pub async fn list_lean(self) -> Outcome<Vec<K>> {
+        self.list(|Lean(it)| Some(it)).await
+    }
+}
+
+fn as_us() -> PatchParams {
+    PatchParams {
+        field_manager: Some("csi-unstick".to_owned()),
+        ..PatchParams::default()
+    }
+}
+
+/// Sends `requests` a few at a time, and returns the answers in the same order.
+pub async fn join_few_at_once<T>(
+    requests: impl IntoIterator<Item: Future<Output = Outcome<T>>>,
+) -> Outcome<Vec<T>> {
+    stream::iter(requests).buffered(AT_ONCE).try_collect().await
+}
