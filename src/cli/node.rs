@@ -96,23 +96,17 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         .map_err(|error| unusable("--state-dir", &args.state_dir, error))?;
     let unreadable = |error| Failure::Failed(format!("cannot read the mount table: {error}"));
     let mounts = MountInfo::open().map_err(unreadable)?;
-    let table = mounts.table().map_err(unreadable)?;
+    let table = mounts.read().map_err(unreadable)?;
     let access = Access::find(args.kubeconfig.as_deref()).await;
     let access = access.map_err(|error| Failure::Usage(error.to_string()))?;
 
-    let (stop, runtime, metrics) = (
-        args.serving.start()?,
-        Runtime::system(),
-        MountMetrics::default(),
-    );
+    let stop = args.serving.start()?;
+    let (runtime, metrics) = (Runtime::system(), MountMetrics::default());
     let opened = args
         .serving
         .open_sidecar((&args.listen, &args.driver), metrics.registry());
     let (listener, driver) = opened.await?;
-    if table
-        .holder(kubelet.path())
-        .is_none_or(|it| it.peer_group.is_none())
-    {
+    if !table.is_shared(kubelet.path()) {
         tracing::warn!(
             "--kubelet-dir is not a shared mount, so no repair leaves this mount namespace; use Bidirectional propagation"
         );
@@ -144,7 +138,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     });
     tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %args.listen, driver = %args.driver, dry_run = args.dry_run, "started");
     let service = tower::service_fn(move |request| Arc::clone(&sidecar).handle(request));
-    // The driver is stopping too, and its mounts with it. Those are for our successor to repair.
+    // The driver is stopping too, and its mounts will die with it. We leave those to our successor.
     let stop = async {
         stop.await;
         runtime.stop();

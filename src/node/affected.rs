@@ -1,4 +1,4 @@
-//! The targets whose pods may need a word or a restart.
+//! The targets whose pods may need an Event or a restart.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,10 +7,11 @@ use std::sync::Mutex;
 use tokio::sync::Notify;
 
 use crate::runtime::lock;
-use crate::safety::{TargetStatus, VolumeId};
+use crate::safety::{RepairError, RepairTimes, TargetStatus, VolumeId};
 
 #[derive(Clone)]
 pub struct AffectedTarget {
+    pub path: PathBuf,
     pub volume: VolumeId,
     pub status: TargetStatus,
     /// Whether the pod has been found to need nothing more.
@@ -30,21 +31,10 @@ impl AffectedTargets {
             targets.remove(target);
             return;
         };
-        let is_old = targets
-            .get(target)
-            .is_some_and(|it| match (&it.status, &status) {
-                (
-                    TargetStatus::Broken {
-                        error: old,
-                        is_bare: was_bare,
-                        ..
-                    },
-                    TargetStatus::Broken { error, is_bare, .. },
-                ) => (old, was_bare) == (error, is_bare),
-                (old, new) => old == new,
-            });
-        if !is_old {
+        let old = targets.get(target).map(|it| &it.status);
+        if old.map(without_start) != Some(without_start(&status)) {
             let affected = AffectedTarget {
+                path: target.to_owned(),
                 volume: volume.clone(),
                 status,
                 settled: false,
@@ -60,27 +50,33 @@ impl AffectedTargets {
 
     pub fn has_broken(&self, volume: &VolumeId) -> bool {
         let is_broken = |it: &AffectedTarget| matches!(it.status, TargetStatus::Broken { .. });
-        lock(&self.targets)
+        let targets = lock(&self.targets);
+        targets
             .values()
             .any(|it| it.volume == *volume && is_broken(it))
     }
 
-    pub fn open(&self) -> Vec<(PathBuf, AffectedTarget)> {
+    pub fn unsettled(&self) -> Vec<AffectedTarget> {
         let targets = lock(&self.targets);
-        let open = targets.iter().filter(|(_, it)| !it.settled);
-        open.map(|(path, it)| (path.clone(), it.clone())).collect()
+        targets.values().filter(|it| !it.settled).cloned().collect()
     }
 
-    /// Whether nothing has happened to `target` since `status` was read.
-    pub fn is_current(&self, target: &Path, status: &TargetStatus) -> bool {
-        lock(&self.targets)
-            .get(target)
-            .is_some_and(|it| it.status == *status)
+    /// Whether nothing has happened to the target since `read` was read.
+    pub fn is_current(&self, read: &AffectedTarget) -> bool {
+        lock(&self.targets).get(&read.path).map(|it| &it.status) == Some(&read.status)
     }
 
-    pub fn settle(&self, target: &Path, status: &TargetStatus) {
-        if let Some(affected) = lock(&self.targets).get_mut(target) {
-            affected.settled |= affected.status == *status;
+    pub fn settle(&self, read: &AffectedTarget) {
+        if let Some(affected) = lock(&self.targets).get_mut(&read.path) {
+            affected.settled |= affected.status == read.status;
         }
+    }
+}
+
+/// A fault that is found again must keep its first `since`, or the wait for an eviction would never end.
+fn without_start(status: &TargetStatus) -> Result<RepairTimes, (&RepairError, bool)> {
+    match status {
+        TargetStatus::Repaired(times) => Ok(*times),
+        TargetStatus::Broken { error, is_bare, .. } => Err((error, *is_bare)),
     }
 }

@@ -8,15 +8,15 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::csi;
-use crate::safety::{Medium, Recorded, RepairTimes, Restrictions, Staged};
+use crate::safety::{Medium, Recorded, RepairTimes, Restrictions};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct JournalEntry {
     pub stage: Option<Stage>,
     pub targets: BTreeMap<PathBuf, Target>,
     /// Targets with no staging mount behind them, whose Unpublish the driver has yet to finish.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     #[serde(rename = "leaving")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unpublishing: BTreeMap<PathBuf, Unpublishing>,
 }
 
@@ -33,8 +33,8 @@ pub struct Stage {
     pub medium: Option<Medium>,
     pub request: Option<SavedRequest>,
     /// Whether we have unmounted or replayed here, and no mount has been seen to work since.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     #[serde(rename = "disturbed")]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub under_repair: bool,
 }
 
@@ -45,9 +45,9 @@ pub struct Target {
     pub origin: Origin,
     #[serde(rename = "mending")]
     pub repaired: Option<RepairTimes>,
-    /// The subPath binds that we have laid a layer over since the target's own.
-    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    /// The subPaths that we have put a layer on since the target got its own.
     #[serde(rename = "covered")]
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub layered_sub_paths: BTreeSet<PathBuf>,
 }
 
@@ -81,7 +81,7 @@ impl JournalEntry {
         self.stage.as_ref().filter(|it| it.path == path)
     }
 
-    /// A request with its secrets cut out would mount something else, so all of it goes.
+    /// Drops each request that may hold secrets. With only those cut out, it could mount something else.
     pub fn without_secrets(mut self) -> Self {
         if let Some(stage) = &mut self.stage {
             stage.request.take_if(|it| csi::stage_has_secrets(&it.0));
@@ -96,20 +96,13 @@ impl JournalEntry {
 }
 
 impl Stage {
-    /// For a path whose Stage we have not seen.
+    /// A record with no request, as for a mount that was staged before we were there.
     pub fn found(path: &Path, medium: Option<Medium>) -> Self {
         Self {
             path: path.to_owned(),
             medium,
             request: None,
             under_repair: false,
-        }
-    }
-
-    pub fn staged(&self) -> Staged {
-        Staged {
-            medium: self.medium,
-            under_repair: self.under_repair,
         }
     }
 

@@ -1,7 +1,7 @@
 //! The requests that made each mount, one file for each volume, so that they outlive this process.
 
 use std::collections::BTreeMap;
-use std::ffi::OsStr;
+
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -20,8 +20,8 @@ use crate::safety::{BootId, VolumeId, printable};
 
 const VERSION: u32 = 1;
 
-/// Begins the last field: a digest of the bytes before it.
-const SEAL: &str = r#","sha256":""#;
+/// The start of the last field of a file, which is a checksum of the bytes before it.
+const CHECKSUM: &str = r#","sha256":""#;
 
 /// Far above any request that keeps to CSI's limits.
 const LARGEST_FILE: u64 = 16 << 20;
@@ -58,9 +58,9 @@ pub enum SkipReason {
 impl JournalFile {
     pub fn encode(&self) -> serde_json::Result<Vec<u8>> {
         let mut text = serde_json::to_vec(self)?;
-        // The seal takes the place of the closing brace.
+        // The checksum field brings its own closing brace.
         text.pop();
-        text.extend(seal(&text).bytes());
+        text.extend(checksum(&text).bytes());
         Ok(text)
     }
 
@@ -73,11 +73,10 @@ impl JournalFile {
         if version != VERSION {
             return Err(SkipReason::Version(version));
         }
-        // In version 1 the seal is optional.
-        if let Some(start) = text
-            .windows(SEAL.len())
-            .rposition(|it| it == SEAL.as_bytes())
-            && text[start..].trim_ascii_end() != seal(&text[..start]).as_bytes()
+        // In version 1 the checksum is optional.
+        let mut windows = text.windows(CHECKSUM.len());
+        if let Some(start) = windows.rposition(|it| it == CHECKSUM.as_bytes())
+            && text[start..].trim_ascii_end() != checksum(&text[..start]).as_bytes()
         {
             return Err(SkipReason::Malformed);
         }
@@ -85,9 +84,9 @@ impl JournalFile {
     }
 }
 
-/// One changed digit of a request is another valid request, which would mount something else.
-fn seal(before: &[u8]) -> String {
-    format!("{SEAL}{}\"}}", hex::encode(Sha256::digest(before)))
+/// A request with one digit changed is still valid, and without this check would mount something else.
+fn checksum(before: &[u8]) -> String {
+    format!("{CHECKSUM}{}\"}}", hex::encode(Sha256::digest(before)))
 }
 
 pub struct StateDir {
@@ -104,7 +103,8 @@ impl StateDir {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
         if !read_only {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-            // Kubelet makes a hostPath readable by all. One that is shared, like /run, is not ours to close.
+            // Kubelet makes a hostPath readable by all, so we restrict it, unless it holds the files
+            // of others, as /run would.
             if fs::read_dir(path)?.all(|it| it.is_ok_and(|it| is_ours(&it.path()))) {
                 fs::set_permissions(path, Permissions::from_mode(0o700))?;
             }
@@ -137,10 +137,8 @@ impl StateDir {
 }
 
 fn is_ours(file: &Path) -> bool {
-    matches!(
-        file.extension().and_then(OsStr::to_str),
-        Some("json" | "new")
-    )
+    let extension = file.extension().unwrap_or_default();
+    extension == "json" || extension == "new"
 }
 
 fn is_private(metadata: &fs::Metadata) -> bool {
@@ -149,7 +147,7 @@ fn is_private(metadata: &fs::Metadata) -> bool {
 
 pub struct Journal {
     directory: Arc<StateDir>,
-    driver: String,
+    pub driver: String,
     entries: Mutex<Arc<Entries>>,
 }
 
@@ -164,7 +162,7 @@ impl Journal {
         let mut entries = Entries::new();
         for file in files.flatten().map(|it| it.path()) {
             match this.read(&file, kubelet) {
-                Ok(Some(page)) => drop(entries.insert(page.volume, page.entry)),
+                Ok(Some(stored)) => drop(entries.insert(stored.volume, stored.entry)),
                 Ok(None) => {}
                 Err(skip) => tracing::warn!(
                     reason = "journal_skipped",
@@ -185,22 +183,22 @@ impl Journal {
         if !metadata.is_file() || !is_private(&metadata) || metadata.len() > LARGEST_FILE {
             return Err(SkipReason::Untrusted);
         }
-        let page = JournalFile::decode(&fs::read(file)?)?;
+        let stored = JournalFile::decode(&fs::read(file)?)?;
         let is_inside = |path: &PathBuf| kubelet.resolve(path).as_ref() == Some(path);
-        if self.directory.file_of(&page.volume) != file {
+        if self.directory.file_of(&stored.volume) != file {
             Err(SkipReason::Malformed)
-        } else if page.driver != self.driver {
+        } else if stored.driver != self.driver {
             Err(SkipReason::OtherDriver)
-        } else if !page.entry.paths().all(is_inside) {
+        } else if !stored.entry.paths().all(is_inside) {
             Err(SkipReason::Outside)
-        } else if page.boot != self.directory.boot {
+        } else if stored.boot != self.directory.boot {
             Ok(self.directory.remove(file).map(|()| None)?)
         } else {
-            Ok(Some(page))
+            Ok(Some(stored))
         }
     }
 
-    /// The same `Arc` for as long as nothing changes.
+    /// Gives the same `Arc` for as long as nothing changes.
     pub fn entries(&self) -> Arc<Entries> {
         Arc::clone(&lock(&self.entries))
     }
@@ -218,11 +216,9 @@ impl Journal {
             return result;
         }
         if let Err(error) = self.write(volume, &entry) {
-            // What is left in the old file may have been retired, and must never be replayed.
-            let removed = self
-                .directory
-                .remove(&self.directory.file_of(volume))
-                .is_ok();
+            // The old file may hold the request of a pod that has ended, which must never be replayed.
+            let file = self.directory.file_of(volume);
+            let removed = self.directory.remove(&file).is_ok();
             tracing::error!(%volume, %error, removed, "cannot write the journal");
         }
         let mut entries = lock(&self.entries);
@@ -233,7 +229,7 @@ impl Journal {
         result
     }
 
-    /// Not synced: what a power cut would lose is about mounts that it ends too.
+    /// There is no fsync, since a power cut also ends the mounts that the file is about.
     fn write(&self, volume: &VolumeId, entry: &JournalEntry) -> io::Result<()> {
         let directory = &self.directory;
         let file = directory.file_of(volume);
@@ -242,7 +238,7 @@ impl Journal {
         if entry.is_empty() || directory.read_only {
             return directory.remove(&file);
         }
-        let page = JournalFile {
+        let stored = JournalFile {
             version: VERSION,
             driver: self.driver.clone(),
             boot: directory.boot.clone(),
@@ -253,12 +249,8 @@ impl Journal {
             },
         };
         let mut options = File::options();
-        let mut open = options
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&draft)?;
-        open.write_all(&page.encode()?)?;
+        options.write(true).create_new(true).mode(0o600);
+        options.open(&draft)?.write_all(&stored.encode()?)?;
         fs::rename(draft, file)
     }
 }
@@ -310,11 +302,27 @@ mod tests {
         assert_eq!(written, json(&text));
     }
 
+    /// The optional fields that `VERSION_1` lacks, and the checksum.
+    const VERSION_1_IN_TEARDOWN: &str = concat!(
+        r#"{"version":1,"driver":"d","boot":"b","volume":"v","#,
+        r#""stage":{"path":"/k/s","medium":null,"request":null,"disturbed":true},"#,
+        r#""targets":{},"leaving":{"/k/a":{"is_disk":true}},"#,
+        r#""sha256":"7a8831a0b7f7c49192115b7cb28de84bbc3ed25df5663ea2376d491483a1c3fe"}"#,
+    );
+
+    #[test]
+    fn the_optional_fields_of_version_1_keep_their_names() {
+        let file = JournalFile::decode(VERSION_1_IN_TEARDOWN.as_bytes()).unwrap();
+        assert!(file.entry.stage.as_ref().unwrap().under_repair);
+        assert!(file.entry.unpublishing[Path::new("/k/a")].is_disk);
+        assert_eq!(file.encode().unwrap(), VERSION_1_IN_TEARDOWN.as_bytes());
+    }
+
     #[test]
     fn a_file_with_one_digit_changed_is_not_read() {
-        let page = JournalFile::decode(VERSION_1.as_bytes()).unwrap();
-        let text = String::from_utf8(page.encode().unwrap()).unwrap();
-        assert!(JournalFile::decode(text.as_bytes()).unwrap() == page);
+        let stored = JournalFile::decode(VERSION_1.as_bytes()).unwrap();
+        let text = String::from_utf8(stored.encode().unwrap()).unwrap();
+        assert!(JournalFile::decode(text.as_bytes()).unwrap() == stored);
 
         let damaged = JournalFile::decode(text.replace("0a0176", "0a0177").as_bytes());
 

@@ -2,10 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::OpenOptionsExt;
+
 use std::path::{Component, Path, PathBuf};
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{OFlag, open};
+use nix::sys::stat::Mode;
 use serde::Deserialize;
 
 use super::table::MountTable;
@@ -20,7 +21,7 @@ pub struct KubeletDir {
     real: PathBuf,
 }
 
-/// What kubelet writes beside a staging or target path.
+/// The `vol_data.json` that kubelet writes beside a staging or target path.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeData {
@@ -78,7 +79,7 @@ impl KubeletDir {
         )
     }
 
-    /// Whether it is a raw block volume's, which a teardown does not say.
+    /// Whether the path is a raw block volume's. A teardown request has no field that tells.
     pub fn is_device(&self, path: &Path) -> bool {
         path.starts_with(self.real.join("plugins/kubernetes.io/csi/volumeDevices"))
     }
@@ -119,16 +120,14 @@ fn data_file(path: &Path) -> PathBuf {
 }
 
 pub fn volume_data(path: &Path) -> Option<VolumeData> {
-    let manner = OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
-    let mut options = File::options();
-    let file = options
-        .read(true)
-        .custom_flags(manner.bits())
-        .open(data_file(path));
-    serde_json::from_reader(io::BufReader::new(file.ok()?.take(LONGEST_VOLUME_DATA))).ok()
+    // If the file were a FIFO, a blocking open would never return.
+    let flags = OFlag::O_RDONLY | OFlag::O_CLOEXEC | OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK;
+    let file = File::from(open(&data_file(path), flags, Mode::empty()).ok()?);
+    serde_json::from_reader(io::BufReader::new(file.take(LONGEST_VOLUME_DATA))).ok()
 }
 
-/// Whether kubelet, which writes this file before each Stage or Publish, last did so before the machine booted.
+/// Whether the `vol_data.json` beside `path` is older than this boot. Kubelet writes that file before
+/// each Stage and Publish, so nothing has then been mounted at `path` since the boot.
 pub fn is_from_an_earlier_boot(path: &Path) -> bool {
     let written = fs::symlink_metadata(data_file(path)).and_then(|it| it.modified());
     let age = written.ok().and_then(|it| it.elapsed().ok());
@@ -144,8 +143,8 @@ pub fn is_abandoned(path: &Path) -> bool {
     is_absent(path) && is_absent(&data_file(path))
 }
 
-/// Where the driver publishes again for a live pod. It is beside the target because a driver may
-/// see no more of the host than the pods' directories, and kubelet deletes nothing in this one.
+/// The spare path, at which the driver publishes again for a running pod. It is beside the target
+/// because a driver may see only the pods' directories, and kubelet deletes no files in this one.
 pub fn spare_of(target: impl AsRef<Path>) -> PathBuf {
     target.as_ref().with_added_extension("unstick")
 }

@@ -1,4 +1,15 @@
 //! The node sidecar: finds a driver's dead mounts, and repairs them through the driver's own calls.
+//!
+//! A repair leaves a pod's dead mount in place as a *floor*, and puts a working *layer* on top.
+//! `src/safety/mount` explains those two terms, and holds the rules. The files here gather the
+//! evidence and act, and each uses only those in the rows below its own:
+//!
+//! | Files | Job |
+//! |---|---|
+//! | `sidecar` | routes kubelet's calls, and starts the two loops |
+//! | `setup`, `teardown`; `watchdog`, `pods` | the intercepted calls; the loops |
+//! | `repair`, then `replay`, then `unmount`, then `volume` | work on one locked volume |
+//! | the rest | the journal, the mount table, probes and system calls |
 
 mod affected;
 mod entry;
@@ -18,32 +29,28 @@ mod syscalls;
 mod table;
 mod teardown;
 mod unmount;
+mod volume;
 mod watch_list;
 mod watchdog;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::cluster::PodClient;
+use crate::driver::Silence;
 use crate::expiring_map::ExpiringMap;
-use crate::proxy::Upstream;
+use crate::proxy::{Failure, Reply, Upstream};
 use crate::runtime::Runtime;
-use crate::safety::{NodeName, Now, PathState, Policy, RepairError};
+use crate::safety::{LastTeardown, NodeName, Policy, RepairError};
 use crate::telemetry::MountMetrics;
-use affected::AffectedTargets;
-use journal::Journal;
-use locks::{VolumeGuard, VolumeLocks};
-use mounter::Mounter;
-use probe::Prober;
-use table::MountTable;
 
 pub use journal::StateDir;
 pub use kubelet::KubeletDir;
 pub use sidecar::Sidecar;
 pub use table::MountInfo;
 
-/// What the sidecar is given.
+/// The settings and the clients that the sidecar is started with.
 pub struct Context {
     pub runtime: Runtime,
     pub driver: Arc<Upstream>,
@@ -59,67 +66,51 @@ pub struct Context {
     pub node: Option<NodeName>,
 }
 
-/// Looks after the mounts of one driver, once its name is known.
+/// The state of one driver's mounts, which the intercepted calls and the two loops share.
 struct MountManager {
     context: Arc<Context>,
-    driver_name: String,
-    journal: Journal,
-    prober: Arc<Prober>,
-    mounter: Mounter,
-    affected: AffectedTargets,
-    locks: VolumeLocks,
-    /// When the driver unmounted each of these paths, and failed its teardown all the same.
-    unfinished: Mutex<ExpiringMap<PathBuf, Now>>,
-    /// When we last answered OK to the teardown of each of these paths.
-    finished: Mutex<ExpiringMap<PathBuf, Now>>,
+    journal: journal::Journal,
+    prober: Arc<probe::Prober>,
+    mounter: mounter::Mounter,
+    affected: affected::AffectedTargets,
+    locks: locks::VolumeLocks,
+    teardowns: Mutex<ExpiringMap<PathBuf, LastTeardown>>,
 }
 
 impl MountManager {
-    fn start(context: &Arc<Context>, driver_name: String) -> Arc<Self> {
-        let this = Arc::new(Self {
+    fn new(context: &Arc<Context>, driver_name: &str) -> Self {
+        let state_dir = Arc::clone(&context.state_dir);
+        Self {
             context: Arc::clone(context),
-            journal: Journal::load(
-                Arc::clone(&context.state_dir),
-                &driver_name,
-                &context.kubelet,
-            ),
-            driver_name,
-            prober: Prober::new(context.hung_after),
-            mounter: Mounter {
+            journal: journal::Journal::load(state_dir, driver_name, &context.kubelet),
+            prober: probe::Prober::new(context.hung_after),
+            mounter: mounter::Mounter {
                 mounts: Arc::clone(&context.mounts),
                 runtime: context.runtime.clone(),
             },
-            affected: AffectedTargets::default(),
-            locks: VolumeLocks::default(),
-            unfinished: Mutex::default(),
-            finished: Mutex::default(),
-        });
-        context.runtime.spawn(Arc::clone(&this).watch());
-        context.runtime.spawn(Arc::clone(&this).watch_pods());
-        this
-    }
-
-    fn table(&self) -> Result<Arc<MountTable>, RepairError> {
-        let unreadable =
-            |error| RepairError::Failed(format!("cannot read the mount table: {error}"));
-        self.context.mounts.table().map_err(unreadable)
-    }
-
-    /// What is mounted at `path`, without a probe.
-    fn mounts_at(&self, path: &Path) -> Result<PathState, RepairError> {
-        Ok(PathState {
-            read_at: self.context.runtime.now(),
-            path: path.to_owned(),
-            stack: self.table()?.stack(path).to_vec(),
-            health: None,
-        })
-    }
-
-    async fn observe(&self, path: &Path) -> Result<PathState, RepairError> {
-        let mut state = self.mounts_at(path)?;
-        if let Some(top) = state.top() {
-            state.health = Some(self.prober.check(top).await);
+            affected: Default::default(),
+            locks: Default::default(),
+            teardowns: Mutex::default(),
         }
-        Ok(state)
+    }
+}
+
+/// The driver's own answer to an intercepted call, unless we refuse the call.
+type Answer = Result<Result<Reply, Failure>, CallRefusal>;
+
+#[derive(Debug, thiserror::Error)]
+enum CallRefusal {
+    #[error("{0}{advice}", advice = advice(.0))]
+    Broken(#[from] RepairError),
+    #[error("the driver answered OK, but the path is still mounted")]
+    StillMounted,
+    #[error("the driver has not told us its name: {0}")]
+    NoDriverName(Silence),
+}
+
+fn advice(error: &RepairError) -> &'static str {
+    match error.needs_restart() {
+        true => "; kubelet mounts it afresh once no pod on this node wants the volume",
+        false => "",
     }
 }

@@ -5,15 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::errno::Errno;
-use nix::mount::{MntFlags, umount2};
-use nix::sys::stat::{Mode, mkdirat};
-use nix::unistd::{UnlinkatFlags, unlinkat};
 
-use super::syscalls::{self, Bind};
+use super::syscalls;
 use super::table::MountInfo;
 use crate::runtime::{Runtime, before};
 use crate::safety::{
-    AddLayer, Medium, Mount, Now, Permit, Rebind, RepairError, Restage, Restrictions, Unmount,
+    AddLayer, Mount, Now, Permit, Rebind, RepairError, RepairResult, Restage, Restrictions, Unmount,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -39,7 +36,7 @@ impl From<Errno> for MountError {
     }
 }
 
-/// A directory of a sound mount, to be shown at a pod's path.
+/// What a layer is bound from: a directory of a working mount.
 pub struct Layer {
     pub source: Mount,
     /// As a path in the file system, like [`Mount::root`].
@@ -53,81 +50,65 @@ pub struct Mounter {
     pub runtime: Runtime,
 }
 
+impl Layer {
+    /// The directory, relative to the source's mount point.
+    fn inner(&self) -> Option<&Path> {
+        self.root.strip_prefix(self.source.root.as_ref()?).ok()
+    }
+}
+
 impl Mounter {
-    pub async fn unmount(&self, permit: Permit<Unmount>) -> Result<(), RepairError> {
-        self.act("unmount", permit, |this, Unmount(mount), expires| {
-            // Files that are open on a dead client would keep its mount busy for ever. A disk's
-            // must really be gone, because kubelet takes that as leave to detach it.
-            let manner = match mount.medium {
-                Medium::Remote => MntFlags::MNT_DETACH,
-                Medium::Local => MntFlags::empty(),
-            };
-            this.check(&mount.path, Some(mount), expires)?;
-            unmount(&mount.path, manner)
+    pub async fn unmount(&self, permit: Permit<Unmount>) -> RepairResult<()> {
+        self.act("unmount", permit, |this, action, expires| {
+            this.check(&action.0.path, Some(&action.0), expires)?;
+            Ok(syscalls::unmount(&action.0.path, action.is_lazy())?)
         })
         .await
     }
 
-    pub async fn add_layer(
-        &self,
-        permit: Permit<AddLayer>,
-        layer: Layer,
-    ) -> Result<(), RepairError> {
-        self.act(
-            "lay a fresh mount",
-            permit,
-            move |this, add_layer, expires| {
-                let Layer { source, root, .. } = &layer;
-                let inner = source
-                    .root
-                    .as_ref()
-                    .and_then(|it| root.strip_prefix(it).ok());
-                let inner = inner.ok_or(MountError::NotInVolume)?;
-                let mut handle = syscalls::open(&source.path)?;
-                // Had the source gone by now, we would be holding the bare directory beneath it.
-                this.check(&source.path, Some(source), expires)?;
-                if inner != Path::new("") {
-                    handle =
-                        syscalls::open_within(&handle, inner).map_err(|errno| match errno {
-                            Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP => {
-                                MountError::NotInVolume
-                            }
-                            other => other.into(),
-                        })?;
-                }
-                let bind = Bind::of(&handle)?.restrict(layer.restrictions)?;
-                this.check(&add_layer.path, add_layer.floor.as_ref(), expires)?;
-                Ok(bind.attach(&add_layer.path)?)
-            },
-        )
-        .await
+    pub async fn add_layer(&self, permit: Permit<AddLayer>, layer: Layer) -> RepairResult<()> {
+        let add = move |this: &Self, AddLayer { path, floor }: &AddLayer, expires| {
+            let inner = layer.inner().ok_or(MountError::NotInVolume)?;
+            let mut handle = syscalls::open(&layer.source.path)?;
+            // Had the source been unmounted by now, the handle would be of the host's directory below it.
+            this.check(&layer.source.path, Some(&layer.source), expires)?;
+            if inner != Path::new("") {
+                handle = syscalls::open_within(&handle, inner).map_err(|errno| match errno {
+                    Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP => MountError::NotInVolume,
+                    other => other.into(),
+                })?;
+            }
+            let bind = syscalls::private_bind(&handle, layer.restrictions)?;
+            this.check(path, floor.as_ref(), expires)?;
+            Ok(syscalls::attach(bind, path)?)
+        };
+        self.act("lay a fresh mount", permit, add).await
     }
 
-    pub async fn rebind(&self, permit: Permit<Rebind>) -> Result<(), RepairError> {
+    pub async fn rebind(&self, permit: Permit<Rebind>) -> RepairResult<()> {
         self.act("regroup", permit, |this, Rebind(mount), expires| {
-            let bind = Bind::of(&syscalls::open(&mount.path)?)?;
-            // Even a slave would get the layers of a pod that is still in the source's group.
-            let bind = bind.restrict(mount.restrictions)?;
+            // It must be private: a slave would still get the layers of the pods in the old group.
+            let bind = syscalls::private_bind(&syscalls::open(&mount.path)?, mount.restrictions)?;
             this.check(&mount.path, Some(mount), expires)?;
-            unmount(&mount.path, MntFlags::empty())?;
-            Ok(bind.attach(&mount.path)?)
+            syscalls::unmount(&mount.path, false)?;
+            Ok(syscalls::attach(bind, &mount.path)?)
         })
         .await
     }
 
-    /// The driver makes this mount, so all that we can do is to look last before we ask it.
-    pub fn may_restage(&self, permit: Permit<Restage>, path: &Path) -> Result<(), RepairError> {
+    /// The driver makes this mount, so all that we can do is to check the permit just before we ask it.
+    pub fn may_restage(&self, permit: Permit<Restage>, path: &Path) -> RepairResult<()> {
         self.check(path, None, permit.expires())
-            .map_err(|error| RepairError::Failed(format!("cannot stage it again: {error}")))
+            .map_err(|error| RepairError::cannot("stage it again", error))
     }
 
-    /// On a thread, since any call that reaches a file system can hang.
+    /// Runs `action` on a thread of its own, since any call that reaches a file system can hang.
     async fn act<A: Send + 'static>(
         &self,
         what: &str,
         permit: Permit<A>,
         action: impl FnOnce(&Self, &A, Now) -> Result<(), MountError> + Send + 'static,
-    ) -> Result<(), RepairError> {
+    ) -> RepairResult<()> {
         let (this, expires) = (self.clone(), permit.expires());
         let work = tokio::task::spawn_blocking(move || action(&this, permit.action(), expires));
         let error = match before(Some(expires.instant), work).await {
@@ -137,39 +118,16 @@ impl Mounter {
             Some(Err(panic)) => io::Error::from(panic).into(),
             None => MountError::Late,
         };
-        Err(RepairError::Failed(format!("cannot {what}: {error}")))
+        Err(RepairError::cannot(what, error))
     }
 
+    /// Fails if the permit has expired, or if the top mount at `path` is no longer `top`.
     fn check(&self, path: &Path, top: Option<&Mount>, expires: Now) -> Result<(), MountError> {
         if self.runtime.now().reached(expires) {
             return Err(MountError::Late);
         }
-        let unchanged = self.mounts.table()?.top(path) == top;
+        let unchanged = self.mounts.read()?.top(path) == top;
         unchanged.then_some(()).ok_or(MountError::Changed)
-    }
-}
-
-fn unmount(path: &Path, manner: MntFlags) -> Result<(), MountError> {
-    let (parent, name) = syscalls::open_parent(path)?;
-    let path = syscalls::path_of(&parent).join(name);
-    Ok(umount2(&path, manner | MntFlags::UMOUNT_NOFOLLOW)?)
-}
-
-/// With the mode that kubelet gives a staging directory.
-pub fn make_directory(path: &Path) -> nix::Result<()> {
-    let (parent, name) = syscalls::open_parent(path)?;
-    match mkdirat(parent, name, Mode::from_bits_truncate(0o750)) {
-        Err(Errno::EEXIST) => Ok(()),
-        result => result,
-    }
-}
-
-/// Fails if it has anything in it or on it.
-pub fn remove_directory(path: &Path) -> nix::Result<()> {
-    let (parent, name) = syscalls::open_parent(path)?;
-    match unlinkat(parent, name, UnlinkatFlags::RemoveDir) {
-        Err(Errno::ENOENT) => Ok(()),
-        result => result,
     }
 }
 
@@ -179,7 +137,7 @@ mod tests {
 
     use super::*;
     use crate::safety::limits::PERMIT_LIFE;
-    use crate::safety::{PathState, Policy, Recorded, RepairStep, decide_staging};
+    use crate::safety::{Medium, PathState, Policy, Recorded, RepairStep, decide_staging};
 
     /// `path` was seen bare just now, and the mounter's clock shows `now`.
     fn may_restage(path: &str, now: Timestamp) -> Result<(), RepairError> {
@@ -187,6 +145,7 @@ mod tests {
             path: path.into(),
             stack: Vec::new(),
             health: None,
+            has_stuck_probe: false,
             read_at: Runtime::with_wall_clock(|| Timestamp::UNIX_EPOCH).now(),
         };
         let recorded = Recorded {

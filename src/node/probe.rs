@@ -1,4 +1,4 @@
-//! Asks mounted file systems whether they live. One that hangs holds one thread, and nothing else.
+//! Probes mounted file systems. A probe that hangs holds one thread, and delays no other volume.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs;
@@ -13,24 +13,18 @@ use nix::sys::statfs::fstatfs;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::syscalls::{self, Bind};
+use super::syscalls;
 use super::table::MountTable;
 use crate::runtime::{before, lock, sleep_until};
-use crate::safety::{DeadCause, Device, Health, Medium, Mount};
+use crate::safety::{DeadCause, Device, Health, Medium, Mount, PROBES_APART, SLOW_PROBE};
 
-/// Only a repair waits longer than this for an answer.
-const SLOW: Duration = Duration::from_secs(1);
-
-/// The gap between the two probes that prove a death.
-const PROBES_APART: Duration = Duration::from_millis(200);
-
-/// A sweep that has not got through in this time gets one more thread.
-const REINFORCE_AFTER: Duration = Duration::from_millis(20);
+/// When the probes of a round have taken this long, one of them may hang, so another thread joins in.
+const ADD_THREAD_AFTER: Duration = Duration::from_millis(20);
 
 /// How often a long wait for an answer asks whether it should end.
 const WAIT_STEP: Duration = Duration::from_millis(50);
 
-/// Binds of one directory share a probe.
+/// All binds of one directory of one file system share a probe.
 type Key = (Device, Option<PathBuf>);
 
 fn key(mount: &Mount) -> Key {
@@ -63,14 +57,14 @@ impl Prober {
         })
     }
 
-    /// Probes now, and again if the answer is a death.
+    /// Probes now. If the mount seems dead, probes it again after a pause to make sure.
     pub async fn check(self: &Arc<Self>, mount: &Mount) -> Health {
         loop {
             if self.claim(mount) {
                 let (this, mount) = (Arc::clone(self), mount.clone());
                 spawn_blocking(move || this.probe(&mount));
             }
-            self.answer(mount).await;
+            self.wait_for_pending(mount).await;
             let health = self.health(mount).unwrap_or(Health::Slow);
             match self.read(mount, |it| it.dead) {
                 Some((first, last))
@@ -117,10 +111,8 @@ impl Prober {
     }
 
     pub fn has_abandoned(&self, path: &Path) -> bool {
-        let readings = lock(&self.readings);
-        readings
-            .values()
-            .any(|it| it.abandoned_at.as_deref() == Some(path))
+        let is_at_path = |it: &Reading| it.abandoned_at.as_deref() == Some(path);
+        lock(&self.readings).values().any(is_at_path)
     }
 
     /// Probes many in turn on one thread, which costs far less than waking one for each.
@@ -135,20 +127,20 @@ impl Prober {
                     this.probe(&mount);
                 }
             });
-            before(Some(Instant::now() + REINFORCE_AFTER), worker).await;
+            before(Some(Instant::now() + ADD_THREAD_AFTER), worker).await;
         }
     }
 
-    /// As last probed. A death is not confirmed yet: only [`Self::check`] may be acted on.
+    /// The result of the last probe. `Dead` here is unconfirmed: act only on [`Self::check`].
     pub fn health(&self, mount: &Mount) -> Option<Health> {
         self.read(mount, |it| match it.pending.map(|since| since.elapsed()) {
             Some(waited) if waited >= self.hung_after => Some(Health::Hung),
-            Some(waited) if waited >= SLOW => Some(Health::Slow),
+            Some(waited) if waited >= SLOW_PROBE => Some(Health::Slow),
             _ => it.last,
         })
     }
 
-    /// Device numbers are used again.
+    /// The kernel reuses device numbers, so a new mount could inherit the reading of an old one.
     pub fn forget_unmounted(&self, table: &MountTable) {
         let mounted: BTreeSet<_> = table.all().map(key).collect();
         lock(&self.readings).retain(|key, it| it.pending.is_some() || mounted.contains(key));
@@ -167,14 +159,14 @@ impl Prober {
         })
     }
 
-    /// Waits for the probe that is under way, unless that is slow.
-    pub async fn answer(&self, mount: &Mount) {
+    /// Waits for the probe that is under way, if any, until it counts as slow.
+    pub async fn wait_for_pending(&self, mount: &Mount) {
         loop {
             let answered = self.answered.notified();
             let Some(since) = self.read(mount, |it| it.pending) else {
                 return;
             };
-            if before(Some(since + SLOW), answered).await.is_none() {
+            if before(Some(since + SLOW_PROBE), answered).await.is_none() {
                 return;
             }
         }
@@ -183,7 +175,7 @@ impl Prober {
     fn probe(&self, mount: &Mount) {
         let began = Instant::now();
         let health = match ask(mount) {
-            Health::Healthy if began.elapsed() >= SLOW => Health::Slow,
+            Health::Healthy if began.elapsed() >= SLOW_PROBE => Health::Slow,
             health => health,
         };
         self.read(mount, |it| {
@@ -199,22 +191,20 @@ fn ask(mount: &Mount) -> Health {
     if is_gone(mount.device) {
         return Health::Dead(DeadCause::DeviceGone);
     }
-    let answer = syscalls::open(&mount.path).and_then(|mut handle| match mount.medium {
+    let answer = syscalls::open(&mount.path).and_then(|handle| match mount.medium {
         Medium::Remote => {
             // A probe keeps its mount busy, which fails the driver's unmount, and any probe may be
             // the one that hangs. So each goes through a bind of its own. A disk's must not, since
             // that would keep the file system mounted after the driver has said that it is not.
-            if let Ok(bind) = Bind::of(&handle) {
-                handle = bind.into_handle();
-            }
-            // Of all calls, this is the one that no client answers from a cache.
-            // FUSE answers for a client that only its own user may ask, with a name length of 0.
+            let handle = syscalls::detached_bind(&handle).unwrap_or(handle);
+            // No client answers statfs from a cache. If only the client's own user may ask it, the
+            // kernel answers in its place with a name length of 0, and fstat then gives the denial.
             match fstatfs(&handle)?.maximum_name_length() {
                 0 => fstat(&handle).map(drop),
                 _ => Ok(()),
             }
         }
-        // After a shutdown XFS fails the first, and ext4 the second.
+        // Once the file system has shut down, XFS fails the fstat and ext4 fails the attribute.
         Medium::Local => fstat(&handle).and_then(|_| syscalls::read_attribute(&handle)),
     });
     match answer {
@@ -223,7 +213,7 @@ fn ask(mount: &Mount) -> Health {
         Err(Errno::EIO) => Health::Dead(DeadCause::InputOutput),
         Err(Errno::ENODEV) => Health::Dead(DeadCause::DeviceGone),
         Err(Errno::EACCES | Errno::EPERM) => Health::Forbidden,
-        // Any other error proves no death.
+        // Any other error does not prove that the mount is dead.
         Ok(()) | Err(_) => Health::Healthy,
     }
 }

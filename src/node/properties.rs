@@ -67,7 +67,7 @@ fn a_table_is_read_whole_or_not_at_all(text: &[u8]) -> bool {
     true
 }
 
-const PAGE: &str = r#"{"version":1,"driver":"d","boot":"b","volume":"v",
+const JOURNAL_FILE: &str = r#"{"version":1,"driver":"d","boot":"b","volume":"v",
 "stage":{"path":"/k/s","medium":"remote","request":"0a01762a0173"},"targets":{
 "/k/a":{"medium":"remote","origin":{"staging":{"root":"/"}},"covered":["/k/c"],
 "mending":{"at":"2026-01-02T00:00:00Z","first_covered":null},
@@ -106,24 +106,29 @@ fn a_path_that_is_ours_stays_inside(rest: &[u8]) -> bool {
 }
 
 pub const JOURNAL: Property = Property {
-    check: |bytes| a_page_reads_back_as_itself_or_not_at_all(bytes) | only_the_target_moves(bytes),
-    samples: || owned(&[PAGE, "\x0a\x01v\x22\x04/k/a\x3a\x06secret\x7a\x07unknown"]),
+    check: |bytes| a_file_reads_back_as_itself_or_not_at_all(bytes) | only_the_target_moves(bytes),
+    samples: || {
+        owned(&[
+            JOURNAL_FILE,
+            "\x0a\x01v\x22\x04/k/a\x3a\x06secret\x7a\x07unknown",
+        ])
+    },
     cases: 600,
 };
 
-fn a_page_reads_back_as_itself_or_not_at_all(bytes: &[u8]) -> bool {
-    let Ok(page) = JournalFile::decode(bytes) else {
+fn a_file_reads_back_as_itself_or_not_at_all(bytes: &[u8]) -> bool {
+    let Ok(stored) = JournalFile::decode(bytes) else {
         return false;
     };
-    let file = page.encode().expect("it came from JSON");
-    assert!(JournalFile::decode(&file).is_ok_and(|it| it == page));
+    let file = stored.encode().expect("it came from JSON");
+    assert!(JournalFile::decode(&file).is_ok_and(|it| it == stored));
     let mut dice = dice(bytes);
     for _ in 0..8 {
         let (at, mut damaged) = (dice.usize(..file.len()), file.clone());
         assert!(JournalFile::decode(&file[..at]).is_err(), "torn at {at}");
         damaged[at] ^= 1 << dice.u8(..8);
         let read = JournalFile::decode(&damaged).ok();
-        assert!(read.is_none_or(|it| it == page), "damaged at {at}");
+        assert!(read.is_none_or(|it| it == stored), "damaged at {at}");
     }
     true
 }

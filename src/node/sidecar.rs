@@ -9,11 +9,11 @@ use tokio::sync::OnceCell;
 use tonic::Code;
 
 use super::setup::PublishCall;
-use super::{Context, MountManager, syscalls};
+use super::{Answer, CallRefusal, Context, MountManager, pods, syscalls, watchdog};
 use crate::csi;
 use crate::driver::{self, DISCOVERY_PAUSE, Silence};
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall};
-use crate::safety::{RepairError, VolumeId};
+use crate::safety::VolumeId;
 
 const INTERCEPTED: [&str; 4] = [
     csi::NODE_STAGE,
@@ -21,36 +21,6 @@ const INTERCEPTED: [&str; 4] = [
     csi::NODE_UNPUBLISH,
     csi::NODE_UNSTAGE,
 ];
-
-/// The driver's own answer, unless we refuse the call.
-pub(super) type Answer = Result<Result<Reply, Failure>, CallRefusal>;
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum CallRefusal {
-    #[error("{0}{advice}", advice = advice(.0))]
-    RepairError(#[from] RepairError),
-    #[error("the driver answered OK, but the path is still mounted")]
-    StillMounted,
-    #[error("the driver has not told us its name: {0}")]
-    Nameless(Silence),
-}
-
-fn advice(error: &RepairError) -> &'static str {
-    match error.needs_restart() {
-        true => "; kubelet mounts it afresh once no pod on this node wants the volume",
-        false => "",
-    }
-}
-
-impl CallRefusal {
-    fn code(&self) -> Code {
-        match self {
-            Self::StillMounted => Code::Internal,
-            // After a final status kubelet would forget the mounts, and never tear them down.
-            Self::RepairError(_) | Self::Nameless(_) => Code::Unavailable,
-        }
-    }
-}
 
 pub struct Sidecar {
     context: Arc<Context>,
@@ -66,7 +36,7 @@ impl Sidecar {
         });
         let shared = Arc::clone(&this);
         this.context.runtime.spawn(async move {
-            // Mounts are down for as long as this waits, so it asks often at first.
+            // Nothing is repaired until we know the driver's name, so we ask often at first.
             let mut pause = DISCOVERY_PAUSE / 16;
             while shared.manager().await.is_err() {
                 tokio::time::sleep(pause).await;
@@ -100,7 +70,7 @@ impl Sidecar {
             Ok(manager) => manager.intercept(method, &call).await,
             // The driver may come up just now, and must not get a call that we have not looked at.
             Err(Silence::Down(failure)) => Ok(Err(failure)),
-            Err(silence) => Err(CallRefusal::Nameless(silence)),
+            Err(silence) => Err(CallRefusal::NoDriverName(silence)),
         };
         let reply = match answer {
             Ok(reply) => reply,
@@ -111,7 +81,12 @@ impl Sidecar {
             }
             Err(refusal) => {
                 tracing::warn!(method, detail = %refusal, "refusing a call");
-                Ok(Reply::error(refusal.code(), &refusal.to_string()))
+                let code = match refusal {
+                    CallRefusal::StillMounted => Code::Internal,
+                    // After a final status kubelet would forget the mounts, and never tear them down.
+                    CallRefusal::Broken(_) | CallRefusal::NoDriverName(_) => Code::Unavailable,
+                };
+                Ok(Reply::error(code, &refusal.to_string()))
             }
         };
         counted.end(driver::code_of(&reply));
@@ -123,26 +98,27 @@ impl Sidecar {
     async fn manager(&self) -> Result<&Arc<MountManager>, Silence> {
         let start = async || {
             let name = driver::name(&self.context.driver).await?;
-            Ok(MountManager::start(&self.context, name))
+            let manager = Arc::new(MountManager::new(&self.context, &name));
+            let runtime = &self.context.runtime;
+            runtime.spawn(watchdog::run(Arc::clone(&manager)));
+            runtime.spawn(pods::run(Arc::clone(&manager)));
+            Ok(manager)
         };
         self.manager.get_or_try_init(start).await
     }
 }
 
 impl MountManager {
-    /// What is malformed, a raw block volume's, or outside kubelet's directory passes untouched.
+    /// A call passes untouched if it is malformed, for a raw block volume, or outside kubelet's directory.
     async fn intercept(&self, method: &'static str, call: &UnaryCall) -> Answer {
         let inside = |path: &str| self.inside(path);
+        let lock = async |id: &str| self.lock(&VolumeId::new(id), None).await;
         if method == csi::NODE_STAGE {
             if let Some(asked) = call.decode::<csi::NodeStageVolumeRequest>()
                 && !csi::is_block(asked.volume_capability.as_ref())
                 && let Some(path) = inside(&asked.staging_target_path)
             {
-                let guard = self
-                    .locks
-                    .lock_volume(&VolumeId::new(&asked.volume_id))
-                    .await;
-                return self.stage(&guard, &path, call).await;
+                return lock(&asked.volume_id).await.stage(&path, call).await;
             }
         } else if method == csi::NODE_PUBLISH {
             if let Some(asked) = call.decode::<csi::NodePublishVolumeRequest>()
@@ -155,28 +131,22 @@ impl MountManager {
                 let publish = PublishCall {
                     staging: staging.as_deref(),
                     target: &target,
-                    asked: &asked,
+                    named_target: &asked.target_path,
+                    call,
                 };
-                let guard = self
-                    .locks
-                    .lock_volume(&VolumeId::new(&asked.volume_id))
-                    .await;
-                return self.publish(&guard, &publish, call).await;
+                return lock(&asked.volume_id).await.publish(&publish).await;
             }
         } else if let Some(asked) = call.decode::<csi::NodeTeardownRequest>()
-            && let Some(path) =
-                inside(&asked.path).filter(|it: &PathBuf| !self.context.kubelet.is_device(it))
+            && let Some(path) = inside(&asked.path)
+            && !self.context.kubelet.is_device(&path)
         {
-            let volume = VolumeId::new(&asked.volume_id);
+            let id = VolumeId::new(&asked.volume_id);
             return match method {
-                csi::NODE_UNSTAGE => {
-                    let guard = self.locks.lock_volume(&volume).await;
-                    self.unstage(&guard, &path, call).await
-                }
-                _ => self.unpublish(&volume, (&path, &asked.path), call).await,
+                csi::NODE_UNSTAGE => self.lock(&id, None).await.unstage(&path, call).await,
+                _ => self.unpublish(&id, &path, &asked.path, call).await,
             };
         }
-        Ok(self.send(call).await)
+        Ok(call.send(&self.context.driver, call.deadline()).await)
     }
 
     /// The mount table's name for `path`, unless it is outside kubelet's directory or a symlink
@@ -184,11 +154,8 @@ impl MountManager {
     fn inside(&self, path: &str) -> Option<PathBuf> {
         let path = self.context.kubelet.resolve(path)?;
         // The table's paths have no symlinks, and a look at a mount could hang.
-        let is_mounted = self.table().is_ok_and(|it| it.top(&path).is_some());
+        let table = self.context.mounts.read();
+        let is_mounted = table.is_ok_and(|it| it.top(&path).is_some());
         (is_mounted || syscalls::open(&path).err() != Some(Errno::ELOOP)).then_some(path)
-    }
-
-    pub(super) async fn send(&self, call: &UnaryCall) -> Result<Reply, Failure> {
-        call.send(&self.context.driver, call.deadline()).await
     }
 }

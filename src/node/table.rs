@@ -13,24 +13,25 @@ use std::sync::{Arc, Mutex};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use crate::runtime::lock;
-use crate::safety::{Device, Medium, Mount, MountId, Restrictions};
-
-const NETWORK_TYPES: [&str; 10] = [
-    "9p", "beegfs", "ceph", "cifs", "gpfs", "lustre", "nfs", "nfs4", "smb3", "wekafs",
-];
+use crate::safety::{Device, Medium, Mount, MountId, RepairError, RepairResult, Restrictions};
 
 /// Parses the table again only when the kernel says that it has changed.
 pub struct MountInfo(Mutex<(File, Option<Arc<MountTable>>)>);
 
 impl MountInfo {
     pub fn open() -> io::Result<Self> {
-        Ok(Self(Mutex::new((
-            File::open("/proc/self/mountinfo")?,
-            None,
-        ))))
+        let file = File::open("/proc/self/mountinfo")?;
+        Ok(Self(Mutex::new((file, None))))
     }
 
-    pub fn table(&self) -> io::Result<Arc<MountTable>> {
+    /// As [`Self::read`], with the error that a repair reports.
+    pub fn current(&self) -> RepairResult<Arc<MountTable>> {
+        self.read()
+            .map_err(|error| RepairError::cannot("read the mount table", error))
+    }
+
+    /// Gives the same `Arc` for as long as nothing is mounted or unmounted.
+    pub fn read(&self) -> io::Result<Arc<MountTable>> {
         let (file, cached) = &mut *lock(&self.0);
         let mut changes = [PollFd::new(file.as_fd(), PollFlags::POLLPRI)];
         let unchanged = poll(&mut changes, PollTimeout::ZERO) == Ok(0);
@@ -40,9 +41,8 @@ impl MountInfo {
         let mut text = Vec::new();
         file.rewind()?;
         file.read_to_end(&mut text)?;
-        Ok(Arc::clone(
-            cached.insert(Arc::new(MountTable::parse(&text)?)),
-        ))
+        let table = Arc::new(MountTable::parse(&text)?);
+        Ok(Arc::clone(cached.insert(table)))
     }
 }
 
@@ -64,7 +64,7 @@ impl MountTable {
             at_path.push((parent, mount));
         }
         let mut table = Self::default();
-        // A directory sorts before what is in it.
+        // A directory sorts before what is in it, so the mount that holds a path is placed first.
         for (path, mut candidates) in unplaced {
             let mut below = table.holder(&path).map(|it| it.id);
             let mut stack = Vec::new();
@@ -97,6 +97,11 @@ impl MountTable {
         path.ancestors().find_map(|it| self.top(it))
     }
 
+    /// Whether `path` lies in a shared mount, so that we and the host see each other's mounts there.
+    pub fn is_shared(&self, path: &Path) -> bool {
+        self.holder(path).is_some_and(|it| it.peer_group.is_some())
+    }
+
     /// The top mounts of the paths beneath `directory`.
     pub fn beneath<'a>(&'a self, directory: &'a Path) -> impl Iterator<Item = &'a Mount> {
         self.0
@@ -118,18 +123,14 @@ impl MountTable {
     /// Whether `bind` shows the very directory at `path`, on which nothing is mounted.
     pub fn is_bind_of_bare(&self, bind: &Mount, path: &Path) -> bool {
         let bare = self.holder(path).filter(|it| it.path != path);
-        bare.is_some_and(|holder| {
-            let inner = holder
-                .root
-                .as_ref()
-                .zip(path.strip_prefix(&holder.path).ok());
-            let shown = inner.map(|(root, inner)| root.join(inner));
-            holder.device == bind.device && shown.is_some() && shown == bind.root
-        })
+        let root_in = |it: &Mount| Some(it.root.as_ref()?.join(path.strip_prefix(&it.path).ok()?));
+        let root = bare.filter(|it| it.device == bind.device).and_then(root_in);
+        root.is_some() && root == bind.root
     }
 }
 
-/// `id parent major:minor root path options [tag...] - type source options`, and gives the parent.
+/// Reads `id parent major:minor root path options [tag...] - type source options`, and gives the
+/// parent with the mount.
 fn parse_line(line: &[u8]) -> Option<(MountId, Mount)> {
     let mut fields = line.split(|it| *it == b' ');
     let mut word = || str::from_utf8(fields.next()?).ok();
@@ -145,8 +146,6 @@ fn parse_line(line: &[u8]) -> Option<(MountId, Mount)> {
 
     let has = |option: &[u8]| options.split(|it| *it == b',').any(|it| it == option);
     let shared = tags.iter().find_map(|it| it.strip_prefix(b"shared:"));
-    let on_disk = source.starts_with(b"/dev/") && source != b"/dev/fuse";
-    let is_fuse = kind == "fuse" || kind.starts_with("fuse.");
     // NFS always gives its root as "/", and the real one after the server's name.
     let exported = source.windows(2).position(|it| it == b":/");
     let root = match exported.filter(|_| kind.starts_with("nfs")) {
@@ -158,10 +157,7 @@ fn parse_line(line: &[u8]) -> Option<(MountId, Mount)> {
         path: unescaped(path),
         device,
         root: (!root.ends_with(b"//deleted")).then(|| unescaped(root)),
-        medium: match (is_fuse && !on_disk) || NETWORK_TYPES.contains(&&*kind) {
-            true => Medium::Remote,
-            false => Medium::Local,
-        },
+        medium: Medium::of(&kind, source),
         restrictions: Restrictions {
             read_only: has(b"ro"),
             no_suid: has(b"nosuid"),

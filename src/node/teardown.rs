@@ -1,76 +1,97 @@
-//! NodeUnpublish and NodeUnstage: the driver finds what it left, and OK must be true.
+//! NodeUnpublish and NodeUnstage. We remove our own mounts so that the driver finds only what it
+//! made, and we answer OK only for a path that has nothing mounted on it.
 
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::time::Duration;
+use std::path::Path;
 
 use tonic::Code;
 
 use super::entry::{Stage, Unpublishing};
 use super::kubelet::{is_from_an_earlier_boot, spare_of};
-use super::mounter::remove_directory;
-use super::sidecar::{Answer, CallRefusal};
-use super::{MountManager, VolumeGuard};
+use super::syscalls::remove_directory;
+use super::volume::LockedVolume;
+use super::{Answer, CallRefusal, MountManager};
 use crate::driver::code_of;
-use crate::expiring_map::ExpiringMap;
 use crate::proxy::{Failure, Reply, UnaryCall};
 use crate::runtime::lock;
 use crate::safety::{
-    CLEAN_UP_TIME, LastUse, Medium, Now, RepairError, TeardownEvidence, VolumeId,
+    LastTeardown, LastUse, Medium, RepairResult, TEARDOWN_RETRY_PAUSE, TeardownEvidence, VolumeId,
     decide_remove_layer, is_torn_down, printable,
 };
 
-/// Between the two tries that the driver gets at a path that is already clear.
-const TRIES_APART: Duration = Duration::from_secs(1);
-
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum PathKind {
     Target,
     Staging,
+}
+
+/// What the journal says that our repairs have done at a target.
+enum RepairHistory {
+    /// Nothing is known, as when kubelet repeats the call. A layer or spare mount may be in use.
+    Unknown,
+    NeverRepaired,
+    Repaired,
 }
 
 /// Whether the driver has ended its work, in a way that a path with no mount could explain. Other
 /// codes say that it may still be at work, or that it refuses the request on purpose.
 fn has_failed(reply: &Result<Reply, Failure>) -> bool {
-    matches!(
-        code_of(reply),
-        Code::Internal | Code::Unknown | Code::NotFound
-    )
+    [Code::Internal, Code::Unknown, Code::NotFound].contains(&code_of(reply))
 }
 
 impl MountManager {
-    /// The second of `paths` is the target as the call gives it.
+    /// `named` is `target` as kubelet spells it.
     pub(super) async fn unpublish(
         &self,
-        volume: &VolumeId,
-        paths: (&Path, &str),
+        id: &VolumeId,
+        target: &Path,
+        named: &str,
         call: &UnaryCall,
     ) -> Answer {
-        let was_locked = self.locks.is_locked(volume);
-        let answer = self.unpublish_locked(volume, paths, call).await;
-        let may_be_locked = match &answer {
-            Ok(reply) => code_of(reply) == Code::Aborted,
-            Err(refusal) => matches!(refusal, CallRefusal::RepairError(_)),
+        let attempt = async || {
+            let volume = self.lock(id, Some(target)).await;
+            volume.unpublish(target, named, call).await
         };
-        if may_be_locked && (was_locked || self.locks.is_locked(volume)) {
+        let was_locked = self.locks.is_locked(id);
+        let answer = attempt().await;
+        let may_have_collided = match &answer {
+            Ok(reply) => code_of(reply) == Code::Aborted,
+            Err(refusal) => matches!(refusal, CallRefusal::Broken(_)),
+        };
+        if may_have_collided && (was_locked || self.locks.is_locked(id)) {
             // Some drivers lock the whole volume, and a replay of ours may have had that lock.
-            let _guard = self.locks.lock_volume(volume).await;
-            return self.unpublish_locked(volume, paths, call).await;
+            let _volume_lock = self.lock(id, None).await;
+            return attempt().await;
         }
         answer
     }
+}
 
-    async fn unpublish_locked(
-        &self,
-        volume: &VolumeId,
-        (target, named): (&Path, &str),
-        call: &UnaryCall,
-    ) -> Answer {
-        let guard = &self.locks.lock_target(volume, target).await;
-        // Retired first, so that no crash leaves us a pod to bring back.
-        let mounted = self.mounts_at(target)?.top().map(|it| it.medium);
-        let record = self.journal.update(volume, |entry| {
+impl LockedVolume<'_> {
+    async fn unpublish(&self, target: &Path, named: &str, call: &UnaryCall) -> Answer {
+        match self.forget_target(target)? {
+            RepairHistory::Unknown => {}
+            // A silent mount that the pod was never given has nothing to write, so we do not wait.
+            RepairHistory::NeverRepaired => drop(self.abandon_if_silent(&spare_of(target)).await?),
+            RepairHistory::Repaired => {
+                let state = self.mounts_at(target)?;
+                if let Some(permit) = decide_remove_layer(&state, &self.context.policy) {
+                    self.manager.mounter.unmount(permit).await?;
+                }
+            }
+        }
+        self.unpublish_spare(target, named).await?;
+        let reply = self.tear_down(PathKind::Target, target, call).await?;
+        if code_of(&reply) == Code::Ok {
+            self.update(|entry| entry.unpublishing.remove(target));
+        }
+        Ok(reply)
+    }
+
+    /// This comes before any unmount, or after a crash we would mount the ending pod's volume again.
+    fn forget_target(&self, target: &Path) -> RepairResult<RepairHistory> {
+        let mounted = self.top(target)?.map(|it| it.medium);
+        let record = self.update(|entry| {
             let record = entry.targets.remove(target);
             let medium = record.as_ref().map(|it| it.medium).or(mounted);
             if medium.is_some() && !entry.has_staging_mount() {
@@ -81,125 +102,106 @@ impl MountManager {
             }
             record
         });
-        self.affected.set(volume, target, None);
-        let was_repaired = record.map(|it| it.repaired.is_some());
-        if was_repaired == Some(false) {
-            // A silent mount that the pod was never given has nothing to write, so we do not wait.
-            self.abandon_if_silent(&spare_of(target)).await?;
-        } else if was_repaired == Some(true)
-            && let Some(permit) =
-                decide_remove_layer(&self.mounts_at(target)?, &self.context.policy)
-        {
-            self.mounter.unmount(permit).await?;
-        }
-        self.unpublish_spare(guard, target, named).await?;
-        let reply = self.tear_down(guard, Role::Target, target, call).await?;
-        if code_of(&reply) == Code::Ok {
-            (self.journal).update(volume, |it| it.unpublishing.remove(target));
-        }
-        Ok(reply)
+        self.manager.affected.set(&self.id, target, None);
+        Ok(match record {
+            None => RepairHistory::Unknown,
+            Some(it) if it.repaired.is_none() => RepairHistory::NeverRepaired,
+            Some(_) => RepairHistory::Repaired,
+        })
     }
 
-    pub(super) async fn unstage(
-        &self,
-        guard: &VolumeGuard,
-        path: &Path,
-        call: &UnaryCall,
-    ) -> Answer {
-        let medium = self.mounts_at(path)?.top().map(|it| it.medium);
-        // Never to be replayed; but until the driver has let go, a bare directory is not the volume.
-        self.journal
-            .update(&guard.volume, |entry| match &mut entry.stage {
-                Some(stage) if stage.path == path => stage.request = None,
-                unknown @ None if medium.is_some() => *unknown = Some(Stage::found(path, medium)),
-                _ => {}
-            });
-        self.abandon_silent_replay(guard, path).await?;
-        let reply = self.tear_down(guard, Role::Staging, path, call).await?;
+    pub(super) async fn unstage(&self, path: &Path, call: &UnaryCall) -> Answer {
+        let medium = self.top(path)?.map(|it| it.medium);
+        // The request must never be replayed now. The record stays until the driver is done, so
+        // that a Publish still knows that an empty directory there is not the volume.
+        self.update(|entry| match &mut entry.stage {
+            Some(stage) if stage.path == path => stage.request = None,
+            unknown @ None if medium.is_some() => *unknown = Some(Stage::found(path, medium)),
+            _ => {}
+        });
+        self.abandon_silent_replay(path).await?;
+        let reply = self.tear_down(PathKind::Staging, path, call).await?;
         if code_of(&reply) == Code::Ok {
-            self.journal.update(&guard.volume, |entry| {
-                entry.stage.take_if(|it| it.path == path)
-            });
+            self.update(|entry| entry.stage.take_if(|it| it.path == path));
         }
         Ok(reply)
     }
 
     /// Kubelet takes OK to mean that the disk may be detached, and the directory deleted.
-    async fn tear_down(
-        &self,
-        guard: &VolumeGuard,
-        role: Role,
-        path: &Path,
-        call: &UnaryCall,
-    ) -> Answer {
-        let found = self.mounts_at(path)?;
-        if let Some(top) = found.top() {
-            self.prober.answer(top).await;
+    async fn tear_down(&self, kind: PathKind, path: &Path, call: &UnaryCall) -> Answer {
+        let before = self.top(path)?;
+        if let Some(top) = &before {
+            // A probe that is under way would make the driver's unmount fail as busy.
+            self.manager.prober.wait_for_pending(top).await;
         }
         // A dead mount is left for the driver at first, since some fail if there is none to unmount.
-        let mut reply = self.send(call).await;
+        let mut reply = self.forward(call).await;
         if self.context.policy.dry_run {
             return Ok(reply);
         }
-        match (found.top(), self.mounts_at(path)?.top()) {
-            _ if code_of(&reply) == Code::Ok => {}
-            (None, _) if has_failed(&reply) && self.is_clear(guard, role, path)? => {
-                tokio::time::sleep(TRIES_APART).await;
-                reply = self.send(call).await;
-                if has_failed(&reply) && self.is_clear(guard, role, path)? {
-                    // CSI has the driver remove a target, and kubelet does so too if this fails.
-                    if role == Role::Target {
-                        remove_directory(path).unwrap_or_default();
+        match (before, self.top(path)?) {
+            _ if !has_failed(&reply) => {}
+            (None, _) if self.is_clear(kind, path)? => {
+                tokio::time::sleep(TEARDOWN_RETRY_PAUSE).await;
+                reply = self.forward(call).await;
+                if has_failed(&reply) && self.is_clear(kind, path)? {
+                    // CSI has the driver remove a target. If we cannot, kubelet does it.
+                    if kind == PathKind::Target {
+                        let _ = remove_directory(path);
                     }
-                    tracing::info!(volume = %guard.volume, reason = "already_unmounted", path = printable(&path.to_string_lossy()), "the driver fails for a path that is clear, so we answer OK");
+                    tracing::info!(volume = %self.id, reason = "already_unmounted", path = printable(&path.to_string_lossy()), "the driver fails for a path that is clear, so we answer OK");
                     reply = Ok(Reply::ok(&()));
                 }
             }
-            (Some(_), None) if has_failed(&reply) => self.note_time(&self.unfinished, path),
-            // Others fail because they cannot look at a dead mount, or because it is busy.
-            (Some(_), Some(_)) if has_failed(&reply) && self.clear(guard, path).await? => {
-                reply = self.send(call).await;
+            (Some(_), None) => self.record_teardown(path, false),
+            // Some drivers fail because they cannot look at a dead mount, or because it is busy.
+            (Some(_), Some(_)) if self.unmount_dead(path).await? => {
+                reply = self.forward(call).await
             }
             _ => {}
         }
         if code_of(&reply) == Code::Ok {
-            // A driver unmounts once, and may have laid a dead mount bare.
-            self.clear(guard, path).await?;
-            if !self.mounts_at(path)?.stack.is_empty() {
+            // A driver unmounts only once, and there may have been a dead mount below that one.
+            self.unmount_dead(path).await?;
+            if self.top(path)?.is_some() {
                 return Err(CallRefusal::StillMounted);
             }
-            lock(&self.unfinished).entries.remove(path);
-            self.note_time(&self.finished, path);
+            self.record_teardown(path, true);
         }
         Ok(reply)
     }
 
-    fn note_time(&self, times: &Mutex<ExpiringMap<PathBuf, Now>>, path: &Path) {
-        let (now, mut times) = (self.context.runtime.now(), lock(times));
-        times.expire(now.instant, |since| !now.reached(*since + CLEAN_UP_TIME));
-        times.entries.insert(path.to_owned(), now);
+    fn record_teardown(&self, path: &Path, is_finished: bool) {
+        let (at, mut all) = (self.context.runtime.now(), lock(&self.manager.teardowns));
+        all.expire(at.instant, |it| it.is_recent(at));
+        all.entries
+            .insert(path.to_owned(), LastTeardown { at, is_finished });
     }
 
-    fn is_clear(&self, guard: &VolumeGuard, role: Role, path: &Path) -> Result<bool, RepairError> {
-        let (table, entry) = (self.table()?, self.journal.entry(&guard.volume));
+    fn is_clear(&self, kind: PathKind, path: &Path) -> RepairResult<bool> {
+        let (table, entry) = (self.table()?, self.entry());
         let has_mounts = table.top(path).is_some() || table.beneath(path).next().is_some();
         let evidence = TeardownEvidence {
             has_mounts,
             // A look into a mount could hang.
             is_empty: !has_mounts && is_empty_or_absent(path),
-            sees_host_mounts: table.holder(path).is_some_and(|it| it.peer_group.is_some()),
-            last_use: match (role, entry.stage_at(path), entry.unpublishing.get(path)) {
-                (Role::Staging, Some(stage), _) => LastUse::Staging(stage.staged()),
-                (Role::Target, _, Some(&Unpublishing { is_disk })) => LastUse::Target { is_disk },
-                (Role::Target, ..) if entry.has_staging_mount() => {
+            sees_host_mounts: table.is_shared(path),
+            last_use: match (kind, entry.stage_at(path), entry.unpublishing.get(path)) {
+                (PathKind::Staging, Some(stage), _) => LastUse::Staging {
+                    medium: stage.medium,
+                    under_repair: stage.under_repair,
+                },
+                (PathKind::Target, _, Some(&Unpublishing { is_disk })) => {
+                    LastUse::Target { is_disk }
+                }
+                (PathKind::Target, ..) if entry.has_staging_mount() => {
                     LastUse::Target { is_disk: false }
                 }
                 _ => LastUse::Unknown {
                     before_this_boot: is_from_an_earlier_boot(path),
-                    torn_down_at: lock(&self.finished).entries.get(path).copied(),
                 },
             },
-            unfinished_since: lock(&self.unfinished).entries.get(path).copied(),
+            last_teardown: lock(&self.manager.teardowns).entries.get(path).copied(),
             read_at: self.context.runtime.now(),
         };
         Ok(is_torn_down(&evidence, &self.context.policy))

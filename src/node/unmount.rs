@@ -1,31 +1,53 @@
-//! A mount that we asked for is given to a pod only once it has answered.
-//!
-//! Some drivers say OK as soon as `/dev/fuse` is mounted, and leave the serving to a client that
-//! may never come. Laid over a dead mount, that would turn a pod's errors into hangs.
+//! Removes the mounts that no running pod has: dead ones, and silent ones that a replay made.
 
 use std::path::Path;
 
-use super::{MountManager, VolumeGuard};
-use crate::safety::{Mount, PathState, RepairError, decide_unmount_silent, require_usable};
+use super::volume::LockedVolume;
+use crate::safety::{
+    RepairError, RepairResult, decide_unmount_dead, decide_unmount_silent, printable,
+};
 
-impl MountManager {
-    /// The mount at `path`, if it is fit to be given to a pod.
-    pub(super) async fn usable(
-        &self,
-        guard: &VolumeGuard,
-        path: &Path,
-    ) -> Result<Mount, RepairError> {
-        let mut state = self.mounts_at(path)?;
-        if let Some(top) = state.top() {
-            let has_waiters = || self.locks.has_waiters(&guard.volume);
-            state.health = Some(self.prober.check_until_hung(top, has_waiters).await);
+/// More mounts than this on one path means that someone adds them as fast as we take them away.
+pub const MAX_STACK: usize = 64;
+
+pub fn too_many_mounts() -> RepairError {
+    RepairError::Failed(format!("there are over {MAX_STACK} mounts on one path"))
+}
+
+impl LockedVolume<'_> {
+    /// Unmounts what is dead at a path that no running pod sees, and says whether there was any.
+    pub async fn unmount_dead(&self, path: &Path) -> RepairResult<bool> {
+        for removed in 0..MAX_STACK {
+            let state = self.observe(path).await?;
+            let Some(permit) = decide_unmount_dead(&state, &self.context.policy) else {
+                return Ok(removed > 0);
+            };
+            self.manager.mounter.unmount(permit).await?;
+            self.set_under_repair(path, true);
+            // A dead disk has nothing left to write, so it need not hold up its teardown.
+            self.update(|entry| {
+                entry
+                    .unpublishing
+                    .get_mut(path)
+                    .map(|it| it.is_disk = false)
+            });
+            tracing::info!(volume = %self.id, reason = "cleared", path = printable(&path.to_string_lossy()), "unmounted a dead mount");
         }
-        require_usable(&state).cloned()
+        Err(too_many_mounts())
     }
 
-    /// Takes away the mount that a replay made at `path`, if it is silent and no pod has it. Says
-    /// whether it did.
-    pub(super) async fn abandon_if_silent(&self, path: &Path) -> Result<bool, RepairError> {
+    /// Unmounts the mount at `path` if it does not answer. This must come before the driver is told
+    /// to undo it, since a driver that looks at a silent mount hangs with it.
+    pub async fn unmount_silent(&self, path: &Path) -> RepairResult<()> {
+        match decide_unmount_silent(&self.observe(path).await?, false, &self.context.policy) {
+            Some(permit) => self.manager.mounter.unmount(permit).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Unmounts what a replay made at `path`, if it is silent and no pod has it, and says whether it
+    /// did. There is then no other replay at `path` until the probe has returned.
+    pub async fn abandon_if_silent(&self, path: &Path) -> RepairResult<bool> {
         let (state, table) = (self.observe(path).await?, self.table()?);
         let Some(top) = state.top() else {
             return Ok(false);
@@ -33,57 +55,19 @@ impl MountManager {
         let pods = self.context.kubelet.pods();
         let mut in_pods = table.beneath(&pods);
         let is_shown = in_pods.any(|it| it.device == top.device && it.path != path);
-        let is_gone = self.unmount_silent(&state, is_shown).await?;
-        if is_gone {
-            self.prober.abandon(top);
-        }
-        Ok(is_gone)
+        let Some(permit) = decide_unmount_silent(&state, is_shown, &self.context.policy) else {
+            return Ok(false);
+        };
+        self.manager.mounter.unmount(permit).await?;
+        self.manager.prober.abandon(top);
+        Ok(true)
     }
 
-    /// Comes before the driver is told, since one that looks at a silent mount hangs with it.
-    pub(super) async fn unmount_silent(
-        &self,
-        state: &PathState,
-        is_shown: bool,
-    ) -> Result<bool, RepairError> {
-        match decide_unmount_silent(state, is_shown, &self.context.policy) {
-            Some(permit) => self.mounter.unmount(permit).await.map(|()| true),
-            None => Ok(false),
-        }
-    }
-
-    /// A silent mount keeps the thread that probed it until its client answers or ends. Another
-    /// replay before then would most likely cost another thread, and so on for ever.
-    pub(super) fn may_replay_at(&self, path: &Path) -> Result<(), RepairError> {
-        match self.prober.has_abandoned(path) {
-            true => Err(RepairError::Unanswered),
-            false => Ok(()),
-        }
-    }
-
-    /// For kubelet's own Stage or Unstage, which must not meet a silent mount of our making.
-    pub(super) async fn abandon_silent_replay(
-        &self,
-        guard: &VolumeGuard,
-        path: &Path,
-    ) -> Result<(), RepairError> {
-        if self.is_under_repair(guard, path) {
-            self.abandon_if_silent(path).await?;
+    /// Kubelet's own Stage or Unstage would hang on a silent mount that a replay of ours has left.
+    pub async fn abandon_silent_replay(&self, staging: &Path) -> RepairResult<()> {
+        if self.is_under_repair(staging) {
+            self.abandon_if_silent(staging).await?;
         }
         Ok(())
-    }
-
-    pub(super) fn is_under_repair(&self, guard: &VolumeGuard, path: &Path) -> bool {
-        let entry = self.journal.entry(&guard.volume);
-        entry.stage_at(path).is_some_and(|it| it.under_repair)
-    }
-
-    /// Does nothing unless `path` is the volume's staging path.
-    pub(super) fn set_under_repair(&self, guard: &VolumeGuard, path: &Path, under_repair: bool) {
-        self.journal.update(&guard.volume, |entry| {
-            if let Some(stage) = entry.stage.as_mut().filter(|it| it.path == path) {
-                stage.under_repair = under_repair;
-            }
-        });
     }
 }

@@ -8,17 +8,14 @@ use super::MountManager;
 use super::journal::Entries;
 use super::kubelet::volume_data;
 use super::table::MountTable;
-use crate::safety::{Mount, VolumeId};
+use crate::safety::{Mount, RepairResult, VolumeId};
+
+type Volumes = BTreeMap<VolumeId, Watched>;
 
 #[derive(Clone, Default)]
-pub(super) struct Paths {
+pub struct Watched {
     pub staging: BTreeSet<PathBuf>,
     pub targets: BTreeSet<PathBuf>,
-}
-
-#[derive(Default)]
-pub(super) struct Watched {
-    pub paths: Paths,
     /// The top mount of each path that has one.
     pub mounts: Vec<Mount>,
     /// Whether the table alone shows something amiss: a mount is missing, or a subPath is of
@@ -26,72 +23,68 @@ pub(super) struct Watched {
     pub looks_broken: bool,
 }
 
-/// Good for as long as neither the mount table nor the journal changes.
-pub(super) struct WatchList {
+/// The list, with the mount table and the journal that it was made from.
+#[derive(Default)]
+pub struct WatchList {
     table: Arc<MountTable>,
     entries: Arc<Entries>,
-    pub volumes: BTreeMap<VolumeId, Watched>,
+    volumes: Volumes,
 }
 
 impl WatchList {
-    pub fn is_of(&self, table: &Arc<MountTable>, entries: &Arc<Entries>) -> bool {
-        Arc::ptr_eq(&self.table, table) && Arc::ptr_eq(&self.entries, entries)
+    /// Makes the list again only if the mount table or the journal has changed.
+    pub(super) fn refresh(&mut self, manager: &MountManager) -> RepairResult<&Volumes> {
+        let (table, entries) = (manager.context.mounts.current()?, manager.journal.entries());
+        if !Arc::ptr_eq(&self.table, &table) || !Arc::ptr_eq(&self.entries, &entries) {
+            manager.prober.forget_unmounted(&table);
+            self.volumes = list(manager, &table, &entries);
+            (self.table, self.entries) = (table, entries);
+        }
+        Ok(&self.volumes)
     }
+}
 
-    pub fn take(manager: &MountManager, table: Arc<MountTable>, entries: Arc<Entries>) -> Self {
-        let kubelet = &manager.context.kubelet;
-        let mut volumes: BTreeMap<VolumeId, Watched> = BTreeMap::new();
-        for (volume, entry) in entries.iter() {
-            let watched = volumes.entry(volume.clone()).or_default();
-            // Kubelet may finish that teardown without us, and then its record must go.
-            watched.looks_broken = entry.unpublishing.keys().any(|it| table.top(it).is_none());
-            let paths = &mut watched.paths;
-            paths
-                .staging
-                .extend(entry.stage.iter().map(|it| it.path.clone()));
-            paths.targets.extend(entry.targets.keys().cloned());
-        }
-        let recorded: BTreeSet<_> = (entries.values())
-            .flat_map(|it| {
-                it.paths()
-                    .filter(|path| !it.unpublishing.contains_key(*path))
-            })
-            .collect();
-        for Mount { path, .. } in table.beneath(kubelet.path()) {
-            let is_staging = kubelet.is_staging(path);
-            if (is_staging || kubelet.pod_volume(path).is_some())
-                && !recorded.contains(path)
-                && let Some(data) =
-                    volume_data(path).filter(|it| it.driver_name == manager.driver_name)
-            {
-                let paths = &mut volumes.entry(data.volume_handle).or_default().paths;
-                let kind = if is_staging {
-                    &mut paths.staging
-                } else {
-                    &mut paths.targets
-                };
-                kind.insert(path.clone());
-            }
-        }
-        for (volume, watched) in &mut volumes {
-            let Paths { staging, targets } = &watched.paths;
-            let stage = entries.get(volume).and_then(|it| it.stage.as_ref());
-            let always_bare = stage.filter(|it| it.medium.is_none()).map(|it| &it.path);
-            for path in staging.iter().chain(targets) {
-                let Some(top) = table.top(path) else {
-                    watched.looks_broken |= Some(path) != always_bare;
-                    continue;
-                };
-                let mut sub_paths = kubelet.sub_paths(path, &table).into_iter();
-                watched.looks_broken |=
-                    sub_paths.any(|it| table.top(&it).is_some_and(|it| it.device != top.device));
-                watched.mounts.push(top.clone());
-            }
-        }
-        Self {
-            table,
-            entries,
-            volumes,
+fn list(manager: &MountManager, table: &MountTable, entries: &Entries) -> Volumes {
+    let kubelet = &manager.context.kubelet;
+    let (mut volumes, mut recorded) = (Volumes::new(), BTreeSet::new());
+    for (volume, entry) in entries {
+        let watched = volumes.entry(volume.clone()).or_default();
+        // Kubelet may finish a teardown without us, and then a repair must drop its record.
+        watched.looks_broken = entry.unpublishing.keys().any(|it| table.top(it).is_none());
+        watched.staging = entry.stage.iter().map(|it| it.path.clone()).collect();
+        watched.targets = entry.targets.keys().cloned().collect();
+        recorded.extend(
+            entry
+                .paths()
+                .filter(|it| !entry.unpublishing.contains_key(*it)),
+        );
+    }
+    for Mount { path, .. } in table.beneath(kubelet.path()) {
+        let is_staging = kubelet.is_staging(path);
+        if (is_staging || kubelet.pod_volume(path).is_some())
+            && !recorded.contains(path)
+            && let Some(data) = volume_data(path)
+            && data.driver_name == manager.journal.driver
+        {
+            let watched = volumes.entry(data.volume_handle).or_default();
+            match is_staging {
+                true => watched.staging.insert(path.clone()),
+                false => watched.targets.insert(path.clone()),
+            };
         }
     }
+    for (volume, watched) in &mut volumes {
+        let stage = entries.get(volume).and_then(|it| it.stage.as_ref());
+        let never_mounted = stage.filter(|it| it.medium.is_none()).map(|it| &it.path);
+        for path in watched.staging.iter().chain(&watched.targets) {
+            let Some(top) = table.top(path) else {
+                watched.looks_broken |= Some(path) != never_mounted;
+                continue;
+            };
+            let is_stale = |it: &PathBuf| table.top(it).is_some_and(|it| it.device != top.device);
+            watched.looks_broken |= kubelet.sub_paths(path, table).iter().any(is_stale);
+            watched.mounts.push(top.clone());
+        }
+    }
+    volumes
 }

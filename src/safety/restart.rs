@@ -13,11 +13,12 @@ const STATUS_LAG: Duration = Duration::from_secs(5);
 /// A pod that replaced an evicted one is left alone for this long, so that evictions cannot loop.
 pub const EVICTION_PAUSE: Duration = Duration::from_secs(10 * 60);
 
-/// When we changed what a target shows.
+/// When we repaired a target. The journal stores this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RepairTimes {
+    /// The latest repair.
     pub at: Timestamp,
-    /// When we first covered a dead mount there; `None` if the mount was only ever missing.
+    /// When we first put a layer on a dead mount there; `None` if the mount was only ever missing.
     #[serde(rename = "first_covered")]
     pub first_layer_at: Option<Timestamp>,
 }
@@ -28,7 +29,7 @@ pub enum TargetStatus {
     Broken {
         error: RepairError,
         since: Timestamp,
-        /// Nothing is mounted on the host, which says nothing of the mounts that containers keep.
+        /// Whether nothing is mounted on the host. The containers' own mounts may then still work.
         is_bare: bool,
     },
 }
@@ -44,7 +45,8 @@ pub struct RunningContainer {
 }
 
 impl RunningContainer {
-    /// A container keeps the mount that was on top when it started. Only the floor gets new layers.
+    /// A container keeps the mount that was on top when it started. It sees a later layer only if
+    /// it follows the host and started on the floor, since that is where layers are added.
     fn has_stale_mount(self, repaired: RepairTimes) -> bool {
         // Kubernetes keeps whole seconds.
         let started_before = |then: Timestamp| self.started.as_second() < then.as_second();
@@ -60,7 +62,7 @@ pub struct VolumeConsumer {
     pub pod: Pod,
     pub created: Option<Timestamp>,
     pub containers: Vec<RunningContainer>,
-    /// Whether its claim asks us to keep our hands off.
+    /// Whether its claim has the opt-out annotation.
     pub opted_out: bool,
     pub read_at: Now,
 }
@@ -73,7 +75,7 @@ pub enum RestartDecision {
     Unneeded,
     /// A repair or a liveness probe may yet spare the pod.
     NotYet,
-    /// For a person to do.
+    /// The pod needs a restart, but we may not evict it.
     Needed,
     Evict(Permit<Evict>),
 }
@@ -99,7 +101,7 @@ pub fn decide_restart(
                 .containers
                 .iter()
                 .filter(|it| it.has_stale_mount(*repaired));
-            // One container that nothing will restart settles it for the pod.
+            // A container with no liveness probe will never restart by itself, so we do not wait.
             match stale.map(|it| it.liveness.unwrap_or_default()).min() {
                 Some(patience) => (repaired.at, patience, repaired.first_layer_at.is_some()),
                 None if now.age_of(repaired.at) < STATUS_LAG => return RestartDecision::NotYet,

@@ -1,4 +1,4 @@
-//! Which mounts may be taken away, made again or covered.
+//! Which mounts may be taken away, made again or given a layer.
 
 use super::*;
 use Expected::*;
@@ -39,6 +39,7 @@ fn dead() -> Mounted {
             path: "/target".into(),
             stack: vec![mount(1)],
             health: Some(Health::Dead(DeadCause::Disconnected)),
+            has_stuck_probe: false,
             read_at: now(),
         },
         recorded: Some(Recorded {
@@ -100,6 +101,7 @@ fn staging_is_cleared_and_replayed_only_for_a_remote_volume_that_we_can_mount_ag
         => Remove(1);
         it.state.stack.push(mount(2)) => Remove(2);
         it.bare() => Remount;
+        it.bare(), it.state.has_stuck_probe = true => Decline(RepairError::Unanswered);
         it.bare(), it.recorded = None => Leave;
         it.recorded = None => Decline(RepairError::NoEntry(DEAD));
         it.recorded().replayable = false => Decline(RepairError::NoEntry(DEAD));
@@ -131,7 +133,7 @@ fn a_live_pods_dead_mount_stays_as_a_floor_with_at_most_one_layer() {
 }
 
 #[test]
-fn a_cover_names_its_floor_and_expires() {
+fn a_layer_names_its_floor_and_expires() {
     let Ok(RepairStep::Mount(permit)) = dead().target() else {
         panic!("no permit");
     };
@@ -158,7 +160,52 @@ fn a_teardown_takes_away_dead_mounts_and_our_layer() {
 }
 
 #[test]
-fn only_a_lone_remote_bind_with_a_peer_is_regrouped() {
+fn a_layer_is_removed_from_within_a_floor_that_kubelet_is_unmounting() {
+    let layered = || {
+        let mut it = dead();
+        it.state.stack.push(mount(2));
+        it.state.stack[0].root = Some("/a/b".into());
+        (it, mount(3))
+    };
+    table! {
+        let it = layered(); check unmounted(decide_remove_inner_layer(&it.0.state, &it.1, &it.0.policy));
+        it.1.root = Some("/a".into()) => Some(2);
+        it.1.root = Some("/c".into()) => None;
+        it.1.root = None => None;
+        it.0.state.stack.pop() => None;
+        it.0.policy.dry_run = true => None;
+    }
+}
+
+#[test]
+fn the_spare_path_is_published_again_unless_it_lives_or_a_probe_is_stuck() {
+    table! {
+        let it = dead(); check should_publish_spare(&it.state);
+        => Ok(true);
+        it.bare() => Ok(true);
+        it.state.health = Some(Health::Hung) => Ok(false);
+        it.state.health = Some(Health::Healthy), it.state.stack[0].medium = Medium::Local => Ok(true);
+        it.bare(), it.state.has_stuck_probe = true => Err(RepairError::Unanswered);
+    }
+}
+
+#[test]
+fn only_fuse_and_network_mounts_with_no_disk_behind_them_are_remote_and_unmounted_lazily() {
+    for (fs_type, source, medium) in [
+        ("fuse.glusterfs", "host:/volume", Medium::Remote),
+        ("fuse", "/dev/fuse", Medium::Remote),
+        ("nfs4", "host:/export", Medium::Remote),
+        ("fuse.ext4", "/dev/sdb", Medium::Local),
+        ("fusectl", "none", Medium::Local),
+    ] {
+        assert_eq!(Medium::of(fs_type, source.as_bytes()), medium, "{fs_type}");
+        let unmount = Unmount(Mount { medium, ..mount(1) });
+        assert_eq!(unmount.is_lazy(), medium == Medium::Remote);
+    }
+}
+
+#[test]
+fn only_a_lone_remote_bind_with_a_peer_is_bound_again() {
     table! {
         let it = Mounted { shared: true, ..dead() };
         check decide_rebind(&it.state, it.shared, &it.policy).is_some();
@@ -229,18 +276,19 @@ fn a_failed_teardown_becomes_ok_only_for_a_path_that_is_proved_clear() {
         is_empty: true,
         sees_host_mounts: true,
         last_use: LastUse::Target { is_disk: false },
-        unfinished_since: None,
+        last_teardown: None,
         read_at: now(),
     };
-    let staged = |medium, under_repair| {
-        LastUse::Staging(Staged {
-            medium,
-            under_repair,
-        })
+    let staged = |medium, under_repair| LastUse::Staging {
+        medium,
+        under_repair,
     };
-    let unknown = |before_this_boot, torn_down_at| LastUse::Unknown {
-        before_this_boot,
-        torn_down_at,
+    let unknown = |before_this_boot| LastUse::Unknown { before_this_boot };
+    let ended = |is_finished| {
+        Some(LastTeardown {
+            at: now(),
+            is_finished,
+        })
     };
     table! {
         let it = (clear, policy()); check is_torn_down(&it.0, &it.1);
@@ -253,18 +301,18 @@ fn a_failed_teardown_becomes_ok_only_for_a_path_that_is_proved_clear() {
         it.0.last_use = staged(Some(Medium::Local), true) => true;
         it.0.last_use = staged(None, false) => false;
         it.0.last_use = LastUse::Target { is_disk: true } => false;
-        it.0.last_use = unknown(false, None) => false;
-        it.0.last_use = unknown(true, None) => true;
-        it.0.last_use = unknown(false, Some(now())), it.0.read_at = ahead(299 * SEC) => true;
-        it.0.last_use = unknown(false, Some(now())), it.0.read_at = ahead(300 * SEC) => false;
-        it.0.unfinished_since = Some(now()), it.0.read_at = ahead(299 * SEC) => false;
-        it.0.unfinished_since = Some(now()), it.0.read_at = ahead(300 * SEC) => true;
+        it.0.last_use = unknown(false) => false;
+        it.0.last_use = unknown(true) => true;
+        it.0.last_use = unknown(false), it.0.last_teardown = ended(true), it.0.read_at = ahead(299 * SEC) => true;
+        it.0.last_use = unknown(false), it.0.last_teardown = ended(true), it.0.read_at = ahead(300 * SEC) => false;
+        it.0.last_teardown = ended(false), it.0.read_at = ahead(299 * SEC) => false;
+        it.0.last_teardown = ended(false), it.0.read_at = ahead(300 * SEC) => true;
         it.1.dry_run = true => false;
     }
 }
 
 #[test]
-fn each_trouble_has_a_code_and_says_whether_a_restart_cures_it() {
+fn each_error_has_a_code_and_says_whether_a_restart_cures_it() {
     for (error, code, needs_restart, words) in [
         (
             RepairError::NoEntry(DEAD),
@@ -321,4 +369,6 @@ fn each_trouble_has_a_code_and_says_whether_a_restart_cures_it() {
         assert_eq!(error.is_failure(), code.starts_with("repair_"));
     }
     assert_eq!(Health::Dead(DeadCause::Stale).code(), "dead");
+    let failed = RepairError::Failed("cannot act: why".to_owned());
+    assert_eq!(RepairError::cannot("act", "why"), failed);
 }

@@ -1,0 +1,92 @@
+//! A volume whose lock we hold, and the reads that all work on it shares.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::entry::{JournalEntry, Target};
+use super::locks::Guard;
+use super::table::MountTable;
+use super::{Context, MountManager};
+use crate::proxy::{Failure, Reply, UnaryCall};
+use crate::safety::{Mount, PathState, RepairResult, VolumeId};
+
+pub struct LockedVolume<'a> {
+    pub id: VolumeId,
+    pub(super) manager: &'a MountManager,
+    pub context: &'a Context,
+    _guard: Guard,
+}
+
+impl MountManager {
+    /// Takes the lock of the whole volume, or with `target` only that target's.
+    pub(super) async fn lock(&self, id: &VolumeId, target: Option<&Path>) -> LockedVolume<'_> {
+        LockedVolume {
+            _guard: self.locks.get(id, target).lock_owned().await,
+            id: id.clone(),
+            manager: self,
+            context: &self.context,
+        }
+    }
+}
+
+impl LockedVolume<'_> {
+    pub fn entry(&self) -> JournalEntry {
+        self.manager.journal.entry(&self.id)
+    }
+
+    pub fn update<T>(&self, change: impl FnOnce(&mut JournalEntry) -> T) -> T {
+        self.manager.journal.update(&self.id, change)
+    }
+
+    /// Does nothing if the journal does not have `target`.
+    pub fn update_target<T>(&self, target: &Path, change: impl FnOnce(&mut Target) -> T) {
+        self.update(|entry| entry.targets.get_mut(target).map(change));
+    }
+
+    pub fn is_under_repair(&self, staging: &Path) -> bool {
+        self.entry()
+            .stage_at(staging)
+            .is_some_and(|it| it.under_repair)
+    }
+
+    /// Does nothing unless `path` is the volume's staging path.
+    pub fn set_under_repair(&self, path: &Path, under_repair: bool) {
+        self.update(|entry| {
+            if let Some(stage) = entry.stage.as_mut().filter(|it| it.path == path) {
+                stage.under_repair = under_repair;
+            }
+        });
+    }
+
+    pub fn table(&self) -> RepairResult<Arc<MountTable>> {
+        self.context.mounts.current()
+    }
+
+    pub fn top(&self, path: &Path) -> RepairResult<Option<Mount>> {
+        Ok(self.table()?.top(path).cloned())
+    }
+
+    /// What is mounted at `path`, without a probe.
+    pub fn mounts_at(&self, path: &Path) -> RepairResult<PathState> {
+        Ok(PathState {
+            read_at: self.context.runtime.now(),
+            path: path.to_owned(),
+            stack: self.table()?.stack(path).to_vec(),
+            health: None,
+            has_stuck_probe: self.manager.prober.has_abandoned(path),
+        })
+    }
+
+    /// What is mounted at `path`, with the health of the top mount.
+    pub async fn observe(&self, path: &Path) -> RepairResult<PathState> {
+        let mut state = self.mounts_at(path)?;
+        if let Some(top) = state.top() {
+            state.health = Some(self.manager.prober.check(top).await);
+        }
+        Ok(state)
+    }
+
+    pub async fn forward(&self, call: &UnaryCall) -> Result<Reply, Failure> {
+        call.send(&self.context.driver, call.deadline()).await
+    }
+}
