@@ -5,8 +5,10 @@ use std::{
     io::{BufRead, BufReader},
 };
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Event, Node};
+use kube::ResourceExt;
 use nix::pty::openpty;
+use serde_json::json;
 use testbed::{
     cluster::{JsonApi, Mode},
     ec2::Detach,
@@ -153,5 +155,22 @@ fn a_paused_controller_is_named_as_the_reason() {
         assert_eq!(finding["reason"], "paused");
         let resume = format!("csi-unstick resume --driver-name {}", scene.driver_name);
         assert_mentions(finding["next"].as_str().unwrap(), resume);
+    });
+}
+
+#[test]
+fn a_pod_that_needs_a_restart_is_found_whatever_its_event_says() {
+    once(async {
+        let scene = Scene::new(Mode::Standalone).await;
+        scene.ec2.release(scene.db.volume);
+        scene.is_attached_again(&scene.db, &scene.old).await;
+        let event = scene.event("Pod", &scene.db.pod, "PodNeedsRestart").await;
+
+        let reworded = json!({"message": "in other words"});
+        let events = scene.local::<Event>();
+        events.merge(&event.name_any(), reworded).await.unwrap();
+
+        let finding = scene.stuck_with("dead_mount", "").await;
+        assert_mentions(&finding.to_string(), "in other words");
     });
 }
