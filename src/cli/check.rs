@@ -53,7 +53,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         driver: args.driver_name,
         namespace: args.namespace,
         lease_namespace: args.kube.lease_namespace,
-        cloud: args.cloud,
+        cloud: args.cloud.cloud,
+        cloud_config: args.cloud.cloud_config,
+        trust: args.cloud.trust,
     };
     let (output, mut checks) = (args.output, Vec::<Row>::new());
     let mut add = |subject: &str, finding| {

@@ -1,14 +1,16 @@
 //! Flags and value types that several commands share.
 
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, PossibleValue};
+use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Command};
 use jiff::SignedDuration;
 
 use crate::cloud::{Cloud, Provider, Settings};
+pub use crate::cloud::{CloudChoice, Trust};
+pub use crate::cluster::{driver_name, object_name};
 use crate::runtime::Runtime;
 use crate::safety::Policy;
 
@@ -76,64 +78,6 @@ impl CloudFlags {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Trust {
-    /// OpenStack does not find the server; with its host down, it may still run
-    NotFound,
-    /// With --cloud driver, the cloud controller has tainted the Node as shut down
-    ShutdownTaint,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum CloudChoice {
-    Auto,
-    Provider(&'static Provider),
-    Driver,
-    None,
-}
-
-impl CloudChoice {
-    /// The cloud to ask directly. `auto` is asked only if the choice is left open.
-    pub fn provider(
-        self,
-        auto: impl FnOnce() -> Option<&'static Provider>,
-    ) -> Option<&'static Provider> {
-        match self {
-            Self::Auto => auto(),
-            Self::Provider(provider) => Some(provider),
-            Self::Driver | Self::None => None,
-        }
-    }
-}
-
-impl clap::ValueEnum for CloudChoice {
-    fn value_variants<'a>() -> &'a [Self] {
-        static ALL: LazyLock<Vec<CloudChoice>> = LazyLock::new(|| {
-            let mut all = vec![CloudChoice::Auto];
-            all.extend(Provider::supported().map(CloudChoice::Provider));
-            all.extend([CloudChoice::Driver, CloudChoice::None]);
-            all
-        });
-        &ALL
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        let (name, help) = match self {
-            Self::Auto => (
-                "auto",
-                "Tell from the driver's name, or the volume's ID; a sidecar falls back to driver",
-            ),
-            Self::Provider(provider) => (provider.name, provider.title),
-            Self::Driver => (
-                "driver",
-                "Any other: a sidecar asks its driver, and reads taints",
-            ),
-            Self::None => ("none", "Ask no cloud; a sidecar only forwards"),
-        };
-        Some(PossibleValue::new(name).help(help))
-    }
-}
-
 /// Takes flags as Kubernetes' own programs do: a switch may be given as `--dry-run=false`, though
 /// never with its value in the next word. A choice may be in any case.
 pub fn with_usual_spellings(command: Command) -> Command {
@@ -160,27 +104,6 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Some(duration) if !duration.is_zero() => Ok(duration),
         _ => Err("expected a positive duration such as 90s, 2m or 1h30m".to_owned()),
     }
-}
-
-/// It becomes part of our Lease's name, and so of a URL.
-pub fn driver_name(text: &str) -> Result<String, String> {
-    let valid = text.len() <= 63
-        && object_name(&text.to_ascii_lowercase()).is_ok_and(|it| it.len() == text.len());
-    valid
-        .then(|| text.to_owned())
-        .ok_or_else(|| "expected a CSI driver's name, such as ebs.csi.aws.com".to_owned())
-}
-
-pub fn object_name(text: &str) -> Result<String, String> {
-    let name = text.trim();
-    let plain = |it: char| it.is_ascii_lowercase() || it.is_ascii_digit();
-    let valid = name.len() <= 253
-        && name.starts_with(plain)
-        && name.ends_with(plain)
-        && name.chars().all(|it| plain(it) || matches!(it, '-' | '.'));
-    valid
-        .then(|| name.to_owned())
-        .ok_or_else(|| "expected a Kubernetes name: a-z, 0-9, '-' and '.'".to_owned())
 }
 
 #[cfg(test)]

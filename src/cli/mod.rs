@@ -7,7 +7,7 @@ mod detach;
 mod diagnosis;
 mod explain;
 mod failure;
-pub mod flags;
+mod flags;
 mod inject;
 mod install_binary;
 mod invocation;

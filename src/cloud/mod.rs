@@ -7,6 +7,7 @@
 mod answers;
 mod batch;
 mod budget;
+mod choice;
 mod driver;
 mod gateway;
 #[cfg(feature = "rest")]
@@ -42,6 +43,7 @@ use crate::safety::printable;
 
 pub use answers::Answers;
 pub use budget::{Budget, Rate};
+pub use choice::{CloudChoice, Trust};
 pub use driver::{DriverVolumes, Unusable};
 pub use gateway::Gateway;
 pub use in_tree::ebs_handle;

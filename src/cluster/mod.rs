@@ -4,6 +4,7 @@ mod client;
 mod election;
 mod index;
 pub mod kube;
+mod names;
 mod rights;
 mod snapshot;
 mod view;
@@ -25,6 +26,7 @@ pub use kube::AccessError;
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
 pub use kube::{Access, Kube, LeaseName, Listing, NodePods, PodClient};
+pub use names::{driver_name, object_name};
 pub use rights::{Feature, NODE_RIGHTS, RIGHTS, Right, RightScope};
 pub use snapshot::*;
 pub use view::{Cache, Kind, Update, View};

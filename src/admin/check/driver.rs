@@ -5,8 +5,7 @@ use super::findings::Finding;
 use super::install::Install;
 use super::{Check, cloud};
 use crate::admin::leases::OurLease;
-use crate::cli::flags::{CloudChoice, CloudFlags, Trust};
-use crate::cloud::Provider;
+use crate::cloud::{CloudChoice, Provider, Settings, Trust};
 use crate::cluster::{LeaseName, Outcome};
 use crate::inject::CONTAINER;
 use crate::runtime::Runtime;
@@ -27,40 +26,37 @@ pub struct Driver<'a> {
 impl Driver<'_> {
     /// Returns the subject, and what was found of it.
     pub async fn check(self) -> (String, Vec<Finding>) {
-        let subject = format!("driver {}", printable(self.name));
-        let flags = self.cloud_flags();
-        let found = match flags.provider_of(self.name) {
-            Some(provider) => self.with_cloud(provider, &flags).await,
-            None => self.without_cloud(&flags).await,
-        };
-        (subject, found)
-    }
-
-    /// The caller's flags, and the controller's where the caller gave none.
-    fn cloud_flags(&self) -> CloudFlags {
-        let mut flags = self.check.cloud.clone();
         // The caller's `--cloud none` only keeps `check` from asking the cloud. It says nothing of
         // what the controller does.
-        if flags.cloud == CloudChoice::None {
-            flags.cloud = CloudChoice::Auto;
-        }
-        let Some(controller) = self.controller else {
-            return flags;
+        let choice = match self.check.cloud {
+            CloudChoice::Auto | CloudChoice::None => self.controller.and_then(Install::cloud),
+            given => Some(given),
         };
-        if flags.cloud == CloudChoice::Auto {
-            flags.cloud = controller.cloud().unwrap_or(CloudChoice::Auto);
-        }
-        if flags.cloud_config.is_empty() {
-            flags.cloud_config = controller.cloud_config(self.in_pod);
-        }
-        if flags.trust.is_empty() {
-            flags.trust = controller.trust();
-        }
-        flags
+        let choice = choice.unwrap_or(CloudChoice::Auto);
+        let found = match choice.provider(|| Provider::of_driver(self.name)) {
+            Some(provider) => self.with_cloud(provider).await,
+            None => self.without_cloud(choice).await,
+        };
+        (format!("driver {}", printable(self.name)), found)
     }
 
-    async fn with_cloud(&self, provider: &Provider, flags: &CloudFlags) -> Vec<Finding> {
-        let cloud = provider.open(&Runtime::system(), &flags.settings());
+    fn trusts(&self, what: Trust) -> bool {
+        match self.controller {
+            Some(it) if self.check.trust.is_empty() => it.trust().contains(&what),
+            _ => self.check.trust.contains(&what),
+        }
+    }
+
+    async fn with_cloud(&self, provider: &Provider) -> Vec<Finding> {
+        let settings = Settings {
+            config: match self.controller {
+                Some(it) if self.check.cloud_config.is_empty() => it.cloud_config(self.in_pod),
+                _ => self.check.cloud_config.clone(),
+            },
+            trusts_not_found: self.trusts(Trust::NotFound),
+            handle: None,
+        };
+        let cloud = provider.open(&Runtime::system(), &settings);
         let caveat = match cloud.capabilities().absence {
             Absence::Unproven => {
                 ", where a machine that is not found counts as gone only with --trust not-found"
@@ -72,13 +68,13 @@ impl Driver<'_> {
             Finding::ok(KNOWN, format!("its cloud is {}{caveat}", provider.name)),
             self.lease(true).await,
         ];
-        if self.check.cloud.cloud == CloudChoice::None {
+        if self.check.cloud == CloudChoice::None {
             return found;
         }
         let command = (!self.in_pod).then(|| self.command_in_the_pod());
         // The controller's paths are in its pod. The caller's machine may have other files there.
-        if let Some((command, file)) = command.as_ref().zip(flags.cloud_config.first())
-            && self.check.cloud.cloud_config.is_empty()
+        if let Some((command, file)) = command.as_ref().zip(settings.config.first())
+            && self.check.cloud_config.is_empty()
         {
             let file = printable(&file.to_string_lossy());
             found.push(Finding::warning(
@@ -99,7 +95,7 @@ impl Driver<'_> {
 
     /// For a driver whose cloud we do not know. A sidecar then takes the Lease only if the driver says
     /// where its volumes are published, so the Lease shows whether it does.
-    async fn without_cloud(&self, flags: &CloudFlags) -> Vec<Finding> {
+    async fn without_cloud(&self, choice: CloudChoice) -> Vec<Finding> {
         let Some(controller) = self.controller else {
             // A sidecar whose manifest names no driver may still be this one's.
             let held = self.holder(&self.lease_name()).await.unwrap_or_default();
@@ -107,7 +103,7 @@ impl Driver<'_> {
             let remedy = format!("add the controller sidecar, which asks the driver; {NAME_IT}");
             return vec![held.unwrap_or_else(|| Finding::warning(KNOWN, message, remedy))];
         };
-        if flags.cloud == CloudChoice::None {
+        if choice == CloudChoice::None {
             let message = "--cloud is none, so the controller frees no volume";
             return vec![Finding::failed(KNOWN, message, "take that flag off")];
         }
@@ -116,7 +112,7 @@ impl Driver<'_> {
             let remedy = format!("run the controller as a sidecar; {NAME_IT}");
             return vec![Finding::failed(KNOWN, message, remedy)];
         }
-        let taints = match flags.trust.contains(&Trust::ShutdownTaint) {
+        let taints = match self.trusts(Trust::ShutdownTaint) {
             true => "the out-of-service or the shutdown taint",
             false => "someone else's out-of-service taint",
         };

@@ -6,8 +6,9 @@ use clap::ValueEnum;
 
 use super::findings::Finding;
 use super::workloads::Workload;
-use crate::cli::flags::{CloudChoice, Trust, driver_name, object_name};
+use crate::cloud::{CloudChoice, Trust};
 use crate::cluster::kube::review::ServiceAccount;
+use crate::cluster::{driver_name, object_name};
 use crate::inject::{CONTAINER, Cause, Container, Pod, expand, list, text};
 
 /// Which of our two long-running commands a container runs.

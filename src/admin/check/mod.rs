@@ -10,12 +10,12 @@ mod wiring;
 mod workloads;
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use futures::stream::{FuturesOrdered, StreamExt};
 use k8s_openapi::api::storage::v1::CSINode;
 
-use crate::cli::flags::CloudFlags;
-use crate::cloud::Provider;
+use crate::cloud::{CloudChoice, Provider, Trust};
 use crate::cluster::Access;
 use crate::cluster::kube::review::ServiceAccount;
 use crate::safety::{ClusterFault, printable};
@@ -42,7 +42,10 @@ pub struct Check {
     pub namespace: Option<String>,
     /// For a controller whose manifest does not give its own.
     pub lease_namespace: String,
-    pub cloud: CloudFlags,
+    /// This and the next two are taken from the controller's manifest where they are `Auto` or empty.
+    pub cloud: CloudChoice,
+    pub cloud_config: Vec<PathBuf>,
+    pub trust: Vec<Trust>,
 }
 
 impl Check {
