@@ -97,7 +97,7 @@ pub struct Cache {
     volumes: BTreeMap<PvName, Arc<PersistentVolume>>,
     attachments: BTreeMap<AttachmentName, Arc<VolumeAttachment>>,
     /// When each volume's attachment to a machine was last seen to go.
-    departures: ExpiringMap<(PvName, InstanceId), Instant>,
+    last_left: ExpiringMap<(PvName, InstanceId), Instant>,
     by_provider: Index<InstanceId, NodeName>,
     by_registration: Index<InstanceId, NodeName>,
     by_volume: Index<VolumeId, PvName>,
@@ -216,7 +216,7 @@ impl Cache {
             it.instance() == Some(instance) && (it.attached || it.deleting)
         };
         let has_left = |pv: &PvName| {
-            let left = self.departures.entries.get(&(pv.clone(), instance.clone()));
+            let left = self.last_left.entries.get(&(pv.clone(), instance.clone()));
             left.is_some_and(|it| now - *it < INTENTS_EXPIRED)
         };
         self.attachments_of(volume).iter().any(is_there) || self.by_volume.get(volume).any(has_left)
@@ -242,46 +242,14 @@ impl Cache {
 
     fn apply(&mut self, update: Update, now: Instant) {
         match update {
-            Update::Node(name, node) => {
-                let (old, new) = replace(&mut self.nodes, &name, node.map(Arc::new));
-                self.by_provider
-                    .update(&name, &old, &new, |it| it.provider.id());
-                // A taint keeps the time at which we first saw it, whatever happens to the others.
-                let earlier = self.tainted.remove(&name).unwrap_or_default();
-                let first = TaintSighting {
-                    since: now,
-                    witnessed: old.is_some(),
-                };
-                let sightings: TaintSightings = (new.iter().flat_map(|it| &it.death_taints))
-                    .map(|it| (it.text.clone(), *earlier.get(&it.text).unwrap_or(&first)))
-                    .collect();
-                if !sightings.is_empty() {
-                    self.tainted.insert(name.clone(), sightings);
-                }
-                if new.is_some() {
-                    self.heartbeats
-                        .entry(name)
-                        .or_insert(Heartbeat::first_seen(None, now));
-                } else {
-                    self.heartbeats.remove(&name);
-                }
-            }
+            Update::Node(name, node) => self.set_node(name, node, now),
             Update::Registration(name, machine) => {
                 let machine = Some(machine).filter(|it| *it != MachineRef::Absent);
                 let (old, new) = replace(&mut self.registrations, &name, machine);
                 self.by_registration
                     .update(&name, &old, &new, MachineRef::id);
             }
-            Update::Heartbeat(name, renewed) => {
-                let heartbeat = match self.heartbeats.get(&name) {
-                    Some(known) if known.renewed.is_some() || renewed.is_none() => {
-                        Some(known.updated(renewed, now))
-                    }
-                    _ => renewed.map(|_| Heartbeat::first_seen(renewed, now)),
-                };
-                let is_needed = renewed.is_some() || self.nodes.contains_key(&name);
-                replace(&mut self.heartbeats, &name, heartbeat.filter(|_| is_needed));
-            }
+            Update::Heartbeat(name, renewed) => self.set_heartbeat(name, renewed, now),
             Update::DatedHeartbeat(name, heartbeat) => {
                 self.heartbeats.insert(name, heartbeat);
             }
@@ -290,25 +258,65 @@ impl Cache {
                 self.by_volume
                     .update(&name, &old, &new, |it| Some(&it.volume));
             }
-            Update::Attachment(name, attachment) => {
-                let (old, new) = replace(&mut self.attachments, &name, attachment.map(Arc::new));
-                let pair = |it: &VolumeAttachment| it.pv.clone().zip(it.instance().cloned());
-                let uid = |it: &Option<Arc<VolumeAttachment>>| it.as_ref().map(|it| it.uid.clone());
-                if let Some(left) = old.as_deref().and_then(pair)
-                    && (uid(&old) != uid(&new)
-                        || new.as_deref().and_then(pair).as_ref() != Some(&left))
-                {
-                    self.departures
-                        .expire(now, |it| now - *it < INTENTS_EXPIRED);
-                    self.departures.entries.insert(left, now);
-                }
-                self.by_node.update(&name, &old, &new, |it| Some(&it.node));
-                self.by_pv.update(&name, &old, &new, |it| it.pv.as_ref());
-                self.by_record.update(&name, &old, &new, |it| {
-                    it.record.as_ref().map(|it| &it.volume)
-                });
-            }
+            Update::Attachment(name, attachment) => self.set_attachment(name, attachment, now),
         }
+    }
+
+    fn set_node(&mut self, name: NodeName, node: Option<Node>, now: Instant) {
+        let (old, new) = replace(&mut self.nodes, &name, node.map(Arc::new));
+        self.by_provider
+            .update(&name, &old, &new, |it| it.provider.id());
+        // A taint keeps the time at which we first saw it, whatever happens to the others.
+        let earlier = self.tainted.remove(&name).unwrap_or_default();
+        let first = TaintSighting {
+            since: now,
+            witnessed: old.is_some(),
+        };
+        let sightings: TaintSightings = (new.iter().flat_map(|it| &it.death_taints))
+            .map(|it| (it.text.clone(), *earlier.get(&it.text).unwrap_or(&first)))
+            .collect();
+        if !sightings.is_empty() {
+            self.tainted.insert(name.clone(), sightings);
+        }
+        if new.is_some() {
+            // Without an entry, a node that has no Lease would never be seen to be silent.
+            let unheard = Heartbeat::first_seen(None, now);
+            self.heartbeats.entry(name).or_insert(unheard);
+        } else {
+            self.heartbeats.remove(&name);
+        }
+    }
+
+    fn set_heartbeat(&mut self, name: NodeName, renewed: Option<Timestamp>, now: Instant) {
+        let heartbeat = match self.heartbeats.get(&name) {
+            Some(known) if known.renewed.is_some() || renewed.is_none() => {
+                Some(known.updated(renewed, now))
+            }
+            _ => renewed.map(|_| Heartbeat::first_seen(renewed, now)),
+        };
+        // Kept until both the Lease and the Node are gone, since either may go first.
+        let is_needed = renewed.is_some() || self.nodes.contains_key(&name);
+        replace(&mut self.heartbeats, &name, heartbeat.filter(|_| is_needed));
+    }
+
+    fn set_attachment(&mut self, name: AttachmentName, it: Option<VolumeAttachment>, now: Instant) {
+        let (old, new) = replace(&mut self.attachments, &name, it.map(Arc::new));
+        // The volume has left a machine if the attachment is gone, is a new object of the same name,
+        // or now names another machine.
+        let target = |it: &VolumeAttachment| it.pv.clone().zip(it.instance().cloned());
+        if let Some(old) = &old
+            && let Some(left) = target(old)
+            && (new.as_ref())
+                .is_none_or(|it| it.uid != old.uid || target(it).as_ref() != Some(&left))
+        {
+            self.last_left.expire(now, |it| now - *it < INTENTS_EXPIRED);
+            self.last_left.entries.insert(left, now);
+        }
+        self.by_node.update(&name, &old, &new, |it| Some(&it.node));
+        self.by_pv.update(&name, &old, &new, |it| it.pv.as_ref());
+        self.by_record.update(&name, &old, &new, |it| {
+            it.record.as_ref().map(|it| &it.volume)
+        });
     }
 
     fn listed(&mut self, kind: Kind, names: &BTreeSet<String>, now: Instant) {

@@ -59,12 +59,9 @@ impl Check {
             }
         };
         let name = user.username.as_deref().unwrap_or_default();
-        let message = format!(
-            "the API server answers, and knows you as {}",
-            printable(name)
-        );
+        let (caller, name) = (ServiceAccount::of_user(name), printable(name));
+        let message = format!("the API server answers, and knows you as {name}");
         report(CLUSTER, Finding::ok("reachable", message));
-        let caller = ServiceAccount::of_user(name);
 
         let own_pod = workloads::own_pod(&self.access, &user).await;
         let in_pod = own_pod.is_some();
@@ -90,12 +87,11 @@ impl Check {
         let driver_of = |it: &Install| it.driver().or_else(|| presumed.cloned());
 
         for install in &installs {
-            let Workload {
-                name, namespace, ..
-            } = install.workload;
+            let workload = install.workload;
+            let subject = format!("{} in {}", workload.name, workload.namespace);
             let found = self.check_install(*install, driver_of(install), caller.as_ref());
             for finding in found.await {
-                report(&format!("{name} in {namespace}"), finding);
+                report(&subject, finding);
             }
         }
         // A service account that may not list our workloads is taken to be a controller's.
