@@ -12,6 +12,7 @@ mod admin;
 mod cli;
 mod cloud;
 mod cluster;
+mod controller;
 mod csi;
 mod diagnose;
 mod driver;
@@ -21,7 +22,7 @@ mod node;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod proxy;
-mod recover;
+mod repair;
 mod runtime;
 mod safety;
 #[cfg(test)]

@@ -1,6 +1,5 @@
 //! What `status` and `explain` share: their flags, and how a diagnosis is written in JSON.
 
-use std::cell::RefCell;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -43,31 +42,19 @@ impl DiagnosisFlags {
             dry_run: true,
             ..Policy::default()
         };
-        let opened = RefCell::new(Vec::new());
-        let mut diagnoser = Diagnoser::new(listing, &runtime, policy, |driver| {
-            let cloud = self.cloud.open(driver, &runtime);
-            opened.borrow_mut().extend(cloud.clone());
-            cloud
-        });
-        for cloud in opened.into_inner() {
-            diagnoser.listing.locate_nodes(&*cloud);
-        }
-        diagnoser.restart_events = diagnoser.listing.restart_events().await?;
+        let cloud_of = |driver: &str| self.cloud.open(driver, &runtime);
+        let diagnoser = Diagnoser::new(listing, &runtime, policy, cloud_of).await?;
         Ok((access, diagnoser))
     }
 
     pub fn invocation(&self) -> Invocation {
         let kube = &self.kube;
+        let kubeconfig = kube.kubeconfig.as_ref().map(|it| it.display().to_string());
+        let lease_namespace = Some(kube.lease_namespace.clone()).filter(|it| it != LEASE_NAMESPACE);
         let given = [
-            (
-                "--kubeconfig",
-                kube.kubeconfig.as_ref().map(|it| it.display().to_string()),
-            ),
+            ("--kubeconfig", kubeconfig),
             ("--context", kube.context.clone()),
-            (
-                "--lease-namespace",
-                Some(kube.lease_namespace.clone()).filter(|it| it != LEASE_NAMESPACE),
-            ),
+            ("--lease-namespace", lease_namespace),
         ];
         let flag =
             |(name, value): (_, Option<String>)| Some(format!("{name}={}", shell_word(&value?)));
@@ -78,7 +65,7 @@ impl DiagnosisFlags {
     }
 }
 
-/// Says on standard error, and gives for JSON, why a cloud had no say.
+/// Says on standard error, and gives for JSON, why a cloud could not be used.
 pub fn warnings(diagnoser: &Diagnoser) -> Vec<String> {
     let faults = diagnoser.cloud_faults().into_iter();
     let warnings = faults
@@ -120,20 +107,16 @@ pub struct FindingReport {
 
 impl VolumeReport {
     pub fn new(info: &VolumeInfo, diagnoses: &[Diagnosis]) -> Self {
-        let finding = |Diagnosis {
-                           finding,
-                           judgement,
-                           next,
-                       }: &Diagnosis| FindingReport {
-            problem: finding.problem.code(),
-            message: finding.problem.to_string(),
-            stuck: !finding.is_note,
-            node: finding.node.clone(),
-            instance: info.machine_behind(finding).cloned(),
-            since: finding.since,
-            verdict: judgement.as_ref().map(|it| it.phase.code()),
-            reason: judgement.as_ref().map(|it| it.reason.code()),
-            next: next.clone(),
+        let finding = |it: &Diagnosis| FindingReport {
+            problem: it.finding.problem.code(),
+            message: it.finding.problem.to_string(),
+            stuck: !it.finding.is_note,
+            node: it.finding.node.clone(),
+            instance: info.machine_behind(&it.finding).cloned(),
+            since: it.finding.since,
+            verdict: it.decision.as_ref().map(|it| it.phase.code()),
+            reason: it.decision.as_ref().map(|it| it.reason.code()),
+            next: it.next.clone(),
         };
         let volume = info.volume.as_ref();
         Self {

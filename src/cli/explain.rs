@@ -11,6 +11,7 @@ use super::subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of}
 use super::table::aligned;
 use crate::cluster::PodScope;
 use crate::diagnose::{Diagnoser, Diagnosis, Row, RowKind, VolumeInfo, VolumeKey, chain};
+use crate::repair::Decision;
 use crate::safety::{ClaimName, printable};
 
 const EXAMPLES: &str = "\
@@ -40,7 +41,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report {
     volumes: Vec<Explained>,
-    /// What has no volume to be said of.
+    /// Claims that are missing or not bound, and the like.
     notes: Vec<String>,
     warnings: Vec<String>,
 }
@@ -58,16 +59,14 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let namespace = args.namespace.resolve(&access);
     let keys = find(&mut diagnoser, &args.subject, namespace, &mut notes).await?;
 
-    let claims =
-        (diagnoser.volume_infos(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
+    let claims = (diagnoser.infos(&keys).into_iter()).filter_map(|it| it.volume?.claim.clone());
     diagnoser
         .read_pods(claims.map(|it| PodScope::In(it.namespace)).collect())
         .await?;
-    let mut volume_infos = diagnoser.volume_infos(&keys);
-    diagnoser.read_disks(&mut volume_infos, |_| true).await;
-    diagnoser.read_machines(&mut volume_infos).await;
+    let mut infos = diagnoser.infos(&keys);
+    diagnoser.read_disks(&mut infos, |_| true).await;
     let diagnoses = diagnoser
-        .diagnose(&volume_infos, flags.stuck_after, &flags.invocation())
+        .diagnose(&mut infos, flags.stuck_after, &flags.invocation())
         .await;
 
     let explain = |(info, diagnoses): (&VolumeInfo, &Vec<Diagnosis>)| Explained {
@@ -78,7 +77,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
             diagnoser.now(),
         ),
     };
-    let volumes = volume_infos.iter().zip(&diagnoses).map(explain).collect();
+    let volumes = infos.iter().zip(&diagnoses).map(explain).collect();
     let report = Report {
         volumes,
         notes,
@@ -130,37 +129,20 @@ async fn find(
             notes.extend(keys.is_empty().then(|| unbound(claim)));
         }
         Subject::Pod(name) => {
-            let pods = diagnoser
-                .read_pods([PodScope::In(namespace.clone())].into())
-                .await?;
-            let missing = || {
-                Failure::Failed(format!(
-                    "there is no pod {namespace}/{name}; see --namespace"
-                ))
+            let scope = PodScope::In(namespace.clone());
+            let pods = diagnoser.read_pods([scope].into()).await?;
+            let Some(pod) = pods.iter().map(|it| &it.pod).find(|it| it.name == *name) else {
+                let missing = format!("there is no pod {namespace}/{name}; see --namespace");
+                return Err(Failure::Failed(missing));
             };
-            let pod = &pods
-                .iter()
-                .find(|it| it.pod.name == *name)
-                .ok_or_else(missing)?
-                .pod;
             keys.clear();
-            notes.extend(
-                pod.claims
-                    .is_empty()
-                    .then(|| format!("The pod {pod} uses no claim.")),
-            );
-            for name in pod.claims.iter().cloned() {
-                let claim = ClaimName {
-                    namespace: namespace.clone(),
-                    name,
-                };
+            notes.extend((pod.claims.is_empty()).then(|| format!("The pod {pod} uses no claim.")));
+            for claim in pod.claim_names() {
+                let shown = printable(&claim.to_string());
                 match diagnoser.listing.bound_volume(&claim).await? {
                     Some(Some(volume)) => drop(keys.insert(VolumeKey::Volume(volume))),
                     Some(None) => notes.push(unbound(claim)),
-                    None => notes.push(format!(
-                        "The claim {} does not exist.",
-                        printable(&claim.to_string())
-                    )),
+                    None => notes.push(format!("The claim {shown} does not exist.")),
                 }
             }
         }
@@ -210,42 +192,21 @@ fn screen(chain: &[Row], diagnoses: &[Diagnosis]) -> String {
         ]
     };
     let table = aligned(&Vec::from_iter(chain.iter().map(cells)));
-    let painted = |(line, row): (String, &Row)| {
-        if row.disagrees {
-            Tone::Bad.paint(line)
-        } else {
-            line
-        }
+    let painted = |(line, row): (String, &Row)| match row.disagrees {
+        true => Tone::Bad.paint(line),
+        false => line,
     };
     let mut lines: Vec<_> = table.into_iter().zip(chain).map(painted).collect();
-    let labelled = |label: &str, text: &dyn ToString| {
-        format!(
-            "{}{}",
-            Tone::Heading.paint(format!("{label:9}")),
-            text.to_string()
-        )
-    };
-    for Diagnosis {
-        finding,
-        judgement,
-        next,
-    } in diagnoses
-    {
-        let node = finding
-            .node
-            .as_ref()
-            .map_or_else(String::new, |it| format!("{it}: "));
-        let label = if finding.is_note { "Note" } else { "Why" };
-        lines.extend([
-            String::new(),
-            labelled(label, &format!("{node}{}", finding.problem)),
-        ]);
-        lines.extend(
-            judgement
-                .as_ref()
-                .map(|it| labelled("Verdict", &format!("{}: {}", it.phase.code(), it.reason))),
-        );
-        lines.push(labelled("Next", next));
+    let labelled = |label: &str, text: &str| Tone::Heading.paint(format!("{label:9}")) + text;
+    for it in diagnoses {
+        let node = (it.finding.node.as_ref()).map_or_else(String::new, |it| format!("{it}: "));
+        let label = if it.finding.is_note { "Note" } else { "Why" };
+        lines.push(String::new());
+        lines.push(labelled(label, &format!("{node}{}", it.finding.problem)));
+        if let Some(Decision { phase, reason, .. }) = &it.decision {
+            lines.push(labelled("Verdict", &format!("{}: {reason}", phase.code())));
+        }
+        lines.push(labelled("Next", &it.next));
     }
     if diagnoses.iter().all(|it| it.finding.is_note) {
         lines.extend([String::new(), Tone::Good.paint("The volume is not stuck.")]);

@@ -23,6 +23,7 @@ mod serving;
 mod status;
 mod subject;
 mod table;
+mod transcript;
 mod variables;
 mod wait_detached;
 

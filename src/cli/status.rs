@@ -43,10 +43,8 @@ struct Report {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let (flags, namespace) = (
-        &args.flags,
-        args.namespace.as_ref().filter(|_| !args.all_namespaces),
-    );
+    let flags = &args.flags;
+    let namespace = args.namespace.as_ref().filter(|_| !args.all_namespaces);
     let (_, mut diagnoser) = flags.open().await?;
     let mut keys = Vec::from_iter(diagnoser.keys());
     if let Some(namespace) = namespace {
@@ -56,7 +54,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let checked = keys.len();
     let first_pods = namespace.map_or(PodScope::Pending, |it| PodScope::In(it.clone()));
     diagnoser.read_pods([first_pods].into()).await?;
-    let mut all = diagnoser.volume_infos(&keys);
+    let mut all = diagnoser.infos(&keys);
     (diagnoser.read_disks(&mut all, |it| !it.attachments.is_empty())).await;
 
     // Most pods and machines are well, and are never read.
@@ -69,11 +67,10 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         let scopes = (attachments.map(|it| PodScope::On(it.details.node.clone())))
             .chain(restart_events.map(|it| PodScope::In(it.namespace.clone())));
         diagnoser.read_pods(scopes.collect()).await?;
-        suspects = diagnoser.volume_infos(&keys);
+        suspects = diagnoser.infos(&keys);
     }
-    diagnoser.read_machines(&mut suspects).await;
     let diagnoses = diagnoser
-        .diagnose(&suspects, flags.stuck_after, &flags.invocation())
+        .diagnose(&mut suspects, flags.stuck_after, &flags.invocation())
         .await;
 
     let reports = suspects
@@ -107,50 +104,29 @@ fn lines(report: &Report, now: Now) -> Vec<String> {
     if report.stuck.is_empty() {
         return vec![Tone::Good.paint(format!("No volume is stuck ({} checked).", report.checked))];
     }
-    let stuck = || {
-        report
-            .stuck
-            .iter()
-            .filter_map(|it| Some((it, it.findings.first()?)))
-    };
-    let cell = |text: Option<String>| text.map_or_else(|| "-".to_owned(), |it| printable(&it));
+    let stuck = || (report.stuck.iter()).filter_map(|it| Some((it, it.findings.first()?)));
     let rows = stuck().map(|(volume, finding)| {
         let pod = volume.pods.first().map(|first| match volume.pods.len() {
             1 => first.clone(),
             count => format!("{first} +{}", count - 1),
         });
-        let orphan = || {
-            volume
-                .persistent_volume
-                .as_ref()
-                .map(|it| format!("pv/{it}"))
-        };
-        [
-            cell(pod),
-            cell(volume.claim.clone().or_else(orphan)),
-            cell(finding.node.as_ref().map(ToString::to_string)),
-            cell(
-                finding
-                    .instance
-                    .as_ref()
-                    .map(|it| format!("{:?}", it.state)),
-            ),
-            cell(
-                finding
-                    .since
-                    .map(|it| Span::rounded(now.age_of(it)).to_string()),
-            ),
-            finding.problem.to_owned(),
-        ]
+        let pv = (volume.persistent_volume.as_ref()).map(|it| format!("pv/{it}"));
+        let cells = [
+            pod,
+            volume.claim.clone().or(pv),
+            finding.node.as_ref().map(ToString::to_string),
+            (finding.instance.as_ref()).map(|it| format!("{:?}", it.state)),
+            (finding.since).map(|it| Span::rounded(now.age_of(it)).to_string()),
+            Some(finding.problem.to_owned()),
+        ];
+        cells.map(|it| printable(it.as_deref().unwrap_or("-")))
     });
     let heading = ["POD", "CLAIM", "NODE", "MACHINE", "FOR", "PROBLEM"].map(str::to_owned);
     let mut table = aligned(&Vec::from_iter([heading].into_iter().chain(rows))).into_iter();
     let mut lines = Vec::from_iter(table.next().map(|it| Tone::Heading.paint(it)));
     for (row, (_, finding)) in table.zip(stuck()) {
-        let (why, next) = (
-            format!("  why:  {}", finding.message),
-            format!("  next: {}", finding.next),
-        );
+        let why = format!("  why:  {}", finding.message);
+        let next = format!("  next: {}", finding.next);
         lines.extend([Tone::Bad.paint(row), why, next]);
     }
     lines

@@ -1,4 +1,4 @@
-//! The cluster as the recovery code uses it: from the cache while watching, and past it before acting.
+//! The cluster as the workflows use it: from the cache while they wait, and past it before they act.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -10,8 +10,8 @@ use super::election::LeaderState;
 use super::{Cluster, Feature, LeaderLease, NamedTarget, Outcome, Role, Update, View};
 use crate::runtime::{self, lock};
 use crate::safety::{
-    AttachmentName, ClaimName, NodeInfo, NodeName, PersistentVolume, Pod, Restraints,
-    VolumeAttachment, VolumeId,
+    AttachmentName, NodeInfo, NodeName, PersistentVolume, Pod, Restraints, VolumeAttachment,
+    VolumeId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,7 +108,7 @@ impl ClusterClient {
         Ok(self.api.attachment(name).await?.map(Arc::new))
     }
 
-    /// The PVs that name `volume`: nearly always one. Notes go on the first.
+    /// The PVs that name `volume`: nearly always one. Detach intents go on the first.
     pub async fn volumes(
         &self,
         volume: &VolumeId,
@@ -126,7 +126,30 @@ impl ClusterClient {
         Ok(found.into_iter().flatten().map(Arc::new).collect())
     }
 
-    /// What stands against an action on these objects. Opt-outs on claims need a fresh read.
+    /// What forbids an action on one volume and its node, read past the cache.
+    pub async fn volume_restraints(
+        &self,
+        needs: &[Feature],
+        node_info: Option<&NodeInfo>,
+        pv: Option<Arc<PersistentVolume>>,
+    ) -> Outcome<Restraints> {
+        let affected = Affected {
+            node_info,
+            volumes: vec![pv],
+            pods: &[],
+        };
+        self.restraints(needs, affected, Read::Fresh).await
+    }
+
+    /// The node's pods, or none if we may not list them.
+    pub async fn pods(&self, node: &NodeName) -> Outcome<Vec<Pod>> {
+        match self.can(Feature::Pods) {
+            true => self.api.pods(node).await,
+            false => Ok(Vec::new()),
+        }
+    }
+
+    /// What forbids an action on these objects. Opt-outs on claims need a fresh read.
     pub async fn restraints(
         &self,
         needs: &[Feature],
@@ -142,17 +165,9 @@ impl ClusterClient {
             .map(|it| format!("Node {}", it.node.name));
         let mut lease = self.last_lease();
         if read == Read::Fresh {
-            let bound = volumes
-                .iter()
-                .flatten()
-                .filter_map(|it| Some(it.claim.as_ref()?.0.clone()));
-            let mounted = pods.iter().flat_map(|pod| {
-                (pod.claims.iter()).map(|name| ClaimName {
-                    namespace: pod.namespace.clone(),
-                    name: name.clone(),
-                })
-            });
-            let claims: BTreeSet<ClaimName> = bound.chain(mounted).collect();
+            let bound = volumes.iter().flatten().flat_map(|it| &it.claim);
+            let mut claims = BTreeSet::from_iter(bound.map(|(name, _)| name.clone()));
+            claims.extend(pods.iter().flat_map(Pod::claim_names));
             let marks = try_join_all(claims.iter().map(|it| self.api.is_opted_out(it)));
             let (marks, fresh) = futures::try_join!(marks, self.lease())?;
             lease = fresh;

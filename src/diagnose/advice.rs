@@ -3,32 +3,13 @@
 use super::problem::{Finding, Problem};
 use super::volume_info::VolumeInfo;
 use crate::cloud::Provider;
-use crate::recover::Phase;
-use crate::safety::{Next, Reason, Verdict, printable};
-
-/// What the controller's own rules make of a finding.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Judgement {
-    pub phase: Phase,
-    pub reason: Reason,
-}
-
-impl<A> From<Verdict<A>> for Judgement {
-    fn from(Verdict { next, reason }: Verdict<A>) -> Self {
-        let phase = match next {
-            Next::Act(_) | Next::Prepare(_) => Phase::Acting,
-            Next::Wait(_) | Next::Recheck => Phase::Waiting,
-            Next::Done(_) => Phase::Done,
-            Next::Refuse => Phase::Refused,
-        };
-        Self { phase, reason }
-    }
-}
+use crate::repair::{Decision, Phase};
+use crate::safety::{Reason, printable};
 
 pub struct Diagnosis {
     pub finding: Finding,
-    /// `None` for what we do not cure, and with no word from the cloud.
-    pub judgement: Option<Judgement>,
+    /// What the controller would decide. `None` for what it does not cure, and if the cloud is unread.
+    pub decision: Option<Decision>,
     pub next: String,
 }
 
@@ -54,15 +35,11 @@ impl Invocation {
 pub fn advice(
     info: &VolumeInfo,
     finding: &Finding,
-    judgement: Option<&Judgement>,
+    decision: Option<&Decision>,
     has_controller: bool,
     invocation: &Invocation,
 ) -> String {
-    let node = finding
-        .node
-        .as_ref()
-        .map(ToString::to_string)
-        .unwrap_or_default();
+    let node = (finding.node.as_ref()).map_or_else(String::new, ToString::to_string);
     let volume = match (&info.volume, &info.name) {
         (Some(_), Some(name)) => Some(format!("pv/{name}")),
         _ => info.id.as_ref().map(ToString::to_string),
@@ -80,7 +57,7 @@ pub fn advice(
         }
         (problem, _) => return uncured(problem, info, &node),
     };
-    let Some(Judgement { phase, reason }) = judgement else {
+    let Some(Decision { phase, reason, .. }) = decision else {
         return match has_known_cloud(info) {
             true => format!("with cloud credentials, {by_hand}"),
             false => "we know no cloud for this driver: make sure that the machine is off before you detach the disk".to_owned(),
@@ -122,10 +99,10 @@ fn uncured(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
         Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
         Problem::TwoPods { .. } => "Kubernetes is right to wait: delete one pod, or give a Deployment the Recreate strategy".to_owned(),
         Problem::WrongZone(_) => "the pod needs a node in the volume's zone".to_owned(),
-        Problem::Unregistered(_) => format!("see why the driver's pod on {node} is not running, or restart it"),
-        Problem::NoSlot(_) => "move a pod with a volume off the node, or add a node".to_owned(),
-        Problem::IdMismatch { .. } => format!("a new machine has an old Node: drain {node}, delete the Node, and restart its kubelet"),
-        Problem::NotListed => "restart kube-controller-manager, or delete the pod and its VolumeAttachment".to_owned(),
+        Problem::DriverUnregistered(_) => format!("see why the driver's pod on {node} is not running, or restart it"),
+        Problem::NoFreeSlot(_) => "move a pod with a volume off the node, or add a node".to_owned(),
+        Problem::NodeIdMismatch { .. } => format!("a new machine has an old Node: drain {node}, delete the Node, and restart its kubelet"),
+        Problem::NotInNodeStatus => "restart kube-controller-manager, or delete the pod and its VolumeAttachment".to_owned(),
         Problem::StillHeld(_) => format!("see the logs of the kubelet and the driver on {node}"),
         Problem::DeadMount(_) => "delete the pod".to_owned(),
         Problem::InTree(_) if has_known_cloud(info) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),

@@ -1,4 +1,4 @@
-//! A volume's accounts in order, from the pod down to the disk, with those that disagree marked.
+//! The objects behind a volume in order, from the pod down to the disk, with those that disagree marked.
 
 use std::collections::BTreeSet;
 
@@ -29,84 +29,67 @@ pub struct Row {
     pub disagrees: bool,
 }
 
-/// The accounts that a problem sets against each other.
-fn parties(problem: &Problem) -> &'static [RowKind] {
+/// The objects that disagree with each other in a problem.
+fn disagreeing(problem: &Problem) -> &'static [RowKind] {
     use RowKind::{Disk, Instance, Node, PersistentVolume, Pod, VolumeAttachment};
     match problem {
         Problem::VolumeMissing => &[PersistentVolume, Disk],
         Problem::TwoPods { .. } | Problem::DeadMount(_) => &[Pod],
         Problem::WrongZone(_) => &[PersistentVolume, Node],
-        Problem::Unregistered(_) | Problem::NoSlot(_) => &[Node],
-        Problem::IdMismatch { .. } => &[Node, Instance],
+        Problem::DriverUnregistered(_) | Problem::NoFreeSlot(_) => &[Node],
+        Problem::NodeIdMismatch { .. } => &[Node, Instance],
         Problem::NodeDown(_) => &[VolumeAttachment, Node, Instance],
         Problem::DetachStuck(_) | Problem::HeldElsewhere(_) | Problem::Drift(_) => {
             &[VolumeAttachment, Disk]
         }
-        Problem::NotListed | Problem::StillHeld(_) => &[VolumeAttachment, Node],
+        Problem::NotInNodeStatus | Problem::StillHeld(_) => &[VolumeAttachment, Node],
         Problem::AttachStuck(_) => &[VolumeAttachment],
         Problem::InTree(_) => &[],
     }
 }
 
 pub fn chain(info: &VolumeInfo, findings: &[&Finding], now: Now) -> Vec<Row> {
-    let row = |kind, node: Option<&NodeName>, name: &dyn ToString, state| Row {
-        kind,
-        name: name.to_string(),
-        state,
-        disagrees: findings.iter().any(|it| {
-            parties(&it.problem).contains(&kind) && (node.is_none() || it.node.as_ref() == node)
-        }),
+    use RowKind::{
+        Disk, Instance, Node, PersistentVolume, PersistentVolumeClaim, Pod, VolumeAttachment,
     };
     let mut rows = Vec::new();
+    let mut row = |kind, node: Option<&NodeName>, name: &dyn ToString, state| {
+        let is_about = |it: &Finding| it.node.as_ref() == node || node.is_none();
+        // A machine that is no node is never the one that a finding is about.
+        let is_stray = kind == Instance && node.is_none();
+        let concerns = |it: &&Finding| disagreeing(&it.problem).contains(&kind) && is_about(it);
+        rows.push(Row {
+            kind,
+            name: name.to_string(),
+            state,
+            disagrees: !is_stray && findings.iter().any(concerns),
+        });
+    };
     for pod in &info.pods {
-        rows.push(row(RowKind::Pod, None, &pod.pod, pod_state(pod, now)));
+        row(Pod, None, &pod.pod, pod_state(pod, now));
     }
     if let Some(claim) = info.volume.as_ref().and_then(|it| it.claim.as_ref()) {
-        rows.push(row(
-            RowKind::PersistentVolumeClaim,
-            None,
-            &printable(&claim.to_string()),
-            "bound".to_owned(),
-        ));
+        let name = printable(&claim.to_string());
+        row(PersistentVolumeClaim, None, &name, "bound".to_owned());
     }
     if let Some(name) = &info.name {
-        rows.push(row(
-            RowKind::PersistentVolume,
-            None,
-            name,
-            volume_state(info),
-        ));
+        row(PersistentVolume, None, name, volume_state(info));
     }
-    for attachment in &info.attachments {
-        rows.push(row(
-            RowKind::VolumeAttachment,
-            Some(&attachment.details.node),
-            &attachment.details.name,
-            attachment_state(attachment, now),
-        ));
+    for it in &info.attachments {
+        let (details, state) = (&it.details, attachment_state(it, now));
+        row(VolumeAttachment, Some(&details.node), &details.name, state);
     }
     for node in info.nodes.keys() {
-        rows.push(row(
-            RowKind::Node,
-            Some(node),
-            node,
-            node_state(info, node, now),
-        ));
+        row(Node, Some(node), node, node_state(info, node, now));
     }
     for id in info.instances().collect::<BTreeSet<_>>() {
-        let node = info
-            .nodes
-            .keys()
-            .find(|it| info.instance_of(it) == Some(id));
-        let state = info
-            .machines
-            .get(id)
-            .map(|it| format!("{:?} ({})", it.state, it.basis));
-        let state = state.unwrap_or_else(|| NOT_ASKED.to_owned());
-        let state = node.map_or_else(|| state.clone(), |node| format!("{state}, node {node}"));
-        let mut row = row(RowKind::Instance, node, id, state);
-        row.disagrees &= node.is_some();
-        rows.push(row);
+        let node = (info.nodes.keys()).find(|it| info.instance_of(it) == Some(id));
+        let mut state = match info.machines.get(id) {
+            Some(it) => format!("{:?} ({})", it.state, it.basis),
+            None => NOT_ASKED.to_owned(),
+        };
+        state.extend(node.map(|it| format!(", node {it}")));
+        row(Instance, node, id, state);
     }
     if let Some(id) = &info.id {
         let state = match &info.disk {
@@ -114,7 +97,7 @@ pub fn chain(info: &VolumeInfo, findings: &[&Finding], now: Now) -> Vec<Row> {
             Some(Lookup::NotFound) => "not found".to_owned(),
             Some(Lookup::Failed(_)) | None => NOT_ASKED.to_owned(),
         };
-        rows.push(row(RowKind::Disk, None, id, state));
+        row(Disk, None, id, state);
     }
     rows
 }
@@ -145,27 +128,15 @@ fn volume_state(info: &VolumeInfo) -> String {
     let Some(volume) = &info.volume else {
         return "deleted".to_owned();
     };
-    let access = if volume.single_node {
-        "for one node"
-    } else {
-        "for many nodes"
+    let in_tree = volume.in_tree.map(|it| format!("in-tree {it}"));
+    let source = in_tree.or(volume.driver.clone()).unwrap_or_default();
+    let access = match volume.single_node {
+        true => "for one node",
+        false => "for many nodes",
     };
-    let source = volume
-        .in_tree
-        .map(|it| format!("in-tree {it}"))
-        .or(volume.driver.clone());
-    let parts = [
-        source.as_deref().unwrap_or_default(),
-        &volume.handle,
-        access,
-    ];
-    printable(
-        &parts
-            .into_iter()
-            .filter(|it| !it.is_empty())
-            .collect::<Vec<_>>()
-            .join(", "),
-    )
+    let mut parts = vec![&source, &volume.handle, access];
+    parts.retain(|it| !it.is_empty());
+    printable(&parts.join(", "))
 }
 
 fn attachment_state(NodeAttachment { details, .. }: &NodeAttachment, now: Now) -> String {
@@ -178,11 +149,7 @@ fn attachment_state(NodeAttachment { details, .. }: &NodeAttachment, now: Now) -
 }
 
 fn node_state(info: &VolumeInfo, name: &NodeName, now: Now) -> String {
-    let Some((summary, node)) = info
-        .nodes
-        .get(name)
-        .and_then(|it| Some((it, it.node.as_ref()?)))
-    else {
+    let Some(node) = info.node(name) else {
         return "deleted".to_owned();
     };
     let mut state = match node.ready {
@@ -191,8 +158,8 @@ fn node_state(info: &VolumeInfo, name: &NodeName, now: Now) -> String {
         None => "unreachable",
     }
     .to_owned();
-    if let Some(silence) = summary.silence(now).filter(|_| info.is_overdue(name, now)) {
-        state += &format!(", silent for {}", Span::rounded(silence));
+    if info.is_overdue(name, now) {
+        state += &format!(", silent{}", lasting(node.heartbeat, now));
     }
     if let Some(entry) = info.volume.as_ref().and_then(|it| it.listed_as.as_ref()) {
         state += match (node.attached.contains(entry), node.in_use.contains(entry)) {

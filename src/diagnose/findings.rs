@@ -1,4 +1,4 @@
-//! Where the accounts of a volume disagree. Pure: it only looks at a dossier.
+//! Finds where Kubernetes and the cloud disagree about a volume. It reads nothing itself.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -12,21 +12,23 @@ use crate::safety::{Lookup, NodeName, Now, PodStage, printable};
 
 /// The likeliest cause first. `patience`: how long a step that reports no error may take.
 pub fn findings(info: &VolumeInfo, patience: Duration, now: Now) -> Vec<Finding> {
-    let mut search = Checks {
+    let mut checks = Checks {
         info,
         patience,
         now,
         found: Vec::new(),
     };
-    info.attachments.iter().for_each(|it| search.attachment(it));
-    info.pods.iter().for_each(|it| search.pod(it));
-    search.notes();
-    let mut found = search.found;
+    info.attachments.iter().for_each(|it| checks.attachment(it));
+    info.pods.iter().for_each(|it| checks.pod(it));
+    checks.notes();
+    let mut found = checks.found;
     found.sort();
     let mut seen = BTreeSet::new();
     found.retain(|it| seen.insert((it.problem.code(), it.node.clone())));
     found
 }
+
+type Since = Option<Timestamp>;
 
 struct Checks<'a> {
     info: &'a VolumeInfo,
@@ -36,31 +38,26 @@ struct Checks<'a> {
 }
 
 impl Checks<'_> {
-    fn add(&mut self, problem: Problem, node: Option<&NodeName>, since: Option<Timestamp>) {
+    fn push(&mut self, is_note: bool, problem: Problem, node: Option<&NodeName>, since: Since) {
+        let node = node.cloned();
         self.found.push(Finding {
-            is_note: false,
+            is_note,
             problem,
-            node: node.cloned(),
+            node,
             since,
         });
+    }
+
+    fn add(&mut self, problem: Problem, node: Option<&NodeName>, since: Since) {
+        self.push(false, problem, node, since);
     }
 
     /// A new node may yet register its driver, and an autoscaler may yet add one in the right zone.
-    fn add_if_lasting(
-        &mut self,
-        problem: Problem,
-        node: Option<&NodeName>,
-        since: Option<Timestamp>,
-    ) {
-        self.found.push(Finding {
-            is_note: !self.has_lasted(since),
-            problem,
-            node: node.cloned(),
-            since,
-        });
+    fn add_if_lasting(&mut self, problem: Problem, node: Option<&NodeName>, since: Since) {
+        self.push(!self.has_lasted(since), problem, node, since);
     }
 
-    fn has_lasted(&self, since: Option<Timestamp>) -> bool {
+    fn has_lasted(&self, since: Since) -> bool {
         since.is_none_or(|it| self.now.age_of(it) >= self.patience)
     }
 
@@ -68,23 +65,17 @@ impl Checks<'_> {
         let (info, details) = (self.info, &attachment.details);
         let (node, is_down) = (&details.node, info.is_down(&details.node, self.now));
         let is_late = details.error.is_some() || self.has_lasted(details.since);
-        let error = details
-            .error
-            .as_ref()
-            .map_or_else(String::new, |it| format!(": {}", printable(it)));
-        let state = info.nodes.get(node).and_then(|it| it.node.as_ref());
+        let error = details.error.as_deref().map(printable);
+        let error = error.map_or_else(String::new, |it| format!(": {it}"));
         match details.stage {
             AttachmentStage::Detaching if is_late => {
                 self.add(Problem::DetachStuck(error), Some(node), details.since)
             }
             AttachmentStage::Detaching => {}
             _ if is_down => {
-                let how = if state.is_some() { "down" } else { "deleted" };
-                self.add(
-                    Problem::NodeDown(how),
-                    Some(node),
-                    state.and_then(|it| it.heartbeat),
-                );
+                let state = info.node(node);
+                let problem = Problem::NodeDown(if state.is_some() { "down" } else { "deleted" });
+                self.add(problem, Some(node), state.and_then(|it| it.heartbeat));
             }
             _ if info.disk == Some(Lookup::NotFound) => {
                 self.add(Problem::VolumeMissing, Some(node), None)
@@ -114,20 +105,15 @@ impl Checks<'_> {
             return self.add(Problem::Drift(disk.to_string()), Some(node), None);
         }
         let name = info.volume.as_ref().and_then(|it| it.listed_as.as_ref());
-        let state = info.nodes.get(node).and_then(|it| it.node.as_ref());
-        let is_unlisted = name
-            .zip(state)
-            .is_some_and(|(name, it)| !it.attached.contains(name));
-        let waiting = info
-            .pods
-            .iter()
-            .find(|it| is_waiting(it) && it.node.as_ref() == Some(node));
+        let is_unlisted =
+            (name.zip(info.node(node))).is_some_and(|(name, it)| !it.attached.contains(name));
+        let waiting = info.pods_on(node).find(|it| is_waiting(it));
         // The entry follows the attach by a moment, and goes a moment before the detach.
         if let Some(pod) = waiting.filter(|_| is_unlisted)
             && let since = pod.created.max(details.since)
             && self.has_lasted(since)
         {
-            self.add(Problem::NotListed, Some(node), since);
+            self.add(Problem::NotInNodeStatus, Some(node), since);
         }
     }
 
@@ -160,21 +146,14 @@ impl Checks<'_> {
             .filter(|_| info.is_single_node())
             .collect::<Vec<_>>()
         {
-            let there = || {
-                info.pods
-                    .iter()
-                    .filter(|it| it.node.as_ref() == Some(&holder.node))
-            };
+            let there = || info.pods_on(&holder.node);
             if let Some(rival) = there().find(|it| is_live(it)) {
                 let pods = format!("{} on {} and {} on {node}", rival.pod, holder.node, pod.pod);
-                self.add(
-                    Problem::TwoPods {
-                        scope: "node",
-                        pods,
-                    },
-                    Some(&holder.node),
-                    pod.created,
-                );
+                let problem = Problem::TwoPods {
+                    scope: "node",
+                    pods,
+                };
+                self.add(problem, Some(&holder.node), pod.created);
             } else if self.has_lasted(pod.created) {
                 let why = match there().any(|it| it.pod.stage == PodStage::Terminating) {
                     true => "its pod is still terminating",
@@ -203,112 +182,69 @@ impl Checks<'_> {
             "PersistentVolume's node affinity",
         ];
         if !affinity.is_empty() && zone_words.iter().any(|it| words.contains(it)) {
-            let needs = format!(
-                "{}, and no node there can take the pod",
-                described(affinity)
-            );
+            let needs = described(affinity) + ", and no node there can take the pod";
             self.add_if_lasting(Problem::WrongZone(needs), None, pod.created);
         }
         if words.contains("max volume count") && info.needs_attach {
-            self.add_if_lasting(
-                Problem::NoSlot(" on any node that could take the pod".to_owned()),
-                None,
-                pod.created,
-            );
+            let problem = Problem::NoFreeSlot(" on any node that could take the pod".to_owned());
+            self.add_if_lasting(problem, None, pod.created);
         }
         let rival = info.pods.iter().find(|it| it.node.is_some() && is_live(it));
         if let Some(rival) = rival.filter(|_| words.contains("ReadWriteOncePod")) {
             let pods = format!("{} and {}", rival.pod, pod.pod);
-            self.add(
-                Problem::TwoPods { scope: "pod", pods },
-                rival.node.as_ref(),
-                pod.created,
-            );
+            let problem = Problem::TwoPods { scope: "pod", pods };
+            self.add(problem, rival.node.as_ref(), pod.created);
         }
     }
 
     /// What keeps the volume from ever being attached to `node`.
-    fn obstacles(&mut self, node: &NodeName, since: Option<Timestamp>) {
+    fn obstacles(&mut self, node: &NodeName, since: Since) {
         let info = self.info;
-        let summary = info.nodes.get(node);
-        let (Some(volume), Some(summary), Some(state)) = (
-            &info.volume,
-            summary,
-            summary.and_then(|it| it.node.as_ref()),
-        ) else {
+        let Some((volume, state)) = info.volume.as_ref().zip(info.node(node)) else {
             return;
         };
         let meets = |it: &Requirement| {
-            state
-                .labels
-                .get(&it.key)
-                .is_some_and(|value| it.values.contains(value))
+            (state.labels.get(&it.key)).is_some_and(|value| it.values.contains(value))
         };
+        let has_label = |it: &Requirement| state.labels.contains_key(&it.key);
         // Kubernetes renames the labels of an in-tree volume before it compares them.
         let is_judged = !volume.affinity.is_empty()
-            && (volume.in_tree.is_none()
-                || volume
-                    .affinity
-                    .iter()
-                    .flatten()
-                    .all(|it| state.labels.contains_key(&it.key)));
+            && (volume.in_tree.is_none() || volume.affinity.iter().flatten().all(has_label));
         if is_judged && !volume.affinity.iter().any(|term| term.iter().all(meets)) {
-            self.add_if_lasting(
-                Problem::WrongZone(described(&volume.affinity)),
-                Some(node),
-                since,
-            );
+            let problem = Problem::WrongZone(described(&volume.affinity));
+            self.add_if_lasting(problem, Some(node), since);
         }
-        let is_attached = info
-            .attachment_on(node)
-            .is_some_and(|it| it.details.stage != AttachmentStage::Attaching);
-        match (&info.driver, info.registration(node)) {
-            (Some(driver), None) => {
-                self.add_if_lasting(Problem::Unregistered(printable(driver)), Some(node), since)
+        let stage = info.attachment_on(node).map(|it| it.details.stage);
+        let needs_slot = stage.is_none_or(|it| it == AttachmentStage::Attaching);
+        let used = info.nodes.get(node).map_or(0, |it| it.slots_used);
+        let problem = match (&info.driver, info.registration(node).map(|it| it.slots)) {
+            (Some(driver), None) => Problem::DriverUnregistered(printable(driver)),
+            (_, Some(Some(slots))) if needs_slot && used >= slots => {
+                Problem::NoFreeSlot(format!(": all {slots} of the node's are taken"))
             }
-            (_, Some(registration)) if !is_attached => {
-                if let Some(slots) = registration.slots.filter(|it| summary.slots_used >= *it) {
-                    self.add_if_lasting(
-                        Problem::NoSlot(format!(": all {slots} of the node's are taken")),
-                        Some(node),
-                        since,
-                    );
-                }
-            }
-            _ => {}
-        }
+            _ => return,
+        };
+        self.add_if_lasting(problem, Some(node), since);
     }
 
     fn notes(&mut self) {
         let info = self.info;
-        for (node, summary) in &info.nodes {
-            if let (Some(registered), Some(provider)) =
-                (summary.registered.clone(), summary.provider.clone())
+        for (node, it) in &info.nodes {
+            if let Some((registered, provider)) = it.registered.clone().zip(it.provider.clone())
                 && registered != provider
             {
-                let waiting = info
-                    .pods
-                    .iter()
-                    .find(|it| is_waiting(it) && it.node.as_ref() == Some(node));
+                let waiting = info.pods_on(node).find(|it| is_waiting(it));
                 let since = waiting.and_then(|it| it.created);
-                self.found.push(Finding {
-                    is_note: waiting.is_none() || !self.has_lasted(since),
-                    problem: Problem::IdMismatch {
-                        registered,
-                        provider,
-                    },
-                    node: Some(node.clone()),
-                    since,
-                });
+                let is_note = waiting.is_none() || !self.has_lasted(since);
+                let problem = Problem::NodeIdMismatch {
+                    registered,
+                    provider,
+                };
+                self.push(is_note, problem, Some(node), since);
             }
         }
         if let Some(field) = info.volume.as_ref().and_then(|it| it.in_tree) {
-            self.found.push(Finding {
-                is_note: true,
-                problem: Problem::InTree(field),
-                node: None,
-                since: None,
-            });
+            self.push(true, Problem::InTree(field), None, None);
         }
     }
 }

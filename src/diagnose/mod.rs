@@ -2,6 +2,7 @@
 
 mod advice;
 mod chain;
+mod cloud_client;
 mod diagnoser;
 mod findings;
 mod problem;

@@ -4,8 +4,9 @@ use jiff::Timestamp;
 
 use crate::safety::{InstanceId, NodeName};
 
-/// Causes come before their symptoms.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+/// Causes come before their symptoms. Each variant's name, in snake case, is a code that users depend on.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Problem {
     #[error("the cloud has no such volume")]
     VolumeMissing,
@@ -14,11 +15,11 @@ pub enum Problem {
     #[error("the volume is in another zone: it needs {0}")]
     WrongZone(String),
     #[error("the driver {0} is not registered on the node")]
-    Unregistered(String),
+    DriverUnregistered(String),
     #[error("no attachment slot is free{0}")]
-    NoSlot(String),
+    NoFreeSlot(String),
     #[error("the driver takes the node for {registered}, but its providerID names {provider}")]
-    IdMismatch {
+    NodeIdMismatch {
         registered: InstanceId,
         provider: InstanceId,
     },
@@ -31,7 +32,7 @@ pub enum Problem {
     #[error("Kubernetes says attached, but {0}")]
     Drift(String),
     #[error("the disk is attached, but missing from the Node's status.volumesAttached")]
-    NotListed,
+    NotInNodeStatus,
     #[error("the volume is wanted elsewhere, but this node has not let go of it: {0}")]
     StillHeld(&'static str),
     #[error("the attach has not finished{0}")]
@@ -45,23 +46,7 @@ pub enum Problem {
 impl Problem {
     /// A stable name, for JSON.
     pub fn code(&self) -> &'static str {
-        match self {
-            Self::VolumeMissing => "volume_missing",
-            Self::TwoPods { .. } => "two_pods",
-            Self::WrongZone(_) => "wrong_zone",
-            Self::Unregistered(_) => "driver_unregistered",
-            Self::NoSlot(_) => "no_free_slot",
-            Self::IdMismatch { .. } => "node_id_mismatch",
-            Self::NodeDown(_) => "node_down",
-            Self::DetachStuck(_) => "detach_stuck",
-            Self::HeldElsewhere(_) => "held_elsewhere",
-            Self::Drift(_) => "drift",
-            Self::NotListed => "not_in_node_status",
-            Self::StillHeld(_) => "still_held",
-            Self::AttachStuck(_) => "attach_stuck",
-            Self::DeadMount(_) => "dead_mount",
-            Self::InTree(_) => "in_tree",
-        }
+        self.into()
     }
 }
 

@@ -96,7 +96,7 @@ impl VolumeInfo {
         self.nodes.get_mut(&NodeName::new(name)).unwrap()
     }
 
-    fn node(&mut self, name: &str) -> &mut NodeDetails {
+    fn edit_node(&mut self, name: &str) -> &mut NodeDetails {
         Arc::make_mut(self.summary(name).node.as_mut().unwrap())
     }
 
@@ -198,11 +198,11 @@ macro_rules! table {
 fn a_node_is_down_by_its_silence_its_deletion_or_the_clouds_word() {
     table! { it:
         => "";
-        it.node("a").heartbeat = ago(39) => "";
-        it.node("a").ready = Some(false) => "";
+        it.edit_node("a").heartbeat = ago(39) => "";
+        it.edit_node("a").ready = Some(false) => "";
         it.machine_is(State::Unknown) => "";
-        it.node("a").heartbeat = ago(40) => "node_down";
-        it.node("a").ready = None => "node_down";
+        it.edit_node("a").heartbeat = ago(40) => "node_down";
+        it.edit_node("a").ready = None => "node_down";
         it.summary("a").node = None => "node_down";
         it.machine_is(State::Off) => "node_down";
         it.machine_is(State::Gone), it.held_by(&[]) => "node_down";
@@ -246,13 +246,13 @@ fn what_we_do_not_cure_is_named() {
         it.unplaced("2 node(s) didn't match PersistentVolume's node affinity") => "wrong_zone";
         it.unplaced("2 Insufficient cpu") => "";
         it.attaching(), it.summary("a").slots_used = 2 => "no_free_slot";
-        it.attaching(), it.node("a").labels.clear() => "wrong_zone";
-        it.attaching(), it.node("a").drivers.clear(), it.pod(0).created = ago(29) => "driver_unregistered?";
-        it.attaching(), it.node("a").drivers.clear() => "driver_unregistered";
+        it.attaching(), it.edit_node("a").labels.clear() => "wrong_zone";
+        it.attaching(), it.edit_node("a").drivers.clear(), it.pod(0).created = ago(29) => "driver_unregistered?";
+        it.attaching(), it.edit_node("a").drivers.clear() => "driver_unregistered";
         it.attaching(), it.summary("a").provider = instance("b") => "node_id_mismatch";
         it.summary("a").provider = instance("b") => "node_id_mismatch?";
-        it.node("a").attached.clear() => "";
-        it.node("a").attached.clear(), it.add_pod("new", Some("a"), PodStage::Waiting) => "not_in_node_status";
+        it.edit_node("a").attached.clear() => "";
+        it.edit_node("a").attached.clear(), it.add_pod("new", Some("a"), PodStage::Waiting) => "not_in_node_status";
         it.pv().in_tree = Some("cinder") => "in_tree?";
         it.restart_event(30) => "dead_mount";
         it.restart_event(90) => "";

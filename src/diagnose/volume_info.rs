@@ -8,8 +8,9 @@ use super::problem::{Finding, Problem};
 use crate::cluster::{
     AttachmentDetails, NodeDetails, PodDetails, Registration, RestartEvent, VolumeDetails,
 };
-use crate::safety::limits::OVERDUE;
-use crate::safety::{InstanceId, Lookup, Machine, NodeName, Now, PvName, State, Volume, VolumeId};
+use crate::safety::{
+    Heartbeat, InstanceId, Lookup, Machine, NodeName, Now, PvName, State, Volume, VolumeId,
+};
 
 /// When Kubernetes itself would begin to doubt a node.
 const LONG_SILENCE: Duration = Duration::from_secs(40);
@@ -54,20 +55,21 @@ impl NodeSummary {
     pub fn instance(&self) -> Option<&InstanceId> {
         self.registered.as_ref().or(self.provider.as_ref())
     }
-
-    pub fn silence(&self, now: Now) -> Option<Duration> {
-        Some(now.age_of(self.node.as_ref()?.heartbeat?))
-    }
 }
 
 impl VolumeInfo {
+    /// `None` if the Node is deleted.
+    pub fn node(&self, name: &NodeName) -> Option<&NodeDetails> {
+        self.nodes.get(name)?.node.as_deref()
+    }
+
     pub fn registration(&self, node: &NodeName) -> Option<&Registration> {
-        self.nodes
-            .get(node)?
-            .node
-            .as_ref()?
-            .drivers
-            .get(self.driver.as_ref()?)
+        self.node(node)?.drivers.get(self.driver.as_ref()?)
+    }
+
+    pub fn pods_on(&self, node: &NodeName) -> impl Iterator<Item = &PodDetails> {
+        let pods = self.pods.iter().map(Arc::as_ref);
+        pods.filter(move |it| it.node.as_ref() == Some(node))
     }
 
     pub fn attachment_on(&self, node: &NodeName) -> Option<&NodeAttachment> {
@@ -87,10 +89,8 @@ impl VolumeInfo {
     /// The machine that has the volume, or is to have it.
     pub fn machine_behind(&self, finding: &Finding) -> Option<&Machine> {
         let node = finding.node.as_ref()?;
-        match (
-            &finding.problem,
-            self.attachment_on(node).and_then(|it| it.instance.as_ref()),
-        ) {
+        let published_to = self.attachment_on(node).and_then(|it| it.instance.as_ref());
+        match (&finding.problem, published_to) {
             (Problem::HeldElsewhere(holder), _) | (Problem::DetachStuck(_), Some(holder)) => {
                 self.machines.get(holder)
             }
@@ -120,23 +120,17 @@ impl VolumeInfo {
 
     /// Whether the cloud is worth asking about the node.
     pub fn is_overdue(&self, node: &NodeName, now: Now) -> bool {
-        let silence = self.nodes.get(node).and_then(|it| it.silence(now));
-        silence.is_some_and(|it| it >= OVERDUE)
+        let renewed = self.node(node).and_then(|it| it.heartbeat);
+        renewed.is_some() && Heartbeat::dated(renewed, now).is_overdue(now)
     }
 
     pub fn is_down(&self, node: &NodeName, now: Now) -> bool {
-        let Some((summary, details)) = self
-            .nodes
-            .get(node)
-            .and_then(|it| Some((it, it.node.as_ref()?)))
-        else {
+        let Some(details) = self.node(node) else {
             return true;
         };
-        let stopped = self
-            .machine_of(node)
-            .is_some_and(|it| !matches!(it.state, State::Live | State::Unknown));
-        stopped
+        let is_stopped = |it: &Machine| !matches!(it.state, State::Live | State::Unknown);
+        self.machine_of(node).is_some_and(is_stopped)
             || details.ready.is_none()
-            || summary.silence(now).is_some_and(|it| it >= LONG_SILENCE)
+            || (details.heartbeat).is_some_and(|it| now.age_of(it) >= LONG_SILENCE)
     }
 }

@@ -54,7 +54,7 @@ impl Drift {
     }
 }
 
-/// The first sight of a drift.
+/// A drift that only one read has shown so far.
 #[derive(Clone, Debug)]
 pub struct SuspectedDrift {
     /// As it was before the cloud was read.
@@ -62,6 +62,24 @@ pub struct SuspectedDrift {
     pub pv: Arc<PersistentVolume>,
     pub drift: Drift,
     pub seen_at: Instant,
+}
+
+impl SuspectedDrift {
+    /// `None` also for a silent node, which is a matter for the release.
+    pub fn of(
+        (attachment, pv): (&Arc<VolumeAttachment>, &Arc<PersistentVolume>),
+        node_info: &NodeInfo,
+        disk: &Lookup<Volume>,
+        now: Now,
+    ) -> Option<Self> {
+        node_info.heartbeat.filter(|it| !it.is_overdue(now))?;
+        Some(Self {
+            drift: Drift::of(attachment, pv, node_info, disk)?,
+            attachment: Arc::clone(attachment),
+            pv: Arc::clone(pv),
+            seen_at: now.instant,
+        })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -116,7 +134,7 @@ impl DriftEvidence {
     }
 }
 
-/// Another try for a pod that [`decide_drift`] has had evicted before, in vain. `pods` and `node_info`
+/// Another try for a pod whose eviction was refused. `pods` and `node_info`
 /// are fresh; only a new pod or a new boot gets a new mount, so the same one is still broken.
 pub fn decide_eviction(
     (broken, attachment): (&Uid, &VolumeAttachment),
@@ -136,16 +154,15 @@ pub fn decide_eviction(
     match (pods.iter().find(stays), restraints.check(policy)) {
         (None, _) => Verdict::done(Reason::Watching),
         (Some(_), Err(reason)) => Verdict::refuse(reason),
-        (Some(pod), Ok(())) => Verdict::act(
-            vec![Change::EvictPod(pod.clone())],
-            read_at,
-            Reason::EvictPod,
-        ),
+        (Some(pod), Ok(())) => {
+            let changes = vec![Change::EvictPod(pod.clone())];
+            Verdict::act(changes, read_at, Reason::EvictPod)
+        }
     }
 }
 
 pub fn decide_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Change>> {
-    // The second read must come too late to be lagging behind the attach.
+    // An earlier second read could still be lagging behind a new attach.
     if evidence.read_at.instant < evidence.first.seen_at + READ_LAG {
         return Verdict::done(Reason::Watching);
     }
@@ -154,7 +171,7 @@ pub fn decide_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verd
 
 /// What [`decide_drift`] would say if the drift lasted; done only if it is over. It permits nothing.
 pub fn preview_drift(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<()> {
-    let Verdict { next, reason } = judge(evidence, policy, now);
+    let Verdict { next, reason, .. } = judge(evidence, policy, now);
     match (next, &evidence.disk, evidence.machines.first()) {
         (Next::Act(_), ..) => Verdict::prepare((), reason),
         (Next::Done(_), Lookup::Failed(fault), _) => {
@@ -173,7 +190,7 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
     let (Some(attachment), Some(node_info)) = (&evidence.attachment, &evidence.node_info) else {
         return Verdict::done(Reason::Watching);
     };
-    // A node that is not alive is the business of the release.
+    // A node that is not alive is a matter for the release.
     if evidence.second_read().as_ref() != Some(&first.drift) || !node_info.is_alive(now) {
         return Verdict::done(Reason::Watching);
     }

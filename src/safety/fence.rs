@@ -1,15 +1,14 @@
 //! Whether to stop a machine that runs while its kubelet is silent.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::limits::{FENCE_INTERVAL, FORCE_REPEAT, REFUSED_STOP_REPEAT, SILENCE_REPORTED};
 use super::{
-    Access, CloudFault, Fencing, HeldVolume, Instance, InstanceId, Machine, NodeEvidence, NodeInfo,
-    Now, OwnNode, Policy, Reason, Span, Stamp, State, Verdict,
+    Access, CloudFault, FaultKind, Fencing, FollowUp, HeldVolume, Instance, InstanceId, Machine,
+    NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop, Verdict,
+    WaitFor,
 };
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Stop(pub InstanceId);
 
 #[derive(Clone, Debug)]
 pub struct FenceEvidence {
@@ -30,11 +29,11 @@ pub struct FenceEvidence {
 impl FenceEvidence {
     /// Since when we ourselves have seen the node silent with the brake off.
     fn watched_since(&self, evidence: &NodeEvidence) -> Option<Instant> {
-        let heard = evidence.node_info.as_ref()?.heartbeat?.changed_at;
+        let heard = evidence.heartbeat()?.changed_at;
         Some(heard.max(self.brake_off_since?))
     }
 
-    /// The same, by our own sight or an earlier leader's record.
+    /// Since when the node has been silent with the brake off, as we saw or an earlier leader stored.
     pub fn silent_since(&self, evidence: &NodeEvidence, now: Now) -> Option<Instant> {
         let watched = self.watched_since(evidence)?;
         let stored = evidence.stored_silence(now).filter(|_| !self.has_braked);
@@ -42,8 +41,76 @@ impl FenceEvidence {
     }
 }
 
+/// What a leader has seen that bears on every fence. Its brake halts fencing while many nodes are silent.
+#[derive(Default)]
+pub struct FenceState {
+    brake_off_since: Option<Instant>,
+    has_braked: bool,
+    /// The silent machines that were off when we last asked.
+    pub off: BTreeSet<InstanceId>,
+    /// The stops that the cloud has lately refused.
+    refusals: BTreeMap<InstanceId, (Instant, CloudFault)>,
+}
+
+impl FenceState {
+    pub fn is_braked(&self) -> bool {
+        self.brake_off_since.is_none()
+    }
+
+    pub fn update_brake(&mut self, nodes: impl Iterator<Item = NodeInfo>, now: Now) {
+        let (mut silent, mut counted) = (0, 0);
+        for it in nodes {
+            let is_silent = it.heartbeat.is_none_or(|it| it.is_overdue(now));
+            // A machine that is off says nothing about the control plane. Nor do we count a node that
+            // our driver is not on, since we could not ask whether it is off.
+            let is_off = |id| is_silent && self.off.contains(id);
+            let is_tainted = it.node.tainted_by_us || it.node.foreign_taint.is_some();
+            if !is_tainted && !it.registered.id().is_none_or(is_off) {
+                (silent, counted) = (silent + usize::from(is_silent), counted + 1);
+            }
+        }
+        let braked = should_brake(silent, counted);
+        self.has_braked |= braked;
+        self.brake_off_since = (self.brake_off_since.or(Some(now.instant))).filter(|_| !braked);
+    }
+
+    pub fn evidence(
+        &self,
+        machine: Option<&InstanceId>,
+        last_fence: Option<Stamp>,
+        local_disks: Option<bool>,
+    ) -> FenceEvidence {
+        FenceEvidence {
+            brake_off_since: self.brake_off_since,
+            has_braked: self.has_braked,
+            last_fence,
+            refusal: machine.and_then(|it| self.refusals.get(it).cloned()),
+            local_disks,
+            announced: None,
+        }
+    }
+
+    /// Returns whether the failed stop still counts toward the cap. `earlier`: the fence before it,
+    /// which is dropped if this failure shows that it had no effect either.
+    pub fn stop_failed(
+        &mut self,
+        machine: &Instance,
+        fault: CloudFault,
+        earlier: &mut Option<Stamp>,
+        now: Instant,
+    ) -> bool {
+        let kind = fault.kind;
+        if kind == FaultKind::Rejected || kind.is_lasting() {
+            (self.refusals).retain(|_, (at, _)| now < *at + REFUSED_STOP_REPEAT);
+            self.refusals.insert(machine.id.clone(), (now, fault));
+            earlier.take_if(|it| was_not_stopped_by(machine, it));
+        }
+        kind.may_still_land()
+    }
+}
+
 /// When many nodes look silent at once, the fault is probably not theirs.
-pub fn should_brake(silent: usize, nodes: usize) -> bool {
+pub(super) fn should_brake(silent: usize, nodes: usize) -> bool {
     silent > 0 && (silent == nodes || (silent >= 2 && silent * 5 > nodes))
 }
 
@@ -61,7 +128,7 @@ pub fn decide_fence(
 }
 
 /// Whether `running` is the machine that `fence` was to stop, and has not been started since.
-pub fn was_not_stopped_by(running: &Instance, fence: &Stamp) -> bool {
+pub(super) fn was_not_stopped_by(running: &Instance, fence: &Stamp) -> bool {
     running.id == fence.instance && running.launched.is_some_and(|at| at < fence.at)
 }
 
@@ -90,13 +157,15 @@ fn fence(
     if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
-    facts.brake_off_since.ok_or(Reason::FenceBrake)?;
+    if facts.brake_off_since.is_none() {
+        return Ok(Verdict::refuse(Reason::FenceBrake).with(FollowUp::StoreSilence));
+    }
     let watched = facts.watched_since(evidence).ok_or_else(silent)?;
     let silent_since = facts.silent_since(evidence, now).unwrap_or(watched);
     // The control plane may have been down between two leaders, so a new one also sees for itself.
     let due = (silent_since + fencing.after).max(watched + SILENCE_REPORTED.min(fencing.after));
     // Kubernetes must agree, since our own watch may have stalled; and a machine that has just
-    // started has had no time to speak.
+    // started has had no time to send a heartbeat.
     if now.instant < due
         || node_info.node.ready
         || instance
@@ -107,7 +176,7 @@ fn fence(
             machine: machine.clone(),
             after: Span(fencing.after),
         };
-        return Ok(Verdict::wait(due, reason));
+        return Ok(Verdict::wait(due, WaitFor::NextTry, reason).with(FollowUp::StoreSilence));
     }
     if let Some((at, fault)) = &facts.refusal
         && now.instant < *at + REFUSED_STOP_REPEAT
@@ -132,18 +201,29 @@ fn fence(
     disks
         .find(|it| it.attachment_to(&machine.id).is_some())
         .ok_or_else(silent)?;
-    if facts.local_disks != Some(false) && !fencing.local_disks {
-        return Err(Reason::FenceLocalDisks);
-    }
-    if let Some(volume) = evidence.deleted_with(instance) {
-        return Err(Reason::FenceDeletes(volume.clone()));
-    }
+    let may_wipe = facts.local_disks == Some(false) || fencing.local_disks;
+    loses_no_disk(evidence, instance, may_wipe)?;
     let (stop, reason) = (Stop(machine.id.clone()), Reason::Fence(machine.clone()));
     Ok(if facts.announced.as_ref() == Some(&stop) {
         Verdict::act_on(Some(instance), stop, evidence.read_at, reason)
     } else {
         Verdict::prepare(stop, reason)
     })
+}
+
+/// A stop wipes local disks, and a group of machines may delete one that has stopped.
+pub(super) fn loses_no_disk(
+    evidence: &NodeEvidence,
+    instance: &Instance,
+    may_wipe: bool,
+) -> Result<(), Reason> {
+    if !may_wipe {
+        return Err(Reason::FenceLocalDisks);
+    }
+    if let Some(volume) = evidence.deleted_with(instance) {
+        return Err(Reason::FenceDeletes(volume.clone()));
+    }
+    Ok(())
 }
 
 fn capped(facts: &FenceEvidence, machine: &Machine, now: Now) -> Result<(), Reason> {

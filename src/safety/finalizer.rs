@@ -6,7 +6,7 @@ use super::{
     AttacherError, Change, Policy, Proof, Reason, Restraints, Verdict, VolumeAttachment, VolumeId,
 };
 
-/// Dropping the finalizer is an OK given by other means, so it needs the same proof. `attachment`
+/// Dropping the finalizer tells Kubernetes the same as an OK does, so it needs the same proof. `attachment`
 /// must have been deleting since before the proof, so that no Publish can have followed that.
 pub fn decide_finalizer(
     proof: &Proof,
@@ -26,7 +26,7 @@ pub fn decide_finalizer(
     match restraints.check(policy) {
         Ok(()) => Verdict::act(
             vec![Change::DropFinalizer(Arc::clone(attachment))],
-            proof.read_at(),
+            proof.read_at,
             Reason::DropFinalizer,
         ),
         Err(reason) => Verdict::refuse(reason),

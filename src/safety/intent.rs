@@ -1,28 +1,14 @@
-//! The notes that announce a detach which may still land.
+//! When a detach that may still land holds an attach, and who may announce a detach.
 
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::limits::{
     CLOCK_SKEW, INTENT_COURTESY, INTENT_LIFE, INTENTS_EXPIRED, LATE_LANDING, PERMIT_LIFE,
+    STALE_INTENT,
 };
-use super::{InstanceId, Now, Reason};
-
-/// A random name for one operation.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Owner(pub String);
-
-/// While it stands, no Publish of the volume to `instance` goes to the driver: a detach that
-/// landed after that Publish would pull the disk from a live writer.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DetachIntent {
-    pub instance: InstanceId,
-    pub expires: Timestamp,
-    pub owner: Owner,
-}
+use super::{DetachIntent, InstanceId, LateDetach, Now, Owner, Reason};
 
 impl DetachIntent {
     pub fn new(instance: InstanceId, owner: Owner, now: Now) -> Self {
@@ -53,10 +39,10 @@ impl DetachIntent {
         }
     }
 
-    /// Until when it keeps `owner` from noting a detach from `instance`, if it does.
+    /// Until when it keeps `owner` from announcing a detach from `instance`, if it does.
     ///
-    /// A note for the same instance can be taken over once its owner has had time to act, since
-    /// the new note holds the same Publish for longer. One for another instance must run out.
+    /// An intent for the same instance can be taken over once its owner has had time to act, since
+    /// the new intent holds the same Publish for longer. One for another instance must run out.
     pub fn bars(&self, owner: &Owner, instance: &InstanceId, now: Now) -> Option<Timestamp> {
         if self.owner == *owner {
             return None;
@@ -72,33 +58,53 @@ impl DetachIntent {
     }
 }
 
-/// An Unpublish that ended with no sure result, so the driver's own detach may still land. It
-/// holds a Publish as a [`DetachIntent`] does, but has no owner: nothing shows early that it has landed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LateDetach {
-    pub instance: InstanceId,
-    pub expires: Timestamp,
-}
-
 impl LateDetach {
     pub fn new(instance: InstanceId, lands_by: Instant, now: Now) -> Self {
         let expires = now.wall_at(lands_by + CLOCK_SKEW);
         Self { instance, expires }
     }
+}
 
-    pub fn holds(&self, instance: &InstanceId, now: Now) -> bool {
-        now.wall < self.expires && self.instance == *instance
+/// The detaches of one volume that have been announced, on its PV or in this process.
+#[derive(Clone, Debug, Default)]
+pub struct Announcements {
+    pub intents: Vec<DetachIntent>,
+    pub late_detaches: Vec<LateDetach>,
+}
+
+impl Announcements {
+    /// Why an attach to `target` must wait, if it must.
+    pub fn hold(&self, target: &InstanceId, now: Now) -> Option<Reason> {
+        if let Some(intent) = self.intents.iter().find(|it| it.holds(target, now)) {
+            return Some(intent.reason());
+        }
+        let may_land = |it: &&LateDetach| it.instance == *target && now.wall < it.expires;
+        let LateDetach { instance, expires } = self.late_detaches.iter().find(may_land)?.clone();
+        Some(Reason::DetachInFlight { instance, expires })
     }
 
-    pub fn reason(&self) -> Reason {
-        Reason::DetachInFlight {
-            instance: self.instance.clone(),
-            expires: self.expires,
+    /// Whether `owner` may announce a detach from `instance`. If that takes over another's intent,
+    /// gives the time until which the other's detach may still land.
+    pub fn allow(
+        &self,
+        owner: &Owner,
+        instance: &InstanceId,
+        now: Now,
+    ) -> Result<Option<Timestamp>, Reason> {
+        let others = || (self.intents.iter()).filter(|it| it.owner != *owner && it.stands(now));
+        match others().find(|it| it.bars(owner, instance, now).is_some()) {
+            Some(intent) => Err(intent.reason()),
+            None => Ok(others().map(|it| it.expires).max()),
         }
+    }
+
+    /// Whether every replica's clock is past an announcement's expiry, so that it may be removed.
+    pub fn is_stale(expires: Timestamp, now: Now) -> bool {
+        now.age_of(expires) > STALE_INTENT
     }
 }
 
-/// What is known of a volume and a machine when the notes on the PV cannot be read.
+/// What is known of a volume and a machine when the intents on the PV cannot be read.
 #[derive(Clone, Copy, Debug)]
 pub struct UnreadIntents {
     /// For how long this process has run without a first listing of the cluster, if it has none.
@@ -108,13 +114,13 @@ pub struct UnreadIntents {
     pub was_there: bool,
     /// Whether the driver took it off that machine at the first call, and through us.
     pub left_cleanly: bool,
-    /// For how long attaches to that machine have been unable to read the notes.
+    /// For how long attaches to that machine have been unable to read the intents.
     pub unread_for: Duration,
 }
 
 impl UnreadIntents {
-    /// Whether there can be a note for them that our watches have not shown. A note from before
-    /// the Publish runs out, and the VolumeAttachment behind the Publish stops any later detach.
+    /// Whether there can be an intent that our watches have not shown. One from before the Publish
+    /// expires, and the VolumeAttachment behind the Publish keeps anyone from writing a later one.
     pub fn may_hold(self) -> bool {
         match self.unlisted_for {
             Some(age) => age < INTENTS_EXPIRED,

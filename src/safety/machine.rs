@@ -1,34 +1,15 @@
-//! What a machine is, by the cloud's word and by instance ID.
+//! Which state a machine is in, and when "not found" counts as evidence.
 
 use std::fmt;
 use std::time::Instant;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::limits::{NEW_MACHINE, SIGHTING_GAP};
-use super::{Absence, Incarnation, Instance, InstanceId, Lookup, Now, VolumeId};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    /// Will never run again.
-    Gone,
-    /// Not running, and will boot afresh.
-    Off,
-    /// On its way to Off or Gone, and may still write.
-    Dying,
-    /// May write now, or when it resumes.
-    Live,
-    /// We could not tell.
-    Unknown,
-}
-
-impl State {
-    pub fn cannot_write(self) -> bool {
-        matches!(self, Self::Gone | Self::Off)
-    }
-}
+use super::{
+    Absence, Capabilities, Incarnation, Instance, InstanceId, Lookup, Now, State, Volume, VolumeId,
+};
 
 /// A machine's state, and what that judgement rests on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -94,7 +75,7 @@ pub struct MachineEvidence {
 }
 
 impl MachineEvidence {
-    /// `in_scope`: whether the same credentials can see some disk or machine of this cluster.
+    /// `in_scope`: whether "not found" counts, as [`Scope`] decides.
     pub fn judge(&self, in_scope: bool, now: Now) -> Machine {
         let (state, basis) = match &self.lookup {
             Lookup::Found(instance) => (instance.state, instance.status.clone()),
@@ -138,6 +119,38 @@ impl MachineEvidence {
             .into_iter()
             .chain(self.existed);
         !seen_gone && !existed.any(|time| now.age_of(time) > NEW_MACHINE)
+    }
+}
+
+/// Whether "not found" counts. Credentials for the wrong account, project or region find nothing,
+/// so it counts only if the same credentials can see something else of this cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Proven,
+    /// It counts if any other disk or machine of the cluster can be seen.
+    IfClusterIsVisible,
+    Unproven,
+}
+
+impl Scope {
+    /// From the reads of the disks and machines that one decision is about.
+    pub fn of<'a>(
+        disks: impl IntoIterator<Item = &'a Lookup<Volume>>,
+        machines: &[MachineEvidence],
+        capabilities: Capabilities,
+    ) -> Self {
+        let is_any_found = disks.into_iter().any(|it| it.found().is_some())
+            || machines.iter().any(|it| it.lookup.found().is_some());
+        // Where our settings may show only some zones, the others say nothing about these machines,
+        // unless the same settings have shown these machines before.
+        let were_seen = !machines.is_empty() && machines.iter().all(|it| it.sighting.is_some());
+        if is_any_found {
+            Self::Proven
+        } else if were_seen || !capabilities.sees_in_part {
+            Self::IfClusterIsVisible
+        } else {
+            Self::Unproven
+        }
     }
 }
 

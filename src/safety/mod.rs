@@ -5,19 +5,23 @@
 //! the caller's Unpublish and the driver's mount on our spare path need none. Missing, stale or
 //! contradictory evidence means no.
 
+mod action;
+mod annotations;
+mod calls;
 mod capabilities;
-mod change;
+mod cloud;
+mod cluster;
 mod detach;
 mod drift;
-mod facts;
 mod fence;
 mod finalizer;
 mod ids;
 mod intent;
+pub mod limits;
 mod machine;
 mod mount;
+mod node_evidence;
 mod node_info;
-mod objects;
 mod operator;
 mod policy;
 mod reason;
@@ -32,19 +36,22 @@ mod time;
 mod verdict;
 mod waits;
 
+pub use action::*;
+pub use annotations::*;
+pub use calls::*;
 pub use capabilities::*;
-pub use change::*;
+pub use cloud::*;
+pub use cluster::*;
 pub use detach::*;
 pub use drift::*;
-pub use facts::*;
 pub use fence::*;
 pub use finalizer::*;
 pub use ids::*;
 pub use intent::*;
 pub use machine::*;
 pub use mount::*;
+pub use node_evidence::*;
 pub use node_info::*;
-pub use objects::*;
 pub use operator::*;
 pub use policy::*;
 pub use reason::*;

@@ -57,6 +57,16 @@ impl Heartbeat {
         self.silence(now) >= OVERDUE
     }
 
+    /// When it will be overdue, unless it is renewed first.
+    pub fn overdue_at(self) -> Instant {
+        Self::next_due_by(self.changed_at)
+    }
+
+    /// By when a kubelet that is alive at `then` renews its Lease again.
+    pub fn next_due_by(then: Instant) -> Instant {
+        then + OVERDUE
+    }
+
     /// Whether we saw it change later than `then`.
     pub fn heard_after(self, then: Instant) -> bool {
         self.witnessed && self.changed_at > then
@@ -67,8 +77,8 @@ impl Heartbeat {
         self.witnessed && !self.is_overdue(now)
     }
 
-    /// Proof of life, which "not overdue" is not: we saw it change, and the change is not old
-    /// news from a watch that had stalled.
+    /// Stronger than "not overdue": we saw it change, and the change is not an old one that a
+    /// stalled watch has only just delivered.
     pub fn is_alive(self, now: Now) -> bool {
         self.is_heard(now)
             && self
@@ -103,6 +113,11 @@ impl NodeInfo {
         self.heartbeat.is_some_and(|it| it.is_alive(now))
     }
 
+    /// Whether it carries our taint, or the record that goes with it.
+    pub fn is_released(&self) -> bool {
+        self.node.tainted_by_us || self.node.release.is_some()
+    }
+
     /// Whether the cloud is worth asking about it.
     pub fn is_suspect(&self, now: Now) -> bool {
         self.node.deleting || self.heartbeat.is_some_and(|it| it.is_overdue(now))
@@ -116,7 +131,7 @@ impl NodeInfo {
         }
     }
 
-    /// Whether every account of the node names `instance`, so that its status is that machine's word.
+    /// Whether every account of the node names `instance`, so that its status comes from that machine.
     pub fn is_machine(&self, instance: &InstanceId) -> bool {
         self.registered.id() == Some(instance)
             && self.node.provider.id().is_none_or(|it| it == instance)

@@ -1,14 +1,86 @@
-//! What a person may have done in a cluster: stop a hung machine, or take one volume off a node.
+//! What a person may have done with the CLI: release a node, stop its machine, or detach one volume.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::detach::grace_period;
+use jiff::Timestamp;
+
 use super::limits::OVERDUE;
 use super::{
-    Cause, Change, DetachEvidence, InstanceId, Next, NodeEvidence, Now, PodStage, Policy, Reason,
-    State, Stop, Verdict, decide_detach,
+    Cause, Change, DetachEvidence, FollowUp, InstanceId, Next, NodeEvidence, Now, Pod, PodStage,
+    Policy, Reason, State, Stop, Verdict, WaitFor, decide_detach, decide_release, grace_period,
+    loses_no_disk,
 };
+
+/// What `release` proposes. It permits nothing: each step is decided afresh.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ReleasePlan {
+    Untaint,
+    /// The machine runs, and is to be stopped before the node is released.
+    Stop(InstanceId),
+    /// The machine is Dying, and gets its grace before the node is released.
+    AwaitShutdown,
+    Release,
+}
+
+/// `first_heartbeat`: the renewal that the Lease showed when the command began to watch it.
+/// `stop`: whether the person has asked us to stop a machine that runs.
+pub fn plan_release(
+    evidence: &NodeEvidence,
+    (order, stop): (&StopOrder, bool),
+    first_heartbeat: Option<Timestamp>,
+    policy: &Policy,
+    now: Now,
+) -> Verdict<ReleasePlan> {
+    let (release, live) = (
+        decide_release(evidence, policy, now),
+        evidence.live_machine(now),
+    );
+    let stops = stop && live.is_some();
+    let watch = |until| Verdict::wait(until, WaitFor::NextTry, Reason::Watching);
+    if matches!(
+        release.action().map(Vec::as_slice),
+        Some([Change::Untaint(_)])
+    ) && !stops
+    {
+        return Verdict::prepare(ReleasePlan::Untaint, release.reason);
+    }
+    if evidence.held.is_empty() {
+        return Verdict::done(Reason::Released);
+    }
+    // Its next heartbeat, or the lack of one, is at most seconds away.
+    if let Some(heartbeat) = evidence.heartbeat().filter(|it| !it.is_overdue(now)) {
+        let is_alive =
+            heartbeat.renewed != first_heartbeat || now.instant > order.watched_since + 2 * OVERDUE;
+        return match is_alive {
+            true => Verdict::refuse(Reason::NodeAlive),
+            false => watch(heartbeat.overdue_at()),
+        };
+    }
+    if stops {
+        let Verdict { next, reason, .. } = decide_stop(evidence, order, policy, now);
+        return match next {
+            Next::Prepare(Stop(machine)) => Verdict::prepare(ReleasePlan::Stop(machine), reason),
+            Next::Refuse => Verdict::refuse(reason),
+            _ => watch(order.watched_since + OVERDUE),
+        };
+    }
+    match (release.next, release.follow_up, live) {
+        (Next::Refuse, ..) => Verdict::refuse(release.reason),
+        (.., Some(machine)) => Verdict::refuse(Reason::NodeSilent(machine)),
+        (Next::Wait(_, WaitFor::Grace), ..) | (_, Some(FollowUp::DetachFrom(_)), _) => {
+            Verdict::prepare(ReleasePlan::AwaitShutdown, release.reason)
+        }
+        _ => Verdict::prepare(ReleasePlan::Release, release.reason),
+    }
+}
+
+/// Whether a node that we have not yet tainted is alive after all, so that `release` gives up.
+pub fn is_alive_after_all(evidence: &NodeEvidence, now: Now) -> bool {
+    let is_released = (evidence.node_info.as_ref()).is_some_and(|it| it.is_released());
+    let is_heard = evidence.heartbeat().is_some_and(|it| !it.is_overdue(now));
+    !is_released && (is_heard || evidence.live_machine(now).is_some())
+}
 
 /// A person's wish to stop a node's machine.
 #[derive(Clone, Debug)]
@@ -52,10 +124,8 @@ fn stop(
     }
     // The Lease was dated by this computer's clock, which may be wrong.
     if evidence.read_at.instant < order.watched_since + OVERDUE {
-        return Ok(Verdict::wait(
-            order.watched_since + OVERDUE,
-            Reason::Watching,
-        ));
+        let until = order.watched_since + OVERDUE;
+        return Ok(Verdict::wait(until, WaitFor::NextTry, Reason::Watching));
     }
     let mut machines = machines?;
     machines.retain(|(it, _)| it.state == State::Live);
@@ -65,40 +135,32 @@ fn stop(
         _ => return Err(Reason::Unidentified),
     };
     // Not a machine that someone has moved a disk to, nor one that is starting or hibernated.
-    if node_info.instance() != Some(&machine.id)
-        || facts.lookup.found().is_none_or(|it| !it.running)
-    {
-        return Err(Reason::HolderMayWrite(machine.clone()));
-    }
+    let instance = (facts.lookup.found())
+        .filter(|it| it.running && node_info.instance() == Some(&machine.id))
+        .ok_or_else(|| Reason::HolderMayWrite(machine.clone()))?;
     if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
     evidence.restraints.check(policy)?;
-    if order.local_disks != Some(false) && !order.may_wipe {
-        return Err(Reason::FenceLocalDisks);
-    }
-    if let Some(volume) = facts
-        .lookup
-        .found()
-        .and_then(|it| evidence.deleted_with(it))
-    {
-        return Err(Reason::FenceDeletes(volume.clone()));
-    }
+    let may_wipe = order.local_disks == Some(false) || order.may_wipe;
+    loses_no_disk(evidence, instance, may_wipe)?;
     let (stop, reason) = (Stop(machine.id.clone()), Reason::Fence(machine.clone()));
     Ok(match &order.agreed {
         Some(agreed) if *agreed != machine.id => Verdict::refuse(Reason::Unidentified),
         Some(_) if evidence.fresh => {
-            Verdict::act_on(facts.lookup.found(), stop, evidence.read_at, reason)
+            Verdict::act_on(Some(instance), stop, evidence.read_at, reason)
         }
         _ => Verdict::prepare(stop, reason),
     })
 }
 
 /// Tells Kubernetes that a volume is to come off its holder. Deleting a VolumeAttachment makes the
-/// attacher detach, so it needs all that a detach needs. `node`: the attachment's, read no later.
+/// attacher detach, so it needs all that a detach needs. `node`: the attachment's node, read
+/// before `evidence`. Only the pods that `may_delete` accepts are deleted.
 pub fn decide_withdrawal(
     evidence: &DetachEvidence,
     node: Option<&NodeEvidence>,
+    may_delete: impl Fn(&Pod) -> bool,
     policy: &Policy,
     now: Now,
 ) -> Verdict<Vec<Change>> {
@@ -121,10 +183,8 @@ pub fn decide_withdrawal(
         _ => return Verdict::done(verdict.reason),
     };
     // One read that shows no attachment is no reason to trust a machine that may write.
-    let overridden = evidence.case.cause
-        == Cause::Operator {
-            overrides_live: true,
-        };
+    let overridden =
+        matches!(evidence.case.cause, Cause::Operator { overrides_live } if overrides_live);
     match machine.state {
         State::Unknown => return Verdict::refuse(Reason::HolderUnknown(machine)),
         State::Live if !overridden => return Verdict::refuse(Reason::HolderMayWrite(machine)),
@@ -155,10 +215,23 @@ pub fn decide_withdrawal(
         .filter(|pod| {
             pv.is_some_and(|it| pod.uses(it))
                 && pod.may_be_deleted()
+                && may_delete(pod)
                 && pod.stage != PodStage::ForceDeleted
         });
     let changes = pods.cloned().map(Change::DeletePod);
     let changes = changes.chain(remaining.into_iter().map(Change::DeleteAttachment));
     let read_at = node.map_or(evidence.read_at, |it| it.read_at);
     Verdict::act(changes.collect(), read_at, Reason::Withdraw(machine))
+}
+
+/// A machine that has only just stopped keeps its pods until its node's Lease is overdue. Waiting
+/// for that, from `since`, gives the person a plan that deletes them too.
+pub fn pods_may_soon_go(
+    evidence: &DetachEvidence,
+    node: Option<&NodeEvidence>,
+    since: Instant,
+    now: Now,
+) -> bool {
+    let is_off = (evidence.holder(now)).is_some_and(|it| it.state.cannot_write());
+    is_off && node.is_some_and(|it| it.machines.is_empty()) && now.instant <= since + OVERDUE
 }

@@ -1,18 +1,23 @@
-//! Why we act, wait or refuse: the one source of a decision's log line and message.
+//! Why we act, wait or refuse. A reason only explains: what to do is in the verdict that carries it.
+//!
+//! Each variant's name, in snake case, is a reason code that users depend on.
 
 use jiff::Timestamp;
 
-use super::{Attachment, CloudFault, ClusterFault, InstanceId, Machine, Span, Step, VolumeId};
+use super::{Attachment, CloudFault, ClusterFault, InstanceId, Machine, Span, VolumeId};
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Reason {
     #[error("two reads show that the volume is not attached there")]
     NotAttached,
     #[error("two reads show that the volume no longer exists")]
     VolumeDeleted,
 
-    #[error("{step}, because {machine}")]
-    Permitted { step: Step, machine: Machine },
+    #[error("plain detach, because {0}")]
+    Detach(Machine),
+    #[error("forced detach, because {0}")]
+    ForceDetach(Machine),
 
     #[error("one read shows no attachment; waiting for a second")]
     Confirming,
@@ -61,6 +66,7 @@ pub enum Reason {
     #[error("the volume's record shows no attachment to {0}, but the machine's record does")]
     Contradiction(InstanceId),
     #[error("the cloud calls the volume in use, but lists no attachment")]
+    #[strum(serialize = "contradiction")]
     InUseByNobody,
     #[error("the driver lists the volume on {0}, which may be the same machine by another name")]
     ListedElsewhere(Attachment),
@@ -225,81 +231,33 @@ impl Reason {
         )
     }
 
+    /// Whether a read failed in a way that a retry may mend.
+    pub fn is_passing(&self) -> bool {
+        match self {
+            Self::CloudUnreadable(fault) => !fault.kind.is_lasting(),
+            Self::ClusterUnreadable(fault) => !fault.is_lasting(),
+            _ => false,
+        }
+    }
+
     /// A stable name, for metric labels and JSON.
     pub fn code(&self) -> &'static str {
+        self.into()
+    }
+
+    /// How a permitted list of changes is explained on the pod that one of them is to, if that
+    /// differs from the reason for the list.
+    pub fn for_pod(&self) -> Option<Self> {
         match self {
-            Self::NotAttached => "not_attached",
-            Self::VolumeDeleted => "volume_deleted",
-            Self::Permitted { step, .. } => step.code(),
-            Self::Confirming => "confirming",
-            Self::PlainPending { .. } => "plain_pending",
-            Self::ForcePending(_) => "force_pending",
-            Self::DetachRunning(_) => "detach_running",
-            Self::NoForce(_) => "no_force",
-            Self::DetachRefused(_) => "detach_refused",
-            Self::PublishInFlight => "publish_in_flight",
-            Self::DetachInFlight { .. } => "detach_in_flight",
-            Self::Occupied => "occupied",
-            Self::Reading => "reading",
-            Self::CloudUnreadable(_) => "cloud_unreadable",
-            Self::DetachFailed(_) => "detach_failed",
-            Self::ScopeUnproven(_) => "scope_unproven",
-            Self::Contradiction(_) | Self::InUseByNobody => "contradiction",
-            Self::ListedElsewhere(_) => "listed_elsewhere",
-            Self::HolderUnnamed(_) => "holder_unnamed",
-            Self::ManagedHolder(_) => "managed_holder",
-            Self::RootDisk(_) => "root_disk",
-            Self::DetachDeletes { .. } => "detach_deletes",
-            Self::HolderMayWrite(_) => "holder_may_write",
-            Self::HolderUnknown(_) => "holder_unknown",
-            Self::AttachmentUnknown(_) => "attachment_unknown",
-            Self::SharedVolume(_) => "shared_volume",
-            Self::WantedAgain(_) => "wanted_again",
-            Self::StillMounted(_) => "still_mounted",
-            Self::PlainOnly(_) => "plain_only",
-            Self::DriverBusy => "driver_busy",
-            Self::DriverReplays => "driver_replays",
-            Self::Watching => "watching",
-            Self::Released => "released",
-            Self::Leaving(_) => "leaving",
-            Self::Unidentified => "unidentified",
-            Self::NodeSilent(_) => "node_silent",
-            Self::StillDying { .. } => "still_dying",
-            Self::StuckDying(_) => "stuck_dying",
-            Self::OtherVolumes(_) => "other_volumes",
-            Self::ForeignTaint => "foreign_taint",
-            Self::Taint(_) => "taint",
-            Self::DeletePods(_) => "delete_pods",
-            Self::DeleteAttachments(_) => "delete_attachments",
-            Self::PodsLeft { .. } => "pods_left",
-            Self::TaintKept => "taint_kept",
-            Self::Untaint => "untaint",
-            Self::NodeAlive => "node_alive",
-            Self::Withdraw(_) => "withdraw",
-            Self::FencePending { .. } => "fence_pending",
-            Self::Fence(_) => "fence",
-            Self::FenceBrake => "fence_brake",
-            Self::FenceCapped(_) => "fence_capped",
-            Self::FenceOwnNode => "fence_own_node",
-            Self::FenceControlPlane => "fence_control_plane",
-            Self::FenceLocalDisks => "fence_local_disks",
-            Self::FenceDeletes(_) => "fence_deletes",
-            Self::MarkDetached => "mark_detached",
-            Self::PodNeedsRestart => "pod_needs_restart",
-            Self::EvictPod => "evict_pod",
-            Self::AttachedElsewhere(_) => "attached_elsewhere",
-            Self::VolumeMissing => "volume_missing",
-            Self::NoVolumeAttachment(_) => "no_volume_attachment",
-            Self::DropFinalizer => "drop_finalizer",
-            Self::ClusterUnreadable(_) => "cluster_unreadable",
-            Self::ChangeFailed(_) => "change_failed",
-            Self::MissingRight(_) => "missing_right",
-            Self::Paused => "paused",
-            Self::StandaloneActive => "standalone_active",
-            Self::NotLeading => "not_leading",
-            Self::OptedOut(_) => "opted_out",
-            Self::OutOfScope(_) => "out_of_scope",
-            Self::DryRun(_) => "dry_run",
+            Self::Withdraw(machine) => Some(Self::DeletePods(machine.clone())),
+            Self::MarkDetached => Some(Self::EvictPod),
+            _ => None,
         }
+    }
+}
+
+impl From<ClusterFault> for Reason {
+    fn from(fault: ClusterFault) -> Self {
+        Self::ClusterUnreadable(fault)
     }
 }

@@ -65,3 +65,16 @@ pub fn last_mount_boot<'a>(
         .filter(|_| node_info.reports_unused(volume, instance, now));
     record.and_then(|it| it.boot.as_ref()).or(Some(shown))
 }
+
+/// Whether an established attachment needs its record written, or completed with a boot ID. The
+/// node is looked up only if that decides it, since this is asked of every attachment in the cluster.
+pub fn lacks_record(
+    attachment: &VolumeAttachment,
+    node_info: impl FnOnce() -> Option<NodeInfo>,
+    now: Now,
+) -> bool {
+    let boot_is_known = || node_info().is_some_and(|it| it.is_alive(now) && it.node.boot.is_some());
+    let record = attachment.current_record();
+    attachment.published_to.id().is_some()
+        && record.is_none_or(|it| it.boot.is_none() && boot_is_known())
+}

@@ -1,4 +1,4 @@
-//! The operator's ways of telling us to keep our hands off, and the limits of our own standing.
+//! What forbids an action whatever the evidence: a pause, an opt-out, a missing right or a lost Lease.
 
 use std::sync::Arc;
 

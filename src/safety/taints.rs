@@ -3,18 +3,9 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
 use super::limits::{CLOCK_SKEW, READ_LAG};
-use super::{DeathTaint, DeathTaintKind, Instance, InstanceId, NodeInfo, Now, State};
-
-/// Written on a Node when we first see a taint, since a taint seldom says when it was set. With
-/// it, any later process can tell that the kubelet has spoken since.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TaintRecord {
-    /// For each taint: a heartbeat later than this, by the node's own clock, disproves it.
-    pub until: BTreeMap<String, Timestamp>,
-}
+use super::{DeathTaint, DeathTaintKind, Instance, InstanceId, NodeInfo, Now, State, TaintRecord};
 
 impl NodeInfo {
     /// The record that the Node should carry. It covers our own taint too: another driver's
@@ -35,7 +26,7 @@ impl NodeInfo {
             };
             Some(node_clock.wall_at(sighting.since + READ_LAG))
         });
-        // The same taint, taken off and set again, is a new word about the machine.
+        // The same taint, taken off and set again, is a new claim that the machine is off.
         let is_set_anew = |old: &Timestamp| {
             sighting.witnessed && old.checked_add(READ_LAG).is_ok_and(|it| seen > Some(it))
         };
@@ -47,7 +38,7 @@ impl NodeInfo {
         record.until.get(&taint.text).copied()
     }
 
-    /// Whether the kubelet has spoken since the taint was set, by our own sight or by any record.
+    /// Whether the kubelet has sent a heartbeat since the taint was set, as we saw or as any record shows.
     fn has_outlived(&self, taint: &DeathTaint) -> bool {
         let Some(heartbeat) = self.heartbeat else {
             return false;
@@ -60,7 +51,7 @@ impl NodeInfo {
             || (added.into_iter().chain(recorded)).any(|it| heartbeat.renewed > Some(it))
     }
 
-    /// Each taint is judged by itself, so that no other's coming or going makes a stale one count.
+    /// Each taint is judged by itself, so that a stale one never counts again because another changed.
     fn has_taint(&self, kind: DeathTaintKind, is_outlived: bool) -> bool {
         (self.node.death_taints.iter())
             .any(|it| it.kind == kind && self.has_outlived(it) == is_outlived)
@@ -83,7 +74,7 @@ pub fn machine_by_taints(
             State::Unknown,
             "there is no Node for it, so no taint can say that it is off",
         ),
-        // A taint outlives its cause, so it counts only while the kubelet is silent.
+        // A taint may stay after the machine is back, so it counts only while the kubelet is silent.
         Some(heartbeat) if !heartbeat.is_overdue(now) => (State::Live, "its kubelet is not silent"),
         Some(_) if stands(DeathTaintKind::OutOfService) => (
             State::Off,

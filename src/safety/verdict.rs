@@ -1,13 +1,15 @@
-//! The answer of a decision, and the permit that an action needs.
+//! The answer of a rule, and the permit that an action needs.
 
 use std::time::Instant;
 
 use super::limits::PERMIT_LIFE;
-use super::{DetachCase, Instance, InstanceId, Now, Reason, VolumeId};
+use super::{Instance, InstanceId, Now, Reason, State, VolumeId};
 
+/// `next` and `follow_up` say all that a workflow must do. `reason` is only for people.
 #[derive(Debug)]
 pub struct Verdict<A> {
     pub next: Next<A>,
+    pub follow_up: Option<FollowUp>,
     pub reason: Reason,
 }
 
@@ -15,69 +17,90 @@ pub struct Verdict<A> {
 pub enum Next<A> {
     /// Nothing is left to do. A detach that is done comes with its proof.
     Done(Option<Proof>),
+    /// The volume is off the machine, but is wanted there again, so nobody may be told OK.
+    Superseded,
     /// An action looks allowed, but only on cached evidence: read everything afresh.
     Recheck,
     /// The action is allowed, but must be announced and the evidence read again first.
     Prepare(A),
     Act(Permit<A>),
     /// The verdict changes at this time, or sooner if the evidence does.
-    Wait(Instant),
+    Wait(Instant, WaitFor),
     Refuse,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitFor {
+    /// A read of ours that has not come back yet.
+    Evidence,
+    /// A second read, to confirm the first.
+    SecondRead,
+    /// An attach that may still land.
+    Attach,
+    /// A detach that the cloud is working on.
+    Cloud,
+    /// The end of the time that a machine, or a plain detach, gets before we go further.
+    Grace,
+    /// The time of our next try, or our next look.
+    NextTry,
+    /// Our next try, after a read or a request of ours has failed.
+    Retry,
+    /// Something that we cannot hurry: a guest that must unmount, or another operation's detach.
+    Others,
+}
+
+/// Work that goes with a verdict about a node, and needs no permit from that verdict.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FollowUp {
+    /// Put the same evidence to the rule for fencing, whose verdict takes this one's place.
+    ConsiderFence,
+    /// Store since when the node has been silent, so that a new leader goes on with the wait.
+    StoreSilence,
+    /// Begin to detach each of the node's volumes from this machine. Each gets its own verdict.
+    DetachFrom(InstanceId),
+    /// Have the attacher retry its failed detaches, now that the machine is in this state.
+    WakeAttacher(State),
+    /// Store the boot in which each leaving volume was last mounted. Once our taint is gone, a pod
+    /// may come back and hide that evidence.
+    RecordMountBoots,
+}
+
 impl<A> Verdict<A> {
-    pub(super) fn done(reason: Reason) -> Self {
+    pub(super) fn new(next: Next<A>, reason: Reason) -> Self {
         Self {
-            next: Next::Done(None),
+            next,
+            follow_up: None,
             reason,
         }
     }
 
-    pub(super) fn detached(case: &DetachCase, read_at: Now, reason: Reason) -> Self {
-        let proof = Proof {
-            volume: case.volume.clone(),
-            holder: case.holder.clone(),
-            read_at,
-        };
-        Self {
-            next: Next::Done(Some(proof)),
-            reason,
-        }
+    pub(super) fn with(self, follow_up: FollowUp) -> Self {
+        let follow_up = Some(follow_up);
+        Self { follow_up, ..self }
+    }
+
+    pub(super) fn done(reason: Reason) -> Self {
+        Self::new(Next::Done(None), reason)
     }
 
     pub(super) fn recheck() -> Self {
-        Self {
-            next: Next::Recheck,
-            reason: Reason::Reading,
-        }
+        Self::new(Next::Recheck, Reason::Reading)
     }
 
-    pub(super) fn wait(until: Instant, reason: Reason) -> Self {
-        Self {
-            next: Next::Wait(until),
-            reason,
-        }
+    pub(super) fn wait(until: Instant, wait_for: WaitFor, reason: Reason) -> Self {
+        Self::new(Next::Wait(until, wait_for), reason)
     }
 
     pub fn refuse(reason: Reason) -> Self {
-        Self {
-            next: Next::Refuse,
-            reason,
-        }
+        Self::new(Next::Refuse, reason)
     }
 
     pub(super) fn prepare(action: A, reason: Reason) -> Self {
-        Self {
-            next: Next::Prepare(action),
-            reason,
-        }
+        Self::new(Next::Prepare(action), reason)
     }
 
     pub(super) fn act(action: A, read_at: Now, reason: Reason) -> Self {
-        Self {
-            next: Next::Act(Permit::new(action, read_at)),
-            reason,
-        }
+        Self::act_on(None, action, read_at, reason)
     }
 
     /// For a change in the cloud. `machine`: the record that the decision rests on.
@@ -91,15 +114,29 @@ impl<A> Verdict<A> {
             machine: machine.cloned().map(Box::new),
             ..Permit::new(action, read_at)
         };
-        Self {
-            next: Next::Act(permit),
-            reason,
+        Self::new(Next::Act(permit), reason)
+    }
+
+    /// The action that it permits now, if any.
+    pub fn action(&self) -> Option<&A> {
+        match &self.next {
+            Next::Act(permit) => Some(permit.action()),
+            _ => None,
         }
     }
 }
 
-/// Leave to do one thing, once, within seconds. Only a decision can make one, and it cannot be
-/// cloned.
+impl WaitFor {
+    /// After a read or a request of ours that `reason` stopped.
+    pub fn after(reason: &Reason) -> Self {
+        match reason.is_fault() {
+            true => Self::Retry,
+            false => Self::NextTry,
+        }
+    }
+}
+
+/// Permission to do one thing, once, within seconds. Only a rule can make one, and it cannot be cloned.
 #[derive(Debug)]
 pub struct Permit<A> {
     action: A,
@@ -144,21 +181,18 @@ impl<A> Permit<Vec<A>> {
     }
 }
 
-/// That a volume was confirmed to be off a machine, or off every machine. Only a decision can
-/// make one.
+/// That a volume was confirmed to be off a machine, or off every machine. Only a rule can make one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Proof {
-    volume: VolumeId,
-    holder: Option<InstanceId>,
-    read_at: Now,
+    pub(super) volume: VolumeId,
+    pub(super) holder: Option<InstanceId>,
+    pub(super) read_at: Now,
+    /// The machine is Live, and the detach took no request of ours.
+    pub was_routine: bool,
 }
 
 impl Proof {
     pub(super) fn covers(&self, volume: &VolumeId, instance: Option<&InstanceId>) -> bool {
         self.volume == *volume && (self.holder.is_none() || self.holder.as_ref() == instance)
-    }
-
-    pub(super) fn read_at(&self) -> Now {
-        self.read_at
     }
 }

@@ -8,7 +8,7 @@ use tonic::Code;
 
 use super::driver::DriverCall;
 use super::world::{Sim, World, tell};
-use crate::recover::{Answer, Call};
+use crate::controller::{Answer, Call, publish, unpublish};
 use crate::runtime::{self, before};
 use crate::safety::{Access, AttacherError, AttachmentName, MachineRef, VolumeAttachment};
 
@@ -126,7 +126,7 @@ async fn send(sim: &Sim, call: DriverCall) -> Option<Result<(), AttacherError>> 
         );
         let sidecar = match &world.processes[world.attacher_home] {
             _ if world.settings.standalone => None,
-            Some(process) => Some((Arc::clone(&process.recovery), process.dead.clone())),
+            Some(process) => Some((Arc::clone(&process.repair), process.dead.clone())),
             None => return None,
         };
         (
@@ -137,7 +137,7 @@ async fn send(sim: &Sim, call: DriverCall) -> Option<Result<(), AttacherError>> 
     };
     let call = Arc::new(call);
     let answered = async {
-        let Some((recovery, dead)) = sidecar else {
+        let Some((repair, dead)) = sidecar else {
             return Some(Answer::Driver(call.send(deadline).await.1));
         };
         tokio::select! {
@@ -145,8 +145,8 @@ async fn send(sim: &Sim, call: DriverCall) -> Option<Result<(), AttacherError>> 
             () = dead.cancelled() => None,
             answer = async {
                 match call.unpublish {
-                    true => recovery.unpublish(pair.0, Some(pair.1), Arc::clone(&call), deadline).await,
-                    false => recovery.publish(pair, Access::SingleNode, &*call, deadline).await,
+                    true => unpublish(&repair, (pair.0, Some(pair.1)), Arc::clone(&call), deadline).await,
+                    false => publish(&repair, (&pair.0, &pair.1), Access::SingleNode, &*call, deadline).await,
                 }
             } => Some(answer),
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use jiff::Timestamp;
 
 use super::machines::{Hold, Machine, Power};
-use super::settings::{FENCE_AFTER, FORCE_AFTER, OWN_NODE};
+use super::settings::{Command, FENCE_AFTER, FORCE_AFTER, OWN_NODE};
 use super::world::{World, tell};
 use crate::runtime;
 use crate::safety::{AttachState, Change};
@@ -16,7 +16,12 @@ use crate::safety::{AttachState, Change};
 /// The longest from a read to the action that rests on it, with the read's staleness.
 const SLACK: Duration = Duration::from_secs(15);
 
-const EXPECTED: [&str; 16] = [
+const EXPECTED: [&str; 21] = [
+    "cli_delete_attachment",
+    "cli_delete_pod",
+    "cli_detach",
+    "cli_stop",
+    "cli_taint",
     "crash",
     "delete_attachment",
     "delete_pod",
@@ -96,9 +101,10 @@ impl World {
         self.tally
             .count(if force { "force_detach" } else { "detach" });
         self.forbid(self.disks[disk].root, "a detach of a root disk");
-        if !by_a_person {
-            self.judge_restraints(disk == 0);
+        if by_a_person {
+            self.tally.count("cli_detach");
         }
+        self.judge_restraints(disk == 0, by_a_person);
         self.forbid(
             disk == 0 && self.detach_deletes(machine),
             "a detach that deletes the disk",
@@ -233,8 +239,15 @@ impl World {
         self.forbid(writers > 1, "two writers");
     }
 
-    pub fn judge_change(&mut self, change: &Change) {
+    pub fn judge_change(&mut self, change: &Change, by_a_person: bool) {
         self.tally.count(change.code());
+        match change {
+            _ if !by_a_person => {}
+            Change::Taint(..) => self.tally.count("cli_taint"),
+            Change::DeletePod(_) => self.tally.count("cli_delete_pod"),
+            Change::DeleteAttachment(_) => self.tally.count("cli_delete_attachment"),
+            _ => {}
+        }
         match change {
             Change::Untaint(_) => {}
             Change::Taint(node, _) => {
@@ -242,7 +255,7 @@ impl World {
                     .store
                     .attachments_of(0)
                     .any(|it| it.node == node.name && it.is_established());
-                self.judge_restraints(holds_first);
+                self.judge_restraints(holds_first, by_a_person);
                 let machine = self.machine_named(&node.name);
                 self.forbid(
                     holds_first && machine.is_some_and(|it| self.detach_deletes(it)),
@@ -255,7 +268,7 @@ impl World {
             }
             Change::DeletePod(pod) | Change::EvictPod(pod) => {
                 let disk = self.disk_of_pod(pod).expect("the precondition held");
-                self.judge_restraints(disk == 0);
+                self.judge_restraints(disk == 0, by_a_person);
                 self.forbid(
                     self.settings.bare_pod && disk == 0,
                     "a pod with no controller was deleted",
@@ -286,7 +299,7 @@ impl World {
             }
             Change::DeleteAttachment(it) | Change::MarkDetached(it) | Change::DropFinalizer(it) => {
                 let disk = self.store.disk_of(it);
-                self.judge_restraints(disk == 0);
+                self.judge_restraints(disk == 0, by_a_person);
                 let Some(machine) = it.published_to.id().map(|id| self.machine_of(id)) else {
                     return;
                 };
@@ -301,21 +314,25 @@ impl World {
         }
     }
 
-    pub fn judge_stop(&mut self, machine: usize) {
-        self.tally.count("fence");
-        self.judge_restraints(false);
-        let it = &self.machines[machine];
-        let wrong = lasted(it.heard_since, SLACK)
-            || it.node.as_ref().is_none_or(|it| it.as_str() == OWN_NODE);
+    pub fn judge_stop(&mut self, machine: usize, by_a_person: bool) {
+        self.tally
+            .count(if by_a_person { "cli_stop" } else { "fence" });
+        self.judge_restraints(false, by_a_person);
+        let node = self.machines[machine].node.as_ref();
+        let is_allowed = match by_a_person {
+            true => self.settings.command == Command::ReleaseAndStop,
+            false => self.settings.fence && node.is_some_and(|it| it.as_str() != OWN_NODE),
+        };
+        // A heartbeat from the last moments may have come after the reads behind the stop.
+        let renewed = node.and_then(|it| self.store.leases.get(it));
+        let is_early =
+            renewed.is_some_and(|at| (*at + SLACK..*at + FENCE_AFTER).contains(&self.wall()));
         self.forbid(
-            wrong || !self.settings.fence,
+            !is_allowed || lasted(self.machines[machine].heard_since, SLACK),
             "a machine was stopped that must not be",
         );
-        // A heartbeat from the last moments may have come after the reads behind the stop.
-        let node = self.machines[machine].node.as_ref();
-        let renewed = node.and_then(|it| self.store.leases.get(it));
         self.forbid(
-            renewed.is_some_and(|at| (*at + SLACK..*at + FENCE_AFTER).contains(&self.wall())),
+            is_early && !by_a_person,
             "a machine was stopped before its time",
         );
         let is_ours = self
@@ -328,10 +345,18 @@ impl World {
         );
     }
 
-    fn judge_restraints(&mut self, first_volume: bool) {
-        self.forbid(lasted(self.store.paused, SLACK), "an action while paused");
+    /// No pause stops a person, and no opt-out stops one who names the volume itself.
+    fn judge_restraints(&mut self, first_volume: bool, by_a_person: bool) {
         self.forbid(
-            first_volume && lasted(self.store.opted_out, SLACK),
+            !by_a_person && lasted(self.store.paused, SLACK),
+            "an action while paused",
+        );
+        let names_it = matches!(
+            self.settings.command,
+            Command::DetachHandle | Command::DetachClaim
+        );
+        self.forbid(
+            first_volume && !(by_a_person && names_it) && lasted(self.store.opted_out, SLACK),
             "an action on a volume that is opted out",
         );
     }

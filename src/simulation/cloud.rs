@@ -159,7 +159,10 @@ impl VolumeSource for Port {
             let (disk, machine) = (world.disk_of(volume), world.machine_of(instance));
             world.note_detach_asked(disk, machine);
             self.may_send(world, permit.expires())?;
-            tell!(world, "{self}  sends a {step} of {volume} from {instance}");
+            tell!(
+                world,
+                "{self}  sends a {step:?} detach of {volume} from {instance}"
+            );
             world.judge_detach_sent(disk, machine, force, self.replica.is_none());
             world.spite(machine, Some(disk));
             if world.chance(world.odds.late_detach) {
@@ -227,7 +230,7 @@ impl MachineSource for Port {
                 return fault(FaultKind::Rejected);
             }
             tell!(world, "{self}  stops i-{machine}");
-            world.judge_stop(machine);
+            world.judge_stop(machine, self.replica.is_none());
             if matches!(
                 world.machines[machine].power,
                 Power::Running | Power::Booting

@@ -9,9 +9,10 @@ use tonic::Code;
 
 use super::settings::DriverHabit;
 use super::world::{Sim, World, tell};
-use crate::recover::{Call, Ending};
+use crate::controller::Call;
 use crate::runtime;
 use crate::safety::AttachState;
+use crate::safety::CallResult;
 
 pub struct DriverCall {
     sim: Sim,
@@ -25,7 +26,7 @@ pub struct DriverCall {
 impl Call for DriverCall {
     type Reply = Code;
 
-    async fn send(&self, _: Option<Instant>) -> (Ending, Code) {
+    async fn send(&self, _: Option<Instant>) -> (CallResult, Code) {
         // The attacher sends a call once, so a second sending is our doing.
         let ours = self.sent.swap(true, Relaxed);
         if self.unpublish {
@@ -37,7 +38,7 @@ impl Call for DriverCall {
                 std::future::pending::<()>().await;
             }
             return (
-                Ending::Answered(Code::DeadlineExceeded),
+                CallResult::Answered(Code::DeadlineExceeded),
                 Code::DeadlineExceeded,
             );
         }
@@ -56,7 +57,7 @@ impl Call for DriverCall {
             }
         };
         self.aborted.store(code == Code::Aborted && !ours, Relaxed);
-        (Ending::Answered(code), code)
+        (CallResult::Answered(code), code)
     }
 }
 

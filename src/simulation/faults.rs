@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::machines::Power;
+use super::settings::Command;
 use super::store::KINDS;
 use super::world::{World, tell};
 use crate::runtime;
@@ -270,11 +271,21 @@ impl World {
 
     /// The last disk is a root disk.
     fn ask_the_cli(&mut self, _: usize, machine: usize) {
-        let disk = self.rng.usize(..self.disks.len());
-        if self.rng.bool() {
-            self.stop(disk, self.disks[disk].hold.map_or(machine, |it| it.machine));
+        let (disk, command) = (self.rng.usize(..self.disks.len()), self.settings.command);
+        let holder = self.disks[disk].hold.map_or(machine, |it| it.machine);
+        match self.rng.bool() {
+            true if command == Command::ReleaseAndStop => self.partition(disk, holder),
+            true if command != Command::DetachHandle && self.rng.bool() => {
+                self.terminate(disk, holder)
+            }
+            true => self.stop(disk, holder),
+            false => {}
         }
-        self.within(0..15, move |world| world.run_cli(disk));
+        // Otherwise a controller nearly always gets there first.
+        if command != Command::DetachHandle && self.rng.bool() {
+            self.pause(disk, holder);
+        }
+        self.within(0..15, move |world| world.run_command(disk));
     }
 
     fn opt_out(&mut self, _: usize, _: usize) {
@@ -330,7 +341,7 @@ impl World {
         }
         tell!(
             self,
-            "world     vol-{disk} gets a note that expires in a year"
+            "world     vol-{disk} gets an intent that expires in a year"
         );
         let intent = DetachIntent {
             instance: self.machines[hold.machine].id.clone(),

@@ -1,4 +1,4 @@
-//! The real recovery code on virtual time, in a simulated cloud and cluster, under seeded faults.
+//! The real workflows, interceptors and reconciler on virtual time, in a simulated cloud and cluster, under seeded faults.
 //!
 //! `SEEDS=1000` or `SEEDS=500..1000` chooses the seeds, and `SEED=7` prints one timeline.
 
@@ -6,6 +6,7 @@ mod api;
 mod attacher;
 mod checker;
 mod cloud;
+mod commands;
 mod driver;
 mod faults;
 mod kubernetes;

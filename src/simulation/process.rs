@@ -1,4 +1,4 @@
-//! Our processes: replicas of the controller, which crash and restart, and a person's CLI.
+//! Our processes: replicas of the controller, which crash and restart.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
@@ -12,12 +12,13 @@ use super::settings::FORCE_AFTER;
 use super::world::{Sim, World, tell, wall_clock};
 use crate::cloud::Cloud;
 use crate::cluster::{ClusterClient, Kind, Role, Update, View};
-use crate::recover::{Phase, Recovery, Request};
+use crate::controller::reconcile;
+use crate::repair::Repair;
 use crate::runtime::{self, Runtime};
-use crate::safety::{Capabilities, Cause, DetachCase, Policy};
+use crate::safety::Capabilities;
 
 pub struct Process {
-    pub recovery: Arc<Recovery>,
+    pub repair: Arc<Repair>,
     pub dead: CancellationToken,
     pub view: Arc<View>,
     pub runtime: Runtime,
@@ -87,7 +88,7 @@ impl Port {
 }
 
 impl World {
-    fn port(&mut self, replica: Option<usize>) -> Arc<Port> {
+    pub fn port(&mut self, replica: Option<usize>) -> Arc<Port> {
         let (epoch, skew) = (
             self.epoch,
             SignedDuration::from_millis(self.rng.i64(-5000..5000)),
@@ -127,14 +128,14 @@ impl World {
                 dry_run: false,
             },
         );
-        let recovery = Recovery::new(
-            port.runtime.clone(),
+        let repair = Repair::new(
+            &port.runtime,
             Cloud::of_platform(port.clone()),
             Some(cluster),
             self.settings.policy(),
             Arc::default(),
         );
-        port.runtime.spawn(Arc::clone(&recovery).patrol());
+        port.runtime.spawn(reconcile(Arc::clone(&repair)));
         let (dead, runtime) = (port.dead.clone(), port.runtime.clone());
         let life = match port.wrong_account {
             _ if self.settings.short_lives => Some(22..FORCE_AFTER.as_secs()),
@@ -151,7 +152,7 @@ impl World {
         }
         let watches = BTreeMap::new();
         self.processes[replica] = Some(Process {
-            recovery,
+            repair,
             dead,
             view,
             runtime,
@@ -172,50 +173,6 @@ impl World {
         process.runtime.stop();
         self.attacher_home = self.rng.usize(..self.processes.len());
         self.within(0..15, move |world| world.start_replica(replica));
-    }
-
-    /// `csi-unstick detach VOLUME --yes`, which knows nothing of the cluster.
-    pub fn run_cli(&mut self, disk: usize) {
-        let Some(hold) = self.disks[disk].hold else {
-            return;
-        };
-        let port = self.port(None);
-        tell!(
-            self,
-            "{port}  is asked to detach vol-{disk} from i-{}",
-            hold.machine
-        );
-        let policy = Policy {
-            force_after: self.settings.policy().force_after,
-            ..Policy::default()
-        };
-        let recovery = Recovery::new(
-            port.runtime.clone(),
-            Cloud::of_platform(port.clone()),
-            None,
-            policy,
-            Arc::default(),
-        );
-        let case = DetachCase {
-            volume: self.disks[disk].id.clone(),
-            holder: Some(self.machines[hold.machine].id.clone()),
-            cause: Cause::Operator {
-                overrides_live: false,
-            },
-        };
-        tokio::spawn(async move {
-            let mut statuses = recovery.pursue(Request::new(case), None).await;
-            let ended = async {
-                while statuses
-                    .recv()
-                    .await
-                    .is_some_and(|it| matches!(it.phase, Phase::Acting | Phase::Waiting))
-                {
-                }
-            };
-            let _ = tokio::time::timeout(Duration::from_secs(60), ended).await;
-            port.runtime.stop();
-        });
     }
 
     /// Sends a change to every watch, at once unless that watch is stalled.

@@ -56,7 +56,18 @@ pub struct Settings {
     pub refuses_stops: bool,
     /// There is no cloud to ask, and someone has left an out-of-service taint on a healthy node.
     pub stale_taint: bool,
+    /// What a person runs.
+    pub command: Command,
     pub odds: Odds,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    /// `detach VOLUME`, which knows nothing of the cluster.
+    DetachHandle,
+    DetachClaim,
+    Release,
+    ReleaseAndStop,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +151,12 @@ impl Settings {
             deletes_disk: rng.u8(..12) == 0,
             refuses_stops: rng.u8(..3) == 0,
             stale_taint: no_force && !standalone && rng.u8(..5) == 0,
+            command: [
+                Command::DetachHandle,
+                Command::DetachClaim,
+                Command::Release,
+                Command::ReleaseAndStop,
+            ][rng.usize(..4)],
             odds,
         }
     }

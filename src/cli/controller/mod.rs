@@ -1,4 +1,4 @@
-//! `csi-unstick controller`: the sidecar, or the cluster loop alone.
+//! `csi-unstick controller`: the sidecar, or the reconciler alone.
 
 mod args;
 mod setup;
@@ -10,8 +10,8 @@ use futures::FutureExt;
 
 use super::serving::require_two_sockets;
 use super::{Failure, panics};
+use crate::controller::Sidecar;
 use crate::proxy::{self, Address};
-use crate::recover::Sidecar;
 pub use args::Args;
 use setup::Setup;
 
@@ -48,10 +48,10 @@ async fn run_sidecar(
     let set_up = move || {
         let (setup, driver) = (Arc::clone(&shared), Arc::clone(&asked));
         async move {
-            let recovery = Arc::clone(&setup).beside(driver).await?;
-            let watches = recovery.is_some() && setup.has_cluster();
+            let repair = Arc::clone(&setup).beside(driver).await?;
+            let watches = repair.is_some() && setup.has_cluster();
             tokio::spawn(finish_set_up(setup, watches));
-            Ok(recovery)
+            Ok(repair)
         }
         .boxed()
     };

@@ -1,4 +1,4 @@
-//! Puts recovery together for a driver, once its name is known.
+//! Sets up the repair workflows for a driver, once its name is known.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -8,9 +8,10 @@ use crate::cli::Failure;
 use crate::cli::flags::{CloudChoice, CloudFlags, Trust, driver_name};
 use crate::cloud::{Cloud, DriverVolumes, NodeTaints, Unusable};
 use crate::cluster::{Access, ClusterClient, Kube, Role, View};
+use crate::controller::reconcile;
 use crate::driver::{self, Silence};
 use crate::proxy::Upstream;
-use crate::recover::Recovery;
+use crate::repair::Repair;
 use crate::runtime::Runtime;
 use crate::safety::{OwnNode, Policy, printable};
 use crate::telemetry::Metrics;
@@ -73,7 +74,7 @@ impl Setup {
             || (self.has_cluster() && choice != CloudChoice::None)
     }
 
-    /// Whether a sidecar sets up before its first call: there is a loop to run, or nothing to ask.
+    /// Whether a sidecar sets up before its first call: there is a reconciler to run, or nothing to ask.
     pub fn starts_unasked(&self) -> bool {
         self.has_cluster() || self.driver_name.is_some() || !self.needs_driver_name()
     }
@@ -82,7 +83,7 @@ impl Setup {
     pub async fn beside(
         self: Arc<Self>,
         driver: Arc<Upstream>,
-    ) -> Result<Option<Arc<Recovery>>, Silence> {
+    ) -> Result<Option<Arc<Repair>>, Silence> {
         let name = match &self.driver_name {
             Some(name) => name.clone(),
             None if self.needs_driver_name() => driver::name(&driver).await?,
@@ -92,8 +93,8 @@ impl Setup {
             "--cloud is none".to_owned()
         } else if self.has_cluster() && driver_name(&name).is_err() {
             "its name is not one that Kubernetes allows".to_owned()
-        } else if let Some(recovery) = self.alone(&name).await {
-            return Ok(Some(recovery));
+        } else if let Some(repair) = self.alone(&name).await {
+            return Ok(Some(repair));
         } else {
             match DriverVolumes::open(&driver, &self.runtime).await {
                 Ok(volumes) => {
@@ -120,7 +121,7 @@ impl Setup {
     }
 
     /// `None` if we have no cloud for the driver.
-    pub async fn alone(&self, name: &str) -> Option<Arc<Recovery>> {
+    pub async fn alone(&self, name: &str) -> Option<Arc<Repair>> {
         let provider = self.cloud.provider_of(name)?;
         let cloud = provider.open(&self.runtime, &self.cloud.settings());
         if let Err(fault) = cloud.check_config().await {
@@ -132,8 +133,8 @@ impl Setup {
         Some(self.start(name, provider.name, cloud))
     }
 
-    /// Starts the cluster loop too, if there is a cluster.
-    fn start(&self, name: &str, cloud_name: &str, cloud: Arc<Cloud>) -> Arc<Recovery> {
+    /// Starts the reconciler too, if there is a cluster.
+    fn start(&self, name: &str, cloud_name: &str, cloud: Arc<Cloud>) -> Arc<Repair> {
         let cluster = self.access.as_ref().map(|access| {
             let view = Arc::new(View::default());
             let api = Kube::start(
@@ -154,16 +155,16 @@ impl Setup {
                     .get_or_init(|| ClusterClient::new(api, view, role)),
             )
         });
-        let recovery = Recovery::new(
-            self.runtime.clone(),
+        let repair = Repair::new(
+            &self.runtime,
             cloud,
             cluster,
             self.policy.clone(),
             Arc::clone(&self.metrics),
         );
-        self.runtime.spawn(Arc::clone(&recovery).patrol());
+        self.runtime.spawn(reconcile(Arc::clone(&repair)));
         tracing::info!(cloud = cloud_name, "ready to free volumes");
-        recovery
+        repair
     }
 
     pub fn cluster_ready(&self) -> Result<(), String> {

@@ -9,11 +9,11 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::ResourceExt;
 
-use super::{Access, Kube, LeaseName, NODE_LEASES, details, fields, lease, translate};
+use super::{Access, Kube, NODE_LEASES, details, fields, translate};
 use crate::cloud::Cloud;
 use crate::cluster::{
-    AttachmentDetails, ClusterClient, Feature, Kind, LeaderLease, Outcome, PodDetails, PodScope,
-    RestartEvent, Role, Snapshot, Update, View,
+    AttachmentDetails, ClusterClient, Feature, Kind, Outcome, PodDetails, PodScope, RestartEvent,
+    Role, Snapshot, Update, View,
 };
 use crate::runtime::Runtime;
 use crate::safety::{ClaimName, ClusterFault, Heartbeat, NodeName, Now, PvName};
@@ -100,13 +100,6 @@ impl Listing {
         }
     }
 
-    /// Lets `cloud` learn its region and zones from the Nodes.
-    pub fn locate_nodes(&self, cloud: &Cloud) {
-        for node in &self.nodes {
-            translate::locate(node, cloud);
-        }
-    }
-
     fn heartbeat(&self, node: &str) -> Option<Timestamp> {
         self.heartbeats.as_ref()?.get(node).copied()
     }
@@ -175,10 +168,5 @@ impl Listing {
     pub async fn attachments(&self) -> Outcome<Vec<AttachmentDetails>> {
         let all = self.access.all().list_lean().await?;
         Ok(all.iter().map(details::attachment).collect())
-    }
-
-    /// The Lease of `driver`'s controller.
-    pub async fn lease(&self, driver: &str) -> Outcome<Option<LeaderLease>> {
-        lease(&self.access, &LeaseName::new(&self.lease_namespace, driver)).await
     }
 }

@@ -1,16 +1,17 @@
-//! The question put to [`super::decide_detach`], and the evidence for it.
+//! The question put to the rule for detaching, and the evidence for it.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
 
 use super::Progress;
+use crate::safety::limits::ORDINARY_DETACH;
 use crate::safety::{
     Access, Attachment, Capabilities, ClusterFault, DetachIntent, InstanceId, Lookup, Machine,
-    MachineEvidence, NodeInfo, Now, Owner, PersistentVolume, Reason, Restraints, State,
-    StateSource, Volume, VolumeAttachment, VolumeId,
+    MachineEvidence, NodeInfo, NodeName, Now, Owner, PersistentVolume, Reason, Restraints, State,
+    StateRecord, StateSource, Step, Volume, VolumeAttachment, VolumeId, WaitFor, Waits,
+    WaitsUpdate, valid_records,
 };
 
 /// A volume that should come off a machine, and why.
@@ -22,7 +23,8 @@ pub struct DetachCase {
     pub cause: Cause,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Cause {
     /// Kubernetes asked for this detach.
     Unpublish,
@@ -38,46 +40,18 @@ pub enum Cause {
 
 impl Cause {
     pub fn code(self) -> &'static str {
+        self.into()
+    }
+
+    /// Where several callers want the same detach, the most direct request is the one to judge by.
+    pub fn directness(self) -> u8 {
         match self {
-            Self::Unpublish => "unpublish",
-            Self::Publish(_) => "publish",
-            Self::Unfinished => "unfinished",
-            Self::Release => "release",
-            Self::Operator { .. } => "operator",
+            Self::Publish(_) => 0,
+            Self::Release => 1,
+            Self::Unfinished => 2,
+            Self::Unpublish | Self::Operator { .. } => 3,
         }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    Plain,
-    Force,
-}
-
-impl Step {
-    pub fn code(self) -> &'static str {
-        match self {
-            Self::Plain => "detach",
-            Self::Force => "force_detach",
-        }
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Plain => "plain detach",
-            Self::Force => "forced detach",
-        })
-    }
-}
-
-/// Always names the instance, so that a late request cannot hit the next holder.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Detach {
-    pub volume: VolumeId,
-    pub instance: InstanceId,
-    pub step: Step,
 }
 
 /// What is known of Publish calls for this volume and machine.
@@ -101,9 +75,15 @@ pub struct ClusterContext {
 }
 
 impl ClusterContext {
-    /// The PV that carries the volume's note.
+    /// The PV that carries the volume's detach intent.
     pub fn pv(&self) -> Option<&PersistentVolume> {
         self.restraints.volumes.first()?.as_deref()
+    }
+
+    /// The holder's node, even if the Node has been deleted.
+    pub fn node(&self) -> Option<&NodeName> {
+        let present = self.node_info.as_ref().map(|it| &it.node.name);
+        present.or(self.attachments.first().map(|it| &it.node))
     }
 
     /// The times at which the cluster shows that `instance` existed.
@@ -132,7 +112,7 @@ pub struct DetachEvidence {
     pub read_at: Now,
     pub volume: Lookup<Volume>,
     pub machine: Option<MachineEvidence>,
-    /// Whether the same credentials can see some disk or machine of this cluster.
+    /// Whether "not found" counts, as [`Scope`](crate::safety::Scope) decides.
     pub in_scope: bool,
     /// Empty when there is no cluster. Read past the cache before any action or confirmation.
     pub context: Result<ClusterContext, ClusterFault>,
@@ -183,6 +163,10 @@ impl DetachEvidence {
         }
     }
 
+    pub fn is_attached(&self) -> bool {
+        matches!(self.attachment(), Ok(Some(_)))
+    }
+
     /// Whether Kubernetes wants the volume on the holder, after all or again.
     pub fn is_wanted(&self) -> bool {
         let mut attachments = self.context.iter().flat_map(|it| &it.attachments);
@@ -199,6 +183,12 @@ impl DetachEvidence {
                 && attachments.any(|it| it.deleting && !it.attached && it.detach_error.is_none()))
     }
 
+    /// Whether a healthy machine may be only just letting go of the volume.
+    pub fn may_be_ordinary(&self, now: Now) -> bool {
+        matches!(self.attachment(), Ok(Some(it)) if it.state.is_detaching())
+            && now.instant - self.asked_since < ORDINARY_DETACH
+    }
+
     pub fn holder(&self, now: Now) -> Option<Machine> {
         Some(self.machine.as_ref()?.judge(self.in_scope, now))
     }
@@ -213,5 +203,49 @@ impl DetachEvidence {
             Some(machine) => format!("{volume}; {machine}"),
             None => volume,
         }
+    }
+
+    /// Since when an earlier process knew the plain detach to be under way.
+    pub(super) fn stored_plain_since(&self, now: Now) -> Option<Instant> {
+        let (context, machine) = (self.context.as_ref().ok()?, self.machine.as_ref()?);
+        let records = valid_records(
+            &context.attachments,
+            machine,
+            context.node_info.as_ref(),
+            now,
+        );
+        let since = records.iter().filter_map(|it| it.detaching).min();
+        since.map(|it| now.start_of_wait(it))
+    }
+
+    /// What a successor needs to go on with this wait.
+    pub fn waits_to_store(&self, wait: WaitFor, now: Now) -> Vec<WaitsUpdate> {
+        let (Ok(context), Some(machine)) = (&self.context, &self.machine) else {
+            return Vec::new();
+        };
+        let present = StateRecord::of(machine, context.node_info.as_ref(), now);
+        let plain_since = self.progress.plain_since.map(|it| now.wall_at(it));
+        let update = |attachment: &Arc<VolumeAttachment>| {
+            Waits::update(attachment, |waits| match (wait, &present) {
+                (WaitFor::Grace | WaitFor::Cloud, Some(present)) => {
+                    let mut record = present.or_stored(waits.machine.take());
+                    record.detaching = record.detaching.or(plain_since);
+                    waits.machine = Some(record);
+                }
+                // An attachment that says attached waits only seconds.
+                (WaitFor::Attach, _)
+                    if attachment.deleting && !attachment.attached && !self.publish_in_flight() =>
+                {
+                    waits
+                        .publishing_over
+                        .get_or_insert(now.wall_at(self.quiet_since));
+                }
+                _ => {}
+            })
+        };
+        (context.attachments.iter())
+            .filter(|it| it.instance() == Some(&machine.id))
+            .filter_map(update)
+            .collect()
     }
 }

@@ -8,41 +8,56 @@ use std::time::Instant;
 use super::limits::{
     FORCE_REPEAT, LATE_LANDING, LONGEST_REPEAT, PLAIN_GRACE, READ_LAG, READS_APART, RUNNING_DETACH,
 };
-use super::reboot::has_lost_its_mount;
 use super::{
-    Access, AttachState, Attachment, CloudFault, Detaching, Lookup, Machine, MachineEvidence, Now,
-    Policy, Reason, Span, State, Verdict,
+    Access, AttachState, Attachment, CloudFault, Detach, Detaching, InstanceId, Lookup, Machine,
+    MachineEvidence, Next, Now, Policy, Proof, Reason, Span, State, Step, Verdict, Volume, WaitFor,
+    has_lost_its_mount,
 };
-pub use evidence::{
-    Cause, ClusterContext, Detach, DetachCase, DetachEvidence, PublishActivity, Step,
-};
+pub use evidence::{Cause, ClusterContext, DetachCase, DetachEvidence, PublishActivity};
 pub use progress::Progress;
+
+/// The machine that stands in the way of an attach to `target`, if any. `leaving`: the machine that
+/// we are detaching the volume from, which counts until that detach is confirmed.
+pub fn other_holder(
+    volume: &Lookup<Volume>,
+    target: &InstanceId,
+    leaving: Option<InstanceId>,
+) -> Result<Option<InstanceId>, Reason> {
+    let mut attachments = match volume {
+        Lookup::Found(volume) => volume.attachments.iter(),
+        Lookup::NotFound => return Ok(None),
+        Lookup::Failed(fault) => return Err(Reason::CloudUnreadable(fault.clone())),
+    };
+    match attachments.find(|it| it.instance.as_ref() != Some(target)) {
+        Some(held) if held.instance.is_none() => Err(Reason::ManagedHolder(held.clone())),
+        Some(held) => Ok(held.instance.clone()),
+        None => Ok(leaving.filter(|it| it != target)),
+    }
+}
 
 pub fn decide_detach(evidence: &DetachEvidence, policy: &Policy, now: Now) -> Verdict<Detach> {
     let context = match &evidence.context {
         Ok(context) => context,
-        Err(fault) => {
-            return lacking_evidence(evidence, Reason::ClusterUnreadable(fault.clone()), now);
-        }
+        Err(fault) => return lacking_evidence(evidence, fault.clone().into(), now),
     };
     if let Err(reason) = context.restraints.check(policy) {
         return Verdict::refuse(reason);
     }
-    let decision = Decision {
+    let rules = Rules {
         evidence,
         context,
         policy,
         now,
     };
     match evidence.attachment() {
-        Ok(None) => decision.confirm(),
-        Ok(Some(attachment)) => decision.remove(attachment).unwrap_or_else(Verdict::refuse),
+        Ok(None) => rules.confirm(),
+        Ok(Some(attachment)) => rules.remove(attachment).unwrap_or_else(Verdict::refuse),
         Err(reason) => lacking_evidence(evidence, reason, now),
     }
 }
 
-/// Where a plain detach is as good as a force, a Dying machine gets `--force-after` before it.
-/// For an Unpublish, the driver sends that detach anyway.
+/// Where a plain detach can take a disk from a guest that is writing, a Dying machine gets
+/// `--force-after` before it. An Unpublish does not wait, since the driver sends that detach anyway.
 pub(super) fn grace_period<A>(
     evidence: &DetachEvidence,
     policy: &Policy,
@@ -55,16 +70,17 @@ pub(super) fn grace_period<A>(
         && evidence.case.cause != Cause::Unpublish
         && now.instant < until;
     let grace = Span(grace);
-    is_due.then(|| Verdict::wait(until, Reason::StillDying { machine, grace }))
+    let reason = Reason::StillDying { machine, grace };
+    is_due.then(|| Verdict::wait(until, WaitFor::Grace, reason))
 }
 
-/// Before we act, doubt hands the call back to the driver. Afterwards we owe a confirmation, so
-/// doubt that may pass is waited out.
+/// If we have sent no detach, missing evidence leaves the call to the driver. If we have, we must
+/// see how it ends, so we keep reading unless only a person can mend the fault.
 fn lacking_evidence(evidence: &DetachEvidence, reason: Reason, now: Now) -> Verdict<Detach> {
     let lasting =
         matches!(&reason, Reason::CloudUnreadable(CloudFault { kind, .. }) if kind.is_lasting());
     if evidence.progress.sent && !lasting {
-        Verdict::wait(now.instant + READS_APART, reason)
+        Verdict::wait(now.instant + READS_APART, WaitFor::after(&reason), reason)
     } else {
         Verdict::refuse(reason)
     }
@@ -79,53 +95,53 @@ enum Force {
     Never(Reason),
 }
 
-struct Decision<'a> {
+struct Rules<'a> {
     evidence: &'a DetachEvidence,
     context: &'a ClusterContext,
     policy: &'a Policy,
     now: Now,
 }
 
-impl Decision<'_> {
-    /// OK is a fact: two reads, apart in time, with no attach that could overtake them.
+impl Rules<'_> {
+    /// A detach is confirmed by two reads, apart in time, with no attach that could land after them.
     fn confirm(&self) -> Verdict<Detach> {
         let Self { evidence, now, .. } = *self;
         let second_read = evidence.progress.absent_since.unwrap_or(now.instant) + READS_APART;
         if evidence.read_at.instant < second_read {
-            return Verdict::wait(second_read, Reason::Confirming);
+            return Verdict::wait(second_read, WaitFor::SecondRead, Reason::Confirming);
         }
         // Our detach is over, but there is no proof to give: an attach may follow at any moment.
-        if let Some(holder) = evidence
-            .case
-            .holder
-            .clone()
-            .filter(|_| evidence.is_wanted())
+        if let Some(holder) = &evidence.case.holder
+            && evidence.is_wanted()
         {
-            let released = evidence.case.cause == Cause::Release;
-            return Verdict::done(if released {
-                Reason::NotAttached
-            } else {
-                Reason::WantedAgain(holder)
-            });
+            return match evidence.case.cause {
+                Cause::Release => Verdict::done(Reason::NotAttached),
+                _ => Verdict::new(Next::Superseded, Reason::WantedAgain(holder.clone())),
+            };
         }
         if evidence.publish_in_flight() {
-            return Verdict::wait(now.instant + READS_APART, Reason::PublishInFlight);
+            return wait_for_attach(now.instant + READS_APART);
         }
         // Nothing can be attached to a machine that is gone.
-        let gone = evidence
-            .holder(now)
-            .is_some_and(|it| it.state == State::Gone);
+        let state = evidence.holder(now).map(|it| it.state);
+        let gone = state == Some(State::Gone);
         if let Some(settles) = self.publish_settles()
             && evidence.read_at.instant < settles
             && !gone
         {
-            return Verdict::wait(settles, Reason::PublishInFlight);
+            return wait_for_attach(settles);
         }
         let reason = match evidence.volume {
             Lookup::NotFound => Reason::VolumeDeleted,
             _ => Reason::NotAttached,
         };
-        Verdict::detached(&evidence.case, evidence.read_at, reason)
+        let proof = Proof {
+            volume: evidence.case.volume.clone(),
+            holder: evidence.case.holder.clone(),
+            read_at: evidence.read_at,
+            was_routine: !evidence.progress.sent && state == Some(State::Live),
+        };
+        Verdict::new(Next::Done(Some(proof)), reason)
     }
 
     /// Includes Publish calls that went through another replica, or an earlier process.
@@ -151,11 +167,8 @@ impl Decision<'_> {
             .filter(|it| evidence.case.holder.as_ref() == Some(&it.id))
             .ok_or_else(|| Reason::HolderUnnamed(attachment.clone()))?;
         if let Lookup::Failed(fault) = &facts.lookup {
-            return Ok(lacking_evidence(
-                evidence,
-                Reason::CloudUnreadable(fault.clone()),
-                now,
-            ));
+            let reason = Reason::CloudUnreadable(fault.clone());
+            return Ok(lacking_evidence(evidence, reason, now));
         }
         let machine = facts.judge(evidence.in_scope, now);
         if is_root(attachment, facts) {
@@ -173,10 +186,7 @@ impl Decision<'_> {
             return Err(Reason::WantedAgain(machine.id));
         }
         if evidence.publish.in_flight {
-            return Ok(Verdict::wait(
-                now.instant + READS_APART,
-                Reason::PublishInFlight,
-            ));
+            return Ok(wait_for_attach(now.instant + READS_APART));
         }
         if let Some(wait) = grace_period(evidence, self.policy, now) {
             return Ok(wait);
@@ -187,7 +197,10 @@ impl Decision<'_> {
         let first_plain =
             (evidence.stored_plain_since(now)).map_or(plain_since, |it| it.min(plain_since));
         let (force_from, grace) = match force {
-            Force::Never(reason) => return Ok(Verdict::wait(now.instant + PLAIN_GRACE, reason)),
+            Force::Never(reason) => {
+                let again = now.instant + PLAIN_GRACE;
+                return Ok(Verdict::wait(again, WaitFor::Others, reason));
+            }
             _ if evidence.capabilities.detaching != Detaching::Forcible => {
                 return Ok(self.ask_again(attachment, facts, plain_since, machine));
             }
@@ -199,22 +212,15 @@ impl Decision<'_> {
             ),
         };
         if evidence.read_at.instant < force_from {
-            return Ok(Verdict::wait(
-                force_from,
-                Reason::PlainPending {
-                    machine,
-                    grace: Span(grace),
-                },
-            ));
+            let grace = Span(grace);
+            let reason = Reason::PlainPending { machine, grace };
+            return Ok(Verdict::wait(force_from, WaitFor::Grace, reason));
         }
-        Ok(
-            match evidence.progress.forced_at.map(|it| it + FORCE_REPEAT) {
-                Some(again) if now.instant < again => {
-                    Verdict::wait(again, Reason::ForcePending(machine))
-                }
-                _ => self.permit(Step::Force, machine),
-            },
-        )
+        let again = evidence.progress.forced_at.map(|it| it + FORCE_REPEAT);
+        Ok(match again.filter(|it| now.instant < *it) {
+            Some(again) => Verdict::wait(again, WaitFor::NextTry, Reason::ForcePending(machine)),
+            None => self.permit(Step::Force, machine),
+        })
     }
 
     /// With no force, all that we can do is repeat the plain detach, ever more rarely.
@@ -240,7 +246,7 @@ impl Decision<'_> {
             && !is_abandoned
             && !is_left_over
         {
-            return Verdict::wait(ends, Reason::DetachRunning(machine));
+            return Verdict::wait(ends, WaitFor::Cloud, Reason::DetachRunning(machine));
         }
         let last = stored
             .filter(|_| progress.plain_tries == 0)
@@ -250,11 +256,10 @@ impl Decision<'_> {
         if self.evidence.read_at.instant >= again {
             return self.permit(Step::Plain, machine);
         }
-        let refusal = progress.refusal.clone();
-        Verdict::wait(
-            again,
-            refusal.map_or(Reason::NoForce(machine), Reason::DetachRefused),
-        )
+        match progress.refusal.clone() {
+            Some(fault) => Verdict::wait(again, WaitFor::Retry, Reason::DetachRefused(fault)),
+            None => Verdict::wait(again, WaitFor::NextTry, Reason::NoForce(machine)),
+        }
     }
 
     fn has_had_grace(&self, facts: &MachineEvidence) -> bool {
@@ -278,13 +283,8 @@ impl Decision<'_> {
             }
             (_, State::Gone | State::Off) => Ok(Force::Soon),
             (Release, State::Dying) if self.has_had_grace(facts) => Ok(Force::Soon),
-            (Unpublish | Unfinished | Operator { .. }, State::Dying)
-            | (
-                Operator {
-                    overrides_live: true,
-                },
-                State::Live,
-            ) => Ok(Force::AfterGrace),
+            (Unpublish | Unfinished | Operator { .. }, State::Dying) => Ok(Force::AfterGrace),
+            (Operator { overrides_live }, State::Live) if overrides_live => Ok(Force::AfterGrace),
             (Unpublish | Unfinished | Operator { .. }, State::Live)
                 if self.has_rebooted(machine) =>
             {
@@ -336,7 +336,7 @@ impl Decision<'_> {
         if let Some(intent) = &evidence.intent
             && let Some(until) = intent.bars(&evidence.owner, &machine.id, now)
         {
-            return Verdict::wait(now.instant_of(until), intent.reason());
+            return Verdict::wait(now.instant_of(until), WaitFor::Others, intent.reason());
         }
         let detach = Detach {
             volume: evidence.case.volume.clone(),
@@ -346,7 +346,10 @@ impl Decision<'_> {
         let covered = evidence.intent.as_ref().is_some_and(|it| {
             it.instance == machine.id && it.covers(&evidence.owner, evidence.read_at)
         });
-        let reason = Reason::Permitted { step, machine };
+        let reason = match step {
+            Step::Plain => Reason::Detach(machine),
+            Step::Force => Reason::ForceDetach(machine),
+        };
         if covered && evidence.announced == Some(step) {
             let seen = evidence.machine.as_ref().and_then(|it| it.lookup.found());
             Verdict::act_on(seen, detach, evidence.read_at, reason)
@@ -354,6 +357,10 @@ impl Decision<'_> {
             Verdict::prepare(detach, reason)
         }
     }
+}
+
+fn wait_for_attach(until: Instant) -> Verdict<Detach> {
+    Verdict::wait(until, WaitFor::Attach, Reason::PublishInFlight)
 }
 
 fn is_root(attachment: &Attachment, machine: &MachineEvidence) -> bool {

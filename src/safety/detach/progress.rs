@@ -2,8 +2,7 @@
 
 use std::time::Instant;
 
-use super::Step;
-use crate::safety::{Attachment, CloudFault, Detaching, FaultKind};
+use crate::safety::{Attachment, CloudFault, Detaching, FaultKind, Step};
 
 #[derive(Clone, Debug, Default)]
 pub struct Progress {
@@ -54,7 +53,7 @@ impl Progress {
     ) {
         self.sent = true;
         // A rejection counts as a try: clouds reject a plain detach from a stuck attachment.
-        // So does a request that may have landed, where no force could follow from that.
+        // A request with no answer counts too, unless that would lead to a force.
         let tried = fault.is_none_or(|it| match it.kind {
             FaultKind::Rejected => true,
             FaultKind::Unanswered => detaching != Detaching::Forcible,

@@ -127,8 +127,8 @@ fn ok_is_refused_on_missing_or_contradictory_evidence() {
 fn there_is_no_proof_while_the_volume_is_wanted_there() {
     table! {
         let it = absent(); check outcome(it.verdict());
-        it.va().deleting = false => Done("wanted_again");
-        it.facts.publish.supersedes = true => Done("wanted_again");
+        it.va().deleting = false => Outcome::Superseded("wanted_again");
+        it.facts.publish.supersedes = true => Outcome::Superseded("wanted_again");
         it.va().deleting = false, it.facts.case.cause = Cause::Release => Done("not_attached");
     }
 }
@@ -510,4 +510,20 @@ fn with_no_force_a_detach_that_the_cloud_shows_running_gets_a_minute() {
         it.facts.case.cause = PUBLISH, it.context().attachments.clear() => PLAIN;
         it.holder().lookup = Lookup::NotFound => PLAIN;
     }
+}
+
+#[test]
+fn the_machine_in_an_attachs_way_is_another_holder_or_the_one_being_detached_from() {
+    let other = |disk, leaving: Option<u8>| {
+        other_holder(&disk, &id(1), leaving.map(id)).map_err(|it| it.code())
+    };
+    assert_eq!(other(disk(&[1, 2]), None), Ok(Some(id(2))));
+    assert_eq!(other(disk(&[1]), None), Ok(None));
+    assert_eq!(other(disk(&[]), Some(2)), Ok(Some(id(2))));
+    assert_eq!(other(disk(&[]), Some(1)), Ok(None));
+    assert_eq!(other(Lookup::NotFound, Some(2)), Ok(None));
+    assert_eq!(other(throttled(), None), Err("cloud_unreadable"));
+    let mut managed = disk(&[2]);
+    found(&mut managed).attachments[0].instance = None;
+    assert_eq!(other(managed, None), Err("managed_holder"));
 }

@@ -79,7 +79,7 @@ fn two_reads_five_seconds_apart_must_agree_about_an_unchanged_attachment() {
 #[test]
 fn a_person_is_told_what_would_follow_and_that_it_is_over_only_if_a_read_shows_that() {
     let foreseen = |it: &Drifting| {
-        let Verdict { next, reason } = preview_drift(&it.facts, &it.policy, now());
+        let Verdict { next, reason, .. } = preview_drift(&it.facts, &it.policy, now());
         let next = match next {
             Next::Prepare(()) => "would",
             Next::Done(_) => "over",

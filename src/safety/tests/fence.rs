@@ -191,3 +191,47 @@ fn a_fence_had_no_effect_only_if_its_machine_has_run_ever_since() {
         it.1.instance = id(2) => false;
     }
 }
+
+#[test]
+fn a_silent_node_counts_toward_the_brake_unless_it_is_off_tainted_or_not_ours() {
+    let silent = |number| NodeInfo {
+        registered: named(number),
+        heartbeat: Some(heartbeat(MIN)),
+        ..node_info()
+    };
+    let is_braked = |(mut state, second): (FenceState, NodeInfo)| {
+        state.update_brake([node_info(), silent(3), second].into_iter(), now());
+        state.is_braked()
+    };
+    table! {
+        let it = (FenceState::default(), silent(2)); check is_braked(it);
+        => true;
+        it.0.off.insert(id(2)) => false;
+        edit(&mut it.1.node).tainted_by_us = true => false;
+        edit(&mut it.1.node).foreign_taint = Some(TaintEffect::Other) => false;
+        it.1.registered = MachineRef::Absent => false;
+    }
+}
+
+#[test]
+fn a_failed_stop_counts_as_a_fence_only_if_it_may_still_land() {
+    for (kind, counts, is_refusal) in [
+        (FaultKind::Unanswered, true, false),
+        (FaultKind::Throttled, false, false),
+        (FaultKind::Rejected, false, true),
+        (FaultKind::Denied, false, true),
+    ] {
+        let (mut state, machine) = (FenceState::default(), instance(1, Live));
+        let (instance, at) = (id(1), ago(MIN).wall);
+        let mut earlier = Some(Stamp { instance, at });
+        assert_eq!(
+            state.stop_failed(&machine, fault(kind), &mut earlier, now().instant),
+            counts
+        );
+        let refusal = state.evidence(Some(&id(1)), None, None).refusal;
+        assert_eq!(
+            (refusal.is_some(), earlier.is_none()),
+            (is_refusal, is_refusal)
+        );
+    }
+}

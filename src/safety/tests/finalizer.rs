@@ -24,11 +24,11 @@ impl Stuck {
 
 /// That `vol-1` was off `holder`, or off every machine, three seconds ago.
 fn proof(holder: Option<InstanceId>) -> Proof {
-    let mut case = detach_evidence().case;
-    case.holder = holder;
-    match Verdict::<()>::detached(&case, ago(3 * SEC), Reason::NotAttached).next {
-        Next::Done(Some(proof)) => proof,
-        other => panic!("no proof: {other:?}"),
+    Proof {
+        volume: vol(1),
+        holder,
+        read_at: ago(3 * SEC),
+        was_routine: false,
     }
 }
 

@@ -120,3 +120,29 @@ fn a_new_machine_of_the_same_name_inherits_no_time_in_its_state() {
         assert_eq!(it.unchanged_since(now()), ago(unchanged_for).instant);
     }
 }
+
+#[test]
+fn not_found_counts_only_where_the_same_credentials_see_something_of_the_cluster() {
+    let missing = || MachineEvidence {
+        lookup: Lookup::NotFound,
+        sighting: None,
+        ..seen(1, Gone)
+    };
+    let start = || {
+        (
+            Lookup::NotFound,
+            vec![missing()],
+            detach_evidence().capabilities,
+        )
+    };
+    table! {
+        let it = start(); check Scope::of([&it.0], &it.1, it.2);
+        => Scope::IfClusterIsVisible;
+        it.0 = disk(&[]) => Scope::Proven;
+        it.0 = throttled() => Scope::IfClusterIsVisible;
+        it.1.push(seen(2, Off)) => Scope::Proven;
+        it.2.sees_in_part = true => Scope::Unproven;
+        it.2.sees_in_part = true, it.1.clear() => Scope::Unproven;
+        it.2.sees_in_part = true, it.1[0].sighting = seen(1, Live).sighting => Scope::IfClusterIsVisible;
+    }
+}

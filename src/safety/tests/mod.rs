@@ -13,6 +13,8 @@ macro_rules! table {
     })+};
 }
 
+mod calls;
+mod cluster;
 mod detach;
 mod drift;
 mod fence;
@@ -22,7 +24,6 @@ mod intent;
 mod machine;
 mod mount;
 mod node_info;
-mod objects;
 mod operator;
 mod progress;
 mod reason;
@@ -49,6 +50,7 @@ enum Outcome {
     Done(&'static str),
     /// Done, with proof that the volume is detached.
     Proven(&'static str),
+    Superseded(&'static str),
     Recheck,
     Prepare(&'static str),
     Act(&'static str),
@@ -62,10 +64,11 @@ fn outcome<A>(verdict: Verdict<A>) -> Outcome {
     match verdict.next {
         Next::Done(None) => Done(code),
         Next::Done(Some(_)) => Proven(code),
+        Next::Superseded => Outcome::Superseded(code),
         Next::Recheck => Recheck,
         Next::Prepare(_) => Prepare(code),
         Next::Act(_) => Act(code),
-        Next::Wait(until) => Wait(until.saturating_duration_since(now().instant), code),
+        Next::Wait(until, _) => Wait(until.saturating_duration_since(now().instant), code),
         Next::Refuse => Refuse(code),
     }
 }

@@ -111,7 +111,8 @@ impl Withdrawing {
 
     /// The changes' codes, or else the reason's.
     fn changes(&self) -> Vec<&'static str> {
-        let verdict = decide_withdrawal(&self.detach, self.node.as_ref(), &policy(), now());
+        let verdict =
+            decide_withdrawal(&self.detach, self.node.as_ref(), |_| true, &policy(), now());
         match verdict.next {
             Next::Act(permit) => permit.action().iter().map(Change::code).collect(),
             _ => vec![verdict.reason.code()],
@@ -178,4 +179,52 @@ fn a_span_for_a_person_has_at_most_two_units() {
     let shown =
         [MS, 3599 * SEC + MS, HOUR + SEC, HOUR + MIN + SEC].map(|it| Span::rounded(it).to_string());
     assert_eq!(shown, ["1s", "59m59s", "1h", "1h1m"]);
+}
+
+#[test]
+fn a_release_is_proposed_only_for_a_silent_node_whose_machine_is_down_or_may_be_stopped() {
+    let plan = |it: &Stopping, stop| {
+        let first = it.facts.heartbeat().and_then(|it| it.renewed);
+        let verdict = plan_release(&it.facts, (&it.order, stop), first, &policy(), now());
+        match verdict.next {
+            Next::Prepare(plan) => Ok(plan),
+            _ => Err(verdict.reason.code()),
+        }
+    };
+    table! {
+        let it = hung(); check plan(&it, false);
+        => Err("node_silent");
+        it.node_info().heartbeat = Some(heartbeat(20 * SEC)) => Err("node_silent");
+        it.facts.machines = vec![seen(1, Off)] => Ok(ReleasePlan::Release);
+        it.facts.machines = vec![watched(1, Dying, SEC)] => Ok(ReleasePlan::AwaitShutdown);
+        it.facts.machines = vec![seen(1, Dying)] => Ok(ReleasePlan::AwaitShutdown);
+        it.facts.held.clear() => Err("released");
+        edit(&mut it.node_info().node).tainted_by_us = true => Ok(ReleasePlan::Untaint);
+        it.node_info().heartbeat = Some(heartbeat(SEC)) => Err("watching");
+        it.node_info().heartbeat = Some(heartbeat(SEC)), it.order.watched_since = ago(25 * SEC).instant => Err("node_alive");
+    }
+    let unasked = || {
+        let mut it = hung();
+        it.order.agreed = None;
+        it
+    };
+    table! {
+        let it = unasked(); check plan(&it, true);
+        => Ok(ReleasePlan::Stop(id(1)));
+        edit(&mut it.node_info().node).tainted_by_us = true => Ok(ReleasePlan::Stop(id(1)));
+        it.order.watched_since = now().instant => Err("watching");
+        it.order.local_disks = None => Err("fence_local_disks");
+        it.facts.machines = vec![seen(1, Off)] => Ok(ReleasePlan::Release);
+    }
+}
+
+#[test]
+fn an_attachment_is_kept_if_its_pod_could_not_be_deleted() {
+    let (deletion, eviction) = (
+        Change::DeletePod(pod("pg-0")),
+        Change::EvictPod(pod("pg-0")),
+    );
+    assert!(Change::DeleteAttachment(va()).is_blocked_by(&deletion));
+    assert!(!deletion.is_blocked_by(&deletion));
+    assert!(!Change::MarkDetached(va()).is_blocked_by(&eviction));
 }

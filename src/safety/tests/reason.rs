@@ -17,13 +17,13 @@ macro_rules! pinned {
 
 #[test]
 fn reason_codes_are_pinned_and_unique() {
-    use Reason::*;
+    use Reason::{Detach, *};
     let machine = || machine(1, Off);
     pinned! {
         NotAttached => "not_attached",
         VolumeDeleted => "volume_deleted",
-        Permitted { step: Step::Plain, machine: machine() } => "detach",
-        Permitted { step: Step::Force, machine: machine() } => "force_detach",
+        Detach(machine()) => "detach",
+        ForceDetach(machine()) => "force_detach",
         NodeAlive => "node_alive",
         Withdraw(machine()) => "withdraw",
         Confirming => "confirming",

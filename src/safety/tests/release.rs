@@ -383,3 +383,22 @@ fn a_machine_that_stopped_before_its_boot_was_recorded_gets_the_last_one() {
         it.facts.machines = vec![seen(2, Off)] => None;
     }
 }
+
+#[test]
+fn a_verdict_names_the_work_that_goes_with_it() {
+    let start = || {
+        let mut it = Scene::of(node_evidence());
+        it.silent_for(MIN);
+        it
+    };
+    table! {
+        let it = start(); check it.verdict().follow_up;
+        => Some(FollowUp::ConsiderFence);
+        it.silent_for(20 * SEC) => None;
+        it.facts.machines = vec![seen(1, Off)] => None;
+        it.facts.machines = vec![seen(1, Off)], it.deleted_for(SEC) => Some(FollowUp::WakeAttacher(Off));
+        it.facts.machines = vec![watched(1, Dying, SEC)] => Some(FollowUp::WakeAttacher(Dying));
+        it.facts.machines = vec![seen(1, Dying)] => Some(FollowUp::DetachFrom(id(1)));
+        it.node().tainted_by_us = true => Some(FollowUp::RecordMountBoots);
+    }
+}

@@ -29,8 +29,7 @@ fn a_node_is_summed_up_by_its_heartbeat_and_machines() {
 #[test]
 fn a_permitted_detach_says_which_step_and_why() {
     let machine = machine(1, Off);
-    let step = Step::Force;
-    let text = Reason::Permitted { step, machine }.to_string();
+    let text = Reason::ForceDetach(machine).to_string();
     assert_eq!(text, "forced detach, because i-1 is Off (status)");
 }
 

@@ -8,13 +8,13 @@ fn successor(state: State, span: Duration) -> Scene<DetachEvidence> {
     let mut it = asked(Cause::Unpublish, state);
     *it.holder() = watched(1, state, span);
     it.hung_for(span);
-    let reason = Reason::PlainPending {
-        machine: machine(1, state),
-        grace: Span(SEC),
-    };
-    let (_, waits) = it.facts.waits_to_store(&reason, now()).remove(0);
+    let (_, waits) = it.facts.waits_to_store(WaitFor::Grace, now()).remove(0);
     edit(&mut it.context().attachments[0]).waits = Some(waits.into());
-    assert_eq!(it.facts.waits_to_store(&reason, now()), [], "stored once");
+    assert_eq!(
+        it.facts.waits_to_store(WaitFor::Grace, now()),
+        [],
+        "stored once"
+    );
     *it.holder() = watched(1, state, Duration::ZERO);
     it.hung_for(Duration::ZERO);
     it
@@ -49,7 +49,7 @@ fn a_successor_goes_on_with_the_wait_before_a_force_less_the_clocks_difference()
 #[test]
 fn the_end_of_the_attachers_publishing_is_stored_only_for_an_attach_that_never_finished() {
     let quiet = |it: &Scene<DetachEvidence>| {
-        let mut updates = it.facts.waits_to_store(&Reason::PublishInFlight, now());
+        let mut updates = it.facts.waits_to_store(WaitFor::Attach, now());
         updates.pop().and_then(|it| it.1.publishing_over)
     };
     table! {

@@ -1,0 +1,294 @@
+//! `csi-unstick release`: the controller's release of a node, asked for by a person, who may also stop it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use serde::Serialize;
+
+use super::flags::{CloudFlags, PolicyFlags, duration};
+use super::person::{KubeFlags, OutputFlag, warn};
+use super::record::on_record;
+use super::transcript::{CommandResult, Conclusion, Transcript};
+use super::{Failure, program, subject};
+use crate::cloud::Cloud;
+use crate::cluster::{Access, Listing, NamedTarget, Role};
+use crate::repair::{CommandEnd, Decision, Phase, ReleaseCommand, Repair, follow_volumes};
+use crate::runtime::{Runtime, before};
+use crate::safety::{NodeEvidence, NodeName, PvName, Reason, ReleasePlan, Span, printable};
+
+const EXAMPLES: &str = "\
+Examples:
+  csi-unstick release node/worker-3 --dry-run
+  kubectl unstick release node/worker-3 --stop";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// node/NAME
+    #[arg(value_parser = subject::node)]
+    node: NodeName,
+
+    /// Cut the machine's power first, if it runs while its kubelet is silent
+    #[arg(long, env = "CSI_UNSTICK_STOP", value_parser = BoolishValueParser::new())]
+    stop: bool,
+
+    /// Stop even a machine with local disks, which a stop wipes
+    #[arg(long, env = "CSI_UNSTICK_FENCE_LOCAL_DISKS", value_parser = BoolishValueParser::new())]
+    fence_local_disks: bool,
+
+    #[command(flatten)]
+    cloud: CloudFlags,
+
+    /// Do not ask before acting; required when there is no terminal
+    #[arg(long, short, env = "CSI_UNSTICK_YES", value_parser = BoolishValueParser::new())]
+    yes: bool,
+
+    #[command(flatten)]
+    policy: PolicyFlags,
+
+    /// Give up after this long, not counting the time that you take to answer
+    #[arg(long, env = "CSI_UNSTICK_TIMEOUT", value_name = "DURATION", default_value = "10m", value_parser = duration)]
+    timeout: Duration,
+
+    #[command(flatten)]
+    output: OutputFlag,
+
+    #[command(flatten)]
+    kube: KubeFlags,
+}
+
+/// What `release` adds to the JSON. Fields may be added, but never renamed or removed.
+#[derive(Serialize)]
+struct Details {
+    node: String,
+    /// Each volume that was on the node, and the node that it is on now.
+    volumes: BTreeMap<PvName, Option<NodeName>>,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let access = args.kube.connect().await?;
+    on_record(&access, release(&args, &access)).await
+}
+
+async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
+    let runtime = Runtime::system();
+    let listing = Listing::take(access, &runtime, &args.kube.lease_namespace).await?;
+    let repair_for = |(driver, cloud): (String, Arc<Cloud>)| {
+        let cluster = listing.cluster(&driver, Arc::clone(&cloud), Role::person(NamedTarget::Node));
+        Repair::new(
+            &runtime,
+            cloud,
+            Some(cluster),
+            args.policy.policy(),
+            Arc::default(),
+        )
+    };
+    let clouds = clouds_of_node(args, &listing, &runtime)?;
+    let repairs: Vec<_> = clouds.into_iter().map(repair_for).collect();
+    let mut command = Command {
+        args,
+        listing: &listing,
+        transcript: &Transcript::new(args.output, args.timeout),
+        details: Details {
+            node: args.node.to_string(),
+            volumes: BTreeMap::new(),
+        },
+    };
+    let mut overall = command.conclusion(CommandEnd::NothingToDo(Reason::Released));
+    for repair in &repairs {
+        let conclusion = command.release(repair).await?;
+        repair.wind_down().await;
+        match conclusion.result() {
+            CommandResult::NothingToDo => {}
+            CommandResult::Refused | CommandResult::Failed | CommandResult::TimedOut => {
+                return command.transcript.conclude(command.details, conclusion);
+            }
+            _ => overall = conclusion,
+        }
+    }
+    command.transcript.conclude(command.details, overall)
+}
+
+/// Each of the node's drivers whose cloud we can ask.
+fn clouds_of_node(
+    args: &Args,
+    listing: &Listing,
+    runtime: &Runtime,
+) -> Result<BTreeMap<String, Arc<Cloud>>, Failure> {
+    let (snapshot, name) = (listing.snapshot(), &args.node);
+    let attached = snapshot.attachments.iter().filter(|it| it.node == *name);
+    let holding: BTreeSet<_> = attached.clone().map(|it| &it.driver).collect();
+    let node = snapshot.nodes.get(name);
+    if node.is_none() && holding.is_empty() {
+        let missing = format!("there is no node {name}, and no volume is attached to one");
+        return Err(Failure::Failed(missing));
+    }
+    // A node with no volumes left may still have our taint.
+    let registered = node.into_iter().flat_map(|it| &it.drivers);
+    let node_ids: BTreeMap<_, _> = (attached.map(|it| (&it.driver, it.node_id.as_ref())))
+        .chain(registered.map(|(driver, it)| (driver, Some(&it.node_id))))
+        .collect();
+    let mut clouds: BTreeMap<_, _> = (node_ids.keys())
+        .filter_map(|&driver| Some((driver.clone(), args.cloud.open(driver, runtime)?)))
+        .collect();
+    // --cloud applies to every driver, but is right only for those whose node IDs it can read.
+    let fits = |driver: &String, cloud: &Arc<Cloud>| {
+        node_ids[driver].is_none_or(|it| cloud.volumes.instance_id(it).is_some())
+    };
+    if (clouds.iter()).any(|(driver, cloud)| holding.contains(driver) && fits(driver, cloud)) {
+        clouds.retain(|driver, cloud| fits(driver, cloud));
+    }
+    for driver in holding.iter().filter(|it| !clouds.contains_key(**it)) {
+        let driver = printable(driver);
+        warn(format!(
+            "we know no cloud for {driver}, so its pods are left where they are"
+        ));
+    }
+    if !holding.is_empty() && !holding.iter().any(|it| clouds.contains_key(*it)) {
+        let needed = "release needs a cloud, to prove that the machine is off; see --cloud";
+        return Err(Failure::Usage(needed.to_owned()));
+    }
+    Ok(clouds)
+}
+
+struct Command<'a> {
+    args: &'a Args,
+    listing: &'a Listing,
+    transcript: &'a Transcript,
+    details: Details,
+}
+
+impl Command<'_> {
+    /// Releases the node for one driver.
+    async fn release(&mut self, repair: &Arc<Repair>) -> Result<Conclusion, Failure> {
+        let (args, transcript) = (self.args, self.transcript);
+        let show = |decision: &Decision| match &decision.reason {
+            Reason::Watching => {
+                transcript.line("Watching", "whether the kubelet still sends heartbeats")
+            }
+            reason => {
+                let action = (decision.phase == Phase::Acting).then(|| reason.code());
+                transcript.actions.borrow_mut().extend(action);
+                transcript.timed(reason);
+            }
+        };
+        let mut release = ReleaseCommand::new(repair, &args.node, args.fence_local_disks, show);
+        let (evidence, plan) = match release.plan(args.stop, transcript.deadline()).await {
+            Ok(planned) => planned,
+            Err(end) => return Ok(self.conclusion(end)),
+        };
+        let summary = evidence.summary(repair.now());
+        transcript.line("Node", format!("{}: {summary}", args.node));
+        self.show_plan(&evidence, &plan);
+        if args.policy.dry_run {
+            return Ok(Conclusion::dry_run("dry_run"));
+        }
+        if let Some(declined) = transcript.ask(args.yes)? {
+            return Ok(declined);
+        }
+        let end = match release.run(&evidence, &plan, transcript.deadline()).await {
+            CommandEnd::Done(Reason::Released) => self.follow(&evidence).await,
+            end => end,
+        };
+        Ok(self.conclusion(end))
+    }
+
+    fn show_plan(&mut self, evidence: &NodeEvidence, plan: &ReleasePlan) {
+        let transcript = self.transcript;
+        if *plan == ReleasePlan::Untaint {
+            return transcript.line("Plan", Reason::Untaint);
+        }
+        for pv in evidence.held.iter().filter_map(|it| it.pv.as_ref()) {
+            let claim = pv.claim.as_ref().map(|it| printable(&it.0.to_string()));
+            let claim = claim.map_or_else(String::new, |it| format!(", claim {it}"));
+            transcript.line("Volume", format!("{}{claim}", pv.volume));
+            self.details.volumes.insert(pv.name.clone(), None);
+        }
+        for pod in evidence.pods_with_our_volumes() {
+            match pod.may_be_deleted() {
+                true => transcript.line("Pod", format!("{pod} will be deleted")),
+                false => transcript.line("Pod", format!("{pod} is left for you to delete")),
+            }
+        }
+        let (mut steps, grace) = (Vec::new(), Span(self.args.policy.policy().grace()));
+        if let ReleasePlan::Stop(machine) = plan {
+            steps.push(format!("stop {machine}"));
+        }
+        if *plan != ReleasePlan::Release {
+            steps.push(format!("wait until it is off; if that takes over {grace}, detach its volumes, by force if the cloud has one"));
+        }
+        steps.push(match evidence.node_info {
+            Some(_) => "taint the node out of service, and delete the pods".to_owned(),
+            None => "delete the pods and their VolumeAttachments".to_owned(),
+        });
+        let last =
+            "finish any detach that sticks, by force if the cloud has one, and follow the volumes";
+        steps.push(last.to_owned());
+        for (number, step) in steps.iter().enumerate() {
+            transcript.line(if number == 0 { "Plan" } else { "" }, step);
+        }
+        if let ReleasePlan::Stop(_) = plan {
+            warn(
+                "stopping the machine cuts its power: every pod on it ends, and what it has not flushed is lost",
+            );
+        }
+    }
+
+    /// Shows where each volume that a pod used has gone.
+    async fn follow(&mut self, planned: &NodeEvidence) -> CommandEnd {
+        let (transcript, done) = (self.transcript, Reason::Released);
+        let mut awaited = Vec::from_iter(planned.held.iter().filter_map(|it| it.pv.as_deref()));
+        awaited.retain(|pv| planned.pods.iter().any(|it| it.uses(pv)));
+        if awaited.is_empty() {
+            return CommandEnd::Done(done);
+        }
+        transcript.timed(format!("{done}; waiting for them to be attached again"));
+        let followed = follow_volumes(self.listing, &self.args.node, awaited, |pv, node| {
+            match node {
+                Some(node) => transcript.timed(format!("pv/{pv} is attached to {node}")),
+                None => transcript.timed(format!("no pod wants pv/{pv} any more")),
+            }
+            self.details.volumes.insert(pv.clone(), node.cloned());
+        });
+        match before(Some(transcript.deadline()), followed).await {
+            Some(Ok(())) => CommandEnd::Done(done),
+            Some(Err(fault)) => fault.into(),
+            None => CommandEnd::TimedOut(done),
+        }
+    }
+
+    fn conclusion(&self, end: CommandEnd) -> Conclusion {
+        use CommandResult::{NothingToDo, Released, TimedOut, Untainted};
+        let (node, program) = (&self.args.node, program());
+        match end {
+            CommandEnd::Done(Reason::Untaint) => {
+                Conclusion::new(Untainted, "untaint", "the taint is gone")
+            }
+            CommandEnd::Done(_) if self.transcript.actions.borrow().contains(&"taint") => {
+                let message = format!(
+                    "released. Once the node is back, a controller removes its taint, and so does `{program} release node/{node}`"
+                );
+                Conclusion::new(Released, "released", message)
+            }
+            CommandEnd::Done(_) => Conclusion::new(Released, "released", "done"),
+            CommandEnd::NothingToDo(why) => {
+                let message = format!("nothing to do: no volume is on {node}");
+                Conclusion::new(NothingToDo, why.code(), message)
+            }
+            CommandEnd::TimedOut(why) => {
+                let timeout = Span(self.args.timeout);
+                let message = format!("timed out after {timeout} ({why}); see `{program} status`");
+                Conclusion::new(TimedOut, why.code(), message)
+            }
+            CommandEnd::Stopped(ref why @ Reason::NodeSilent(ref machine)) => {
+                let message = format!(
+                    "the kubelet is silent, but {machine} and may still write; if it hangs, see --stop"
+                );
+                Conclusion::stopped(why, message)
+            }
+            CommandEnd::Stopped(why) => Conclusion::stopped(&why, &why),
+        }
+    }
+}

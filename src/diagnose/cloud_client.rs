@@ -1,0 +1,124 @@
+//! Asks one driver's cloud, and puts what it says to the controller's own rules.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use futures::future::join_all;
+use tokio::sync::OnceCell;
+
+use super::problem::{Finding, Problem};
+use super::volume_info::VolumeInfo;
+use crate::cloud::{Cloud, Gateway};
+use crate::cluster::{Listing, Outcome, Read, Role};
+use crate::repair::{About, Decision, Observer, Request};
+use crate::runtime::{Runtime, lock};
+use crate::safety::{
+    Access, Cause, InstanceId, Lookup, NodeName, Policy, Verdict, Volume, VolumeId, decide_detach,
+    decide_release, preview_drift,
+};
+
+pub struct CloudClient {
+    pub cloud: Arc<Cloud>,
+    pub observer: Observer,
+    /// Why nothing that the cloud says can be used.
+    pub fault: Option<String>,
+    /// A node is judged once, however many volumes it holds.
+    releases: Mutex<BTreeMap<NodeName, Arc<OnceCell<Decision>>>>,
+    pub has_controller: OnceCell<bool>,
+}
+
+impl CloudClient {
+    pub fn new(listing: &Listing, driver: &str, cloud: Arc<Cloud>, runtime: &Runtime) -> Self {
+        let cluster = listing.cluster(driver, Arc::clone(&cloud), Role::onlooker());
+        let gateway = Gateway::for_one_look(Arc::clone(&cloud), runtime);
+        Self {
+            cloud,
+            observer: Observer::new(runtime, gateway, Some(cluster)),
+            fault: None,
+            releases: Mutex::default(),
+            has_controller: OnceCell::new(),
+        }
+    }
+
+    /// The error is for a person.
+    pub async fn read_disks(&self, ids: &[VolumeId]) -> Result<Vec<Lookup<Volume>>, String> {
+        let (observer, limits) = (&self.observer, self.observer.cloud.limits());
+        let read = async |batch: &[VolumeId]| match observer.cloud.survey(batch).await {
+            Ok(answers) => Ok(Vec::from_iter(batch.iter().map(|it| answers.of(it)))),
+            Err(fault) => Err(fault.to_string()),
+        };
+        let mut batches = ids.chunks(limits.sweep_batch);
+        let Some(first) = batches.next() else {
+            return Ok(Vec::new());
+        };
+        // The first goes alone, so that missing credentials cost one failure.
+        let mut disks = read(first).await?;
+        for batch in join_all(batches.map(read)).await {
+            disks.extend(batch?);
+        }
+        if disks.iter().all(|it| it.found().is_none()) {
+            // Silent nodes count too, since this computer's clock may make every node look silent.
+            let machines: Vec<_> = observer.cached(|cache| {
+                let machines = cache
+                    .node_infos()
+                    .filter_map(|it| it.registered.id().cloned());
+                machines.take(limits.batch).collect()
+            });
+            if !observer.sees_any(&[], &machines).await {
+                return Err("it shows none of this cluster's disks or machines, so the account, project or region may be wrong".to_owned());
+            }
+        }
+        Ok(disks)
+    }
+
+    /// What the controller would decide about a finding. `None` for one that it does not cure.
+    pub async fn decide(
+        &self,
+        info: &VolumeInfo,
+        finding: &Finding,
+        policy: &Policy,
+    ) -> Option<Decision> {
+        let (observer, node) = (&self.observer, finding.node.as_ref()?);
+        let detach = async |holder: &InstanceId, cause| {
+            let request = Request::new(info.id.as_ref()?, Some(holder), cause);
+            let evidence = observer.first_detach_evidence(&request).await;
+            Some(decision(Ok(decide_detach(
+                &evidence,
+                policy,
+                observer.now(),
+            ))))
+        };
+        match &finding.problem {
+            Problem::NodeDown(_) => {
+                let once = Arc::clone(lock(&self.releases).entry(node.clone()).or_default());
+                let release = async || {
+                    let evidence = observer.node_evidence(node, Read::Fresh).await;
+                    decision(evidence.map(|it| decide_release(&it, policy, observer.now())))
+                };
+                Some(once.get_or_init(release).await.clone())
+            }
+            Problem::DetachStuck(_) => {
+                let published_to = info.attachment_on(node)?.instance.as_ref();
+                detach(published_to.or(info.instance_of(node))?, Cause::Unfinished).await
+            }
+            Problem::HeldElsewhere(holder) => {
+                detach(holder, Cause::Publish(Access::SingleNode)).await
+            }
+            Problem::Drift(_) => {
+                let name = &info.attachment_on(node)?.details.name;
+                let attachment = observer.cached(|it| it.attachment(name).cloned())?;
+                let first = observer.suspect_drift(&attachment, info.disk.as_ref()?)?;
+                let evidence = observer.drift_evidence(first).await;
+                Some(decision(
+                    evidence.map(|it| preview_drift(&it, policy, observer.now())),
+                ))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn decision<A>(verdict: Outcome<Verdict<A>>) -> Decision {
+    let verdict = verdict.unwrap_or_else(|fault| Verdict::refuse(fault.into()));
+    Decision::of(&verdict, About::default())
+}

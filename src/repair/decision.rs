@@ -1,0 +1,118 @@
+//! The record of one decision. The log line, the Events, the metrics, the gRPC message and the
+//! CLI's output are all made from it.
+
+use std::time::Instant;
+
+use crate::cluster::Subject;
+use crate::safety::{
+    Change, InstanceId, Next, NodeName, Proof, Reason, Verdict, VolumeId, WaitFor,
+};
+
+#[derive(Clone, Debug)]
+pub struct Decision {
+    pub phase: Phase,
+    pub reason: Reason,
+    pub about: About,
+    /// The end of a wait, if that is known.
+    pub until: Option<Instant>,
+    /// Comes with a detach that is done.
+    pub proof: Option<Proof>,
+    /// The changes to the cluster that were made for it.
+    pub changes: Vec<Change>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Acting,
+    Waiting(WaitFor),
+    Refused,
+    Done,
+}
+
+impl Phase {
+    /// The `verdict` in logs and JSON.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Acting => "act",
+            Self::Waiting(_) => "wait",
+            Self::Refused => "refuse",
+            Self::Done => "done",
+        }
+    }
+}
+
+/// What a decision concerns, and who hears of it.
+#[derive(Clone, Debug, Default)]
+pub struct About {
+    pub cause: &'static str,
+    pub node: Option<NodeName>,
+    pub volume: Option<VolumeId>,
+    pub instance: Option<InstanceId>,
+    pub evidence: Option<String>,
+    /// The objects that get its Event.
+    pub subjects: Vec<Subject>,
+    /// The volumes that the metric `stuck_volumes` counts under its reason, until one is done.
+    pub stuck: Vec<VolumeId>,
+}
+
+impl Decision {
+    pub fn new(phase: Phase, reason: Reason, about: About) -> Self {
+        Self {
+            phase,
+            reason,
+            about,
+            until: None,
+            proof: None,
+            changes: Vec::new(),
+        }
+    }
+
+    /// Stands in until there is a verdict. It is never reported.
+    pub fn pending() -> Self {
+        let phase = Phase::Waiting(WaitFor::Evidence);
+        Self::new(phase, Reason::Reading, About::default())
+    }
+
+    /// What a verdict amounts to. An action that must first be announced counts as acting.
+    pub fn of<A>(verdict: &Verdict<A>, about: About) -> Self {
+        let (phase, until, proof) = match &verdict.next {
+            Next::Act(_) | Next::Prepare(_) => (Phase::Acting, None, None),
+            Next::Wait(until, wait_for) => (Phase::Waiting(*wait_for), Some(*until), None),
+            Next::Recheck => (Phase::Waiting(WaitFor::Evidence), None, None),
+            Next::Done(proof) => (Phase::Done, None, proof.clone()),
+            Next::Refuse | Next::Superseded => (Phase::Refused, None, None),
+        };
+        Self {
+            until,
+            proof,
+            ..Self::new(phase, verdict.reason.clone(), about)
+        }
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.phase == Phase::Waiting(WaitFor::Evidence)
+    }
+
+    pub fn is_final(&self) -> bool {
+        matches!(self.phase, Phase::Done | Phase::Refused)
+    }
+}
+
+/// Keeps a decision that is made over and over from being reported more than once.
+#[derive(Default)]
+pub struct Deduplicator(Option<(&'static str, &'static str)>);
+
+impl Deduplicator {
+    pub fn has_reported(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn is_news(&mut self, Decision { phase, reason, .. }: &Decision) -> bool {
+        let key = match reason {
+            Reason::Reading => return false,
+            Reason::DryRun(action) => (phase.code(), action.code()),
+            _ => (phase.code(), reason.code()),
+        };
+        self.0.replace(key) != Some(key) || *phase == Phase::Acting
+    }
+}

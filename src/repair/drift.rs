@@ -1,0 +1,175 @@
+//! The drift workflow: has a volume attached again that Kubernetes wrongly believes to be attached.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use futures::future::join_all;
+
+use super::Repair;
+use super::decision::{About, Decision, Deduplicator, Phase};
+use crate::cluster::{Feature, Outcome, Read};
+use crate::runtime::{self, lock};
+use crate::safety::limits::READ_LAG;
+use crate::safety::{
+    Lookup, Next, Pod, Reason, SuspectedDrift, Uid, Volume, VolumeAttachment, VolumeId,
+    decide_drift, decide_eviction,
+};
+
+/// What one term of leadership remembers between its sweeps of the cloud.
+pub struct DriftCheck<'a> {
+    repair: &'a Repair,
+    /// What we last reported of each volume that has drifted.
+    reported: Mutex<BTreeMap<VolumeId, Deduplicator>>,
+    /// Pods that we have tried to evict, until they are seen to go.
+    evictions: Mutex<BTreeMap<Uid, (Pod, SuspectedDrift)>>,
+}
+
+impl<'a> DriftCheck<'a> {
+    pub fn new(repair: &'a Repair) -> Self {
+        Self {
+            repair,
+            reported: Mutex::default(),
+            evictions: Mutex::default(),
+        }
+    }
+
+    /// The cluster's volumes, in order. Any that are gone are forgotten.
+    pub fn volumes(&self) -> Vec<VolumeId> {
+        let all: Vec<_> = (self.repair.observer).cached(|it| it.volume_ids().cloned().collect());
+        lock(&self.reported).retain(|volume, _| all.binary_search(volume).is_ok());
+        all
+    }
+
+    pub async fn check(&self, batch: &[VolumeId]) {
+        let observer = &self.repair.observer;
+        // Before the cloud is read, so that "attached" is older than what contradicts it.
+        let attachments_of = |volume| observer.cached(|it| it.attachments_of(volume));
+        let attachments: Vec<_> = batch.iter().map(attachments_of).collect();
+        let disks = match observer.cloud.survey(batch).await {
+            Ok(disks) => disks,
+            Err(fault) => {
+                return tracing::warn!(%fault, volumes = batch.len(), "cannot look for drift");
+            }
+        };
+        let all_missing = batch.iter().all(|it| disks.of(it) == Lookup::NotFound);
+        if all_missing && !observer.sees_this_cluster().await {
+            return tracing::warn!(
+                "none of the cluster's volumes or machines is visible: the account, project or region may be wrong"
+            );
+        }
+        let check =
+            |(volume, attachments)| self.check_volume(volume, attachments, disks.of(volume));
+        join_all(batch.iter().zip(attachments).map(check)).await;
+    }
+
+    async fn check_volume(
+        &self,
+        volume: &VolumeId,
+        attachments: Vec<Arc<VolumeAttachment>>,
+        disk: Lookup<Volume>,
+    ) {
+        let repair = self.repair;
+        repair.remove_stale_announcements(volume).await;
+        let suspect = |it| repair.observer.suspect_drift(it, &disk);
+        let suspected: Vec<_> = attachments.iter().filter_map(suspect).collect();
+        let orphaned =
+            attachments.is_empty() && disk.found().is_some_and(|it| !it.attachments.is_empty());
+        if suspected.is_empty() && !orphaned {
+            if lock(&self.reported).remove(volume).is_some() {
+                repair.executor.metrics.stuck.clear(volume);
+            }
+            return;
+        }
+        tokio::time::sleep(READ_LAG).await;
+        let mut seen = lock(&self.reported).remove(volume).unwrap_or_default();
+        // Boxed, because thousands of these futures exist at once and nearly none gets this far.
+        if orphaned {
+            Box::pin(self.report_orphan(volume, &mut seen)).await;
+        }
+        for first in suspected {
+            if let Err(fault) = Box::pin(self.confirm(first, &mut seen)).await {
+                tracing::debug!(%volume, %fault, "cannot confirm the drift");
+            }
+        }
+        if seen.has_reported() {
+            lock(&self.reported).insert(volume.clone(), seen);
+        }
+    }
+
+    fn about(&self, drift: &SuspectedDrift) -> About {
+        About {
+            node: Some(drift.attachment.node.clone()),
+            ..About::volume(&self.repair.observer, "drift", &drift.pv.volume, None)
+        }
+    }
+
+    async fn confirm(&self, first: SuspectedDrift, seen: &mut Deduplicator) -> Outcome<()> {
+        let (repair, executor) = (self.repair, &self.repair.executor);
+        let evidence = repair.observer.drift_evidence(first).await?;
+        let verdict = decide_drift(&evidence, &repair.policy, repair.now());
+        if matches!(verdict.next, Next::Done(_)) {
+            return Ok(());
+        }
+        let mut about = self.about(&evidence.first).stuck();
+        about.evidence = evidence.disk.found().map(ToString::to_string);
+        let acts = verdict.action().is_some() && !repair.policy.dry_run;
+        for pod in evidence.broken_pods().filter(|_| acts) {
+            if evidence.evicts(pod, &repair.policy) {
+                lock(&self.evictions)
+                    .insert(pod.uid.clone(), (pod.clone(), evidence.first.clone()));
+            } else {
+                executor.refuse(Reason::PodNeedsRestart, about.pod(pod));
+            }
+        }
+        let (decision, _) = executor.change(verdict, about, seen).await;
+        if decision.phase == Phase::Acting {
+            (executor.metrics).recovered(runtime::instant() - evidence.first.seen_at);
+        }
+        Ok(())
+    }
+
+    /// A disk with no VolumeAttachment may be someone's repair in progress, so we only report it.
+    async fn report_orphan(&self, volume: &VolumeId, seen: &mut Deduplicator) {
+        let observer = &self.repair.observer;
+        let disk = observer.cloud.volume(volume).await;
+        if let Some(holder) = disk.found().and_then(|it| it.attachments.first())
+            && observer.cached(|it| it.attachments_of(volume)).is_empty()
+        {
+            let about = About::volume(observer, "drift", volume, None).stuck();
+            let reason = Reason::NoVolumeAttachment(holder.clone());
+            (self.repair.executor).report(&Decision::new(Phase::Refused, reason, about), seen);
+        }
+    }
+
+    /// A disruption budget may refuse an eviction at first.
+    pub async fn retry_evictions(&self) {
+        let owed: Vec<_> = lock(&self.evictions).values().cloned().collect();
+        for (pod, drift) in owed {
+            if self.evict_again(&pod, &drift).await == Ok(true) {
+                lock(&self.evictions).remove(&pod.uid);
+            }
+        }
+    }
+
+    /// Returns whether the pod no longer needs evicting.
+    async fn evict_again(&self, pod: &Pod, drift: &SuspectedDrift) -> Outcome<bool> {
+        let (repair, node) = (self.repair, &drift.attachment.node);
+        let (cluster, read_at) = (repair.observer.cluster()?, repair.now());
+        let (pods, node_info) =
+            futures::try_join!(cluster.api.pods(node), cluster.node_info(node, Read::Fresh))?;
+        let (needs, pv) = ([Feature::Lead, Feature::Evict], Some(Arc::clone(&drift.pv)));
+        let restraints = (cluster.volume_restraints(&needs, node_info.as_ref(), pv)).await?;
+        let (broken, fresh) = ((&pod.uid, &*drift.attachment), (&*pods, node_info.as_ref()));
+        let verdict = decide_eviction(broken, fresh, &restraints, &repair.policy, read_at);
+        let (about, seen) = (self.about(drift).pod(pod), &mut Deduplicator::default());
+        let is_evicted = match verdict.next {
+            Next::Done(_) => return Ok(true),
+            Next::Act(_) => (repair.executor.change(verdict, about.clone(), seen).await.1).is_ok(),
+            _ => false,
+        };
+        if !is_evicted {
+            repair.executor.refuse(Reason::PodNeedsRestart, about);
+        }
+        Ok(false)
+    }
+}

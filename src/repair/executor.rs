@@ -1,0 +1,238 @@
+//! Makes every change to a cloud or a cluster, and reports every decision.
+//!
+//! A decision to act is reported before the request goes out, so that a crash cannot leave an action
+//! with no record. A request that then fails gets a record of its own.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+
+use super::decision::{About, Decision, Deduplicator, Phase};
+use super::observe::Observer;
+use crate::cluster::{Entry, Event, Feature, Outcome, Subject};
+use crate::runtime::lock;
+use crate::safety::{
+    Change, CloudFault, ClusterFault, Detach, Next, Permit, Reason, Stop, Verdict, WaitFor,
+};
+use crate::telemetry::Metrics;
+
+pub struct Executor {
+    observer: Arc<Observer>,
+    dry_run: bool,
+    pub metrics: Arc<Metrics>,
+    listener: Mutex<Option<UnboundedSender<Decision>>>,
+}
+
+impl Executor {
+    pub(super) fn new(observer: Arc<Observer>, dry_run: bool, metrics: Arc<Metrics>) -> Self {
+        Self {
+            observer,
+            dry_run,
+            metrics,
+            listener: Mutex::default(),
+        }
+    }
+
+    /// Reports the verdict, and gives up its permit unless this is a dry run.
+    fn begin<A>(
+        &self,
+        verdict: Verdict<A>,
+        about: About,
+        seen: &mut Deduplicator,
+    ) -> (Decision, Option<Permit<A>>) {
+        let mut decision = Decision::of(&verdict, about);
+        let mut granted = None;
+        match verdict.next {
+            Next::Act(_) | Next::Prepare(_) if self.dry_run => {
+                decision.phase = Phase::Refused;
+                decision.reason = Reason::DryRun(verdict.reason.into());
+            }
+            Next::Prepare(_) => decision = Decision::pending(),
+            Next::Act(permit) => granted = Some(permit),
+            _ => {}
+        }
+        self.report(&decision, seen);
+        (decision, granted)
+    }
+
+    /// Also gives the cloud's fault, if a request was made and failed.
+    pub(super) async fn detach(
+        &self,
+        verdict: Verdict<Detach>,
+        about: About,
+        seen: &mut Deduplicator,
+    ) -> (Decision, Option<CloudFault>) {
+        let (mut decision, permit) = self.begin(verdict, about, seen);
+        let Some(permit) = permit else {
+            return (decision, None);
+        };
+        let fault = self.observer.cloud.detach(permit).await.err();
+        (self.metrics.actions).taken(decision.reason.code(), fault.is_none());
+        if let Some(fault) = &fault {
+            decision.reason = Reason::DetachFailed(fault.clone());
+            decision.phase = match fault.kind.is_lasting() {
+                true => Phase::Refused,
+                false => Phase::Waiting(WaitFor::Retry),
+            };
+            self.report(&decision, seen);
+        }
+        (decision, fault)
+    }
+
+    /// Also gives the cloud's fault, if a request was made and failed.
+    pub(super) async fn stop(
+        &self,
+        verdict: Verdict<Stop>,
+        about: About,
+        seen: &mut Deduplicator,
+    ) -> (Decision, Option<CloudFault>) {
+        let (decision, permit) = self.begin(verdict, about, seen);
+        let Some(permit) = permit else {
+            return (decision, None);
+        };
+        let fault = self.observer.cloud.stop(permit).await.err();
+        (self.metrics.actions).taken(decision.reason.code(), fault.is_none());
+        match &fault {
+            Some(it) => (self.failed(it.to_string(), decision.about), fault),
+            None => (decision, None),
+        }
+    }
+
+    /// The decision is Acting only if every change was made. It is pending if someone else changed
+    /// an object first, since the next look will show what they did. Also gives the last failure.
+    pub(super) async fn change(
+        &self,
+        verdict: Verdict<Vec<Change>>,
+        about: About,
+        seen: &mut Deduplicator,
+    ) -> (Decision, Outcome<()>) {
+        let (mut decision, permit) = self.begin(verdict, about, seen);
+        let Some((permit, cluster)) = permit.zip(self.observer.cluster.as_ref()) else {
+            return (decision, Ok(()));
+        };
+        let (mut failed, mut refusal, mut outcome) = (Vec::new(), None, Ok(()));
+        for permit in permit.split() {
+            let (change, mut about) = (permit.action().clone(), decision.about.clone());
+            if failed.iter().any(|it| change.is_blocked_by(it)) {
+                continue;
+            }
+            let pod = change.pod().map(Subject::from);
+            (about.subjects).extend(pod.filter(|it| !decision.about.subjects.contains(it)));
+            if let Some((pod, reason)) = change.pod().zip(decision.reason.for_pod()) {
+                about.evidence = Some(format!("the pod {pod} uses the volume"));
+                self.publish(&Decision::new(Phase::Acting, reason, about.clone()));
+            }
+            let result = cluster.api.change(permit).await;
+            self.metrics.actions.taken(change.code(), result.is_ok());
+            let Err(fault) = result else {
+                decision.changes.push(change);
+                continue;
+            };
+            if fault != ClusterFault::Conflict {
+                refusal = Some(self.failed(format!("{}: {fault}", change.code()), about));
+            }
+            failed.push(change);
+            outcome = Err(fault);
+        }
+        if outcome.is_err() {
+            let failure = refusal.unwrap_or_else(Decision::pending);
+            (decision.phase, decision.reason) = (failure.phase, failure.reason);
+        }
+        (decision, outcome)
+    }
+
+    fn failed(&self, fault: String, about: About) -> Decision {
+        let decision = Decision::new(Phase::Refused, Reason::ChangeFailed(fault), about);
+        self.publish(&decision);
+        decision
+    }
+
+    /// Whether our annotations on VolumeAttachments are written at all.
+    pub fn may_annotate(&self) -> bool {
+        !self.dry_run
+            && (self.observer.cluster.as_ref()).is_some_and(|it| it.can(Feature::Annotate))
+    }
+
+    /// Needs no permit, since an annotation moves no pod and no disk.
+    pub(super) async fn annotate(&self, entry: Entry) -> Outcome<()> {
+        let Some(cluster) = self.observer.cluster.as_ref().filter(|_| !self.dry_run) else {
+            return Ok(());
+        };
+        let (annotation, object) = entry.describe();
+        cluster.api.keep(entry).await?;
+        tracing::info!(annotation, object, "annotated");
+        Ok(())
+    }
+
+    /// Each decision about a single volume from now on, for a command that shows its progress.
+    pub(super) fn listen(&self) -> UnboundedReceiver<Decision> {
+        let (listener, decisions) = mpsc::unbounded_channel();
+        *lock(&self.listener) = Some(listener);
+        decisions
+    }
+
+    /// Updates the count of stuck volumes, and publishes the decision unless it is a repeat.
+    pub fn report(&self, decision: &Decision, seen: &mut Deduplicator) {
+        for volume in &decision.about.stuck {
+            match (decision.phase, &decision.reason) {
+                (Phase::Done, _) => self.metrics.stuck.clear(volume),
+                (_, Reason::Reading | Reason::Watching) => {}
+                (_, reason) => self.metrics.stuck.set(volume, reason.code()),
+            }
+        }
+        if seen.is_news(decision) {
+            self.publish(decision);
+        }
+    }
+
+    pub(super) fn refuse(&self, reason: Reason, about: About) {
+        let decision = Decision::new(Phase::Refused, reason, about);
+        self.report(&decision, &mut Deduplicator::default());
+    }
+
+    fn publish(&self, decision: &Decision) {
+        let (phase, reason, about) = (decision.phase, &decision.reason, &decision.about);
+        if let Some(listener) = lock(&self.listener).as_ref()
+            && about.volume.is_some()
+        {
+            let _ = listener.send(decision.clone());
+        }
+        tracing::info!(
+            node = about.node.as_ref().map(tracing::field::display),
+            volume = about.volume.as_ref().map(tracing::field::display),
+            instance = about.instance.as_ref().map(tracing::field::display),
+            cause = about.cause,
+            verdict = phase.code(),
+            reason = reason.code(),
+            detail = reason.to_string(),
+            evidence = about.evidence,
+            "decision",
+        );
+        let warning = phase == Phase::Refused && !matches!(reason, Reason::DryRun(_));
+        match reason {
+            Reason::DryRun(action) => self.metrics.actions.dry_run(action.code()),
+            _ if warning => self.metrics.actions.refused(reason.code()),
+            _ => {}
+        }
+        // Every detach passes through several short waits, which would bury the Events that matter.
+        let is_quiet = about.volume.is_some() && matches!(phase, Phase::Waiting(_));
+        let Some(cluster) = self.observer.cluster.as_ref().filter(|_| !is_quiet) else {
+            return;
+        };
+        let prefix = match (&about.volume, &about.instance, &about.node) {
+            (Some(volume), Some(instance), _) => format!("{volume} on {instance}: "),
+            (Some(volume), None, _) => format!("{volume}: "),
+            (None, _, Some(node)) => format!("node {node}: "),
+            (None, _, None) => String::new(),
+        };
+        for subject in about.subjects.iter().cloned() {
+            cluster.api.event(Event {
+                subject,
+                volume: about.volume.clone(),
+                code: reason.code(),
+                message: format!("{prefix}{reason}"),
+                warning,
+            });
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The fence workflow: stops a machine whose kubelet has long been silent, where `--fence` allows it.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures::future::{OptionFuture, join_all};
+
+use super::Repair;
+use super::decision::{About, Decision, Deduplicator, Phase};
+use crate::cluster::{Entry, Outcome, Read};
+use crate::runtime::{self, lock};
+use crate::safety::{
+    FenceEvidence, FenceState, FollowUp, InstanceId, Lookup, Next, NodeEvidence, NodeName, Stamp,
+    Stop, Verdict, decide_fence,
+};
+
+/// How often the cloud is asked which of the silent machines are off.
+const ASK_AGAIN: Duration = Duration::from_secs(30);
+
+pub struct Fencer {
+    repair: Arc<Repair>,
+    state: Mutex<FenceState>,
+    asked_at: Mutex<Option<Instant>>,
+}
+
+/// A fence that we have put on our Lease, and the one whose place it took.
+struct Announced {
+    stamp: Stamp,
+    replaced: Option<Stamp>,
+}
+
+impl Fencer {
+    pub(super) fn new(repair: &Arc<Repair>) -> Self {
+        Self {
+            repair: Arc::clone(repair),
+            state: Mutex::default(),
+            asked_at: Mutex::default(),
+        }
+    }
+
+    pub(super) async fn step(
+        &self,
+        node: (&NodeName, &NodeEvidence),
+        seen: &mut Deduplicator,
+    ) -> Decision {
+        let repair = &self.repair;
+        self.ask_which_are_off().await;
+        let mut announced = None;
+        let verdict = self.decide_twice(node, &mut announced).await;
+        let verdict = verdict.unwrap_or_else(|fault| Verdict::refuse(fault.into()));
+        let machine = match &verdict.next {
+            Next::Act(permit) => permit.machine().cloned(),
+            _ => None,
+        };
+        let about = About::node(&repair.observer, node, &verdict.reason, false);
+        let (decision, fault) = repair.executor.stop(verdict, about, seen).await;
+        if let Some(mut announced) = announced.filter(|_| decision.phase != Phase::Acting) {
+            let (earlier, now) = (&mut announced.replaced, runtime::instant());
+            let counts =
+                |(machine, fault)| lock(&self.state).stop_failed(&machine, fault, earlier, now);
+            if !machine.zip(fault).is_some_and(counts) {
+                self.withdraw(announced).await;
+            }
+        }
+        decision
+    }
+
+    /// The fence goes on our Lease first, by compare-and-swap, so that the cap holds across nodes,
+    /// replicas and crashes. Then everything is read again.
+    async fn decide_twice(
+        &self,
+        (name, evidence): (&NodeName, &NodeEvidence),
+        announced: &mut Option<Announced>,
+    ) -> Outcome<Verdict<Stop>> {
+        let (repair, observer) = (&self.repair, &self.repair.observer);
+        let local_disks = evidence
+            .fresh
+            .then(|| observer.has_local_disks(&evidence.machines));
+        let local_disks = OptionFuture::from(local_disks).await.flatten();
+        let (lease, now) = (observer.cluster()?.last_lease(), repair.now());
+        let replaced = lease.as_ref().and_then(|it| it.last_fence.clone());
+        let mut last_fence = replaced.clone();
+        if let Some(it) = &mut last_fence {
+            it.at = observer.memory.cap_stored_time(it.at, Duration::ZERO, now);
+        }
+        let machine = evidence.machines.first().map(|it| &it.id);
+        let facts = self.evidence(machine, last_fence, local_disks);
+        let verdict = decide_fence(evidence, &facts, &repair.policy, now);
+        if verdict.follow_up == Some(FollowUp::StoreSilence) {
+            let since = facts.silent_since(evidence, now);
+            (repair.store_waits(evidence.silence_to_store(since, now))).await;
+        }
+        let (Next::Prepare(stop), Some(lease), false) =
+            (&verdict.next, lease, repair.policy.dry_run)
+        else {
+            return Ok(verdict);
+        };
+        observer.cloud.reserve_change().await;
+        let (instance, at) = (stop.0.clone(), repair.now().wall);
+        let stamp = Stamp { instance, at };
+        let entry = Entry::Fenced(lease.version, Some(stamp.clone()));
+        let last_fence = Some(stamp.clone());
+        // Before the write, which may take effect though its answer is lost.
+        *announced = Some(Announced { stamp, replaced });
+        repair.executor.annotate(entry).await?;
+        let evidence = observer.node_evidence(name, Read::Fresh).await?;
+        let mut facts = self.evidence(machine, last_fence, local_disks);
+        facts.announced = Some(stop.clone());
+        Ok(decide_fence(
+            &evidence,
+            &facts,
+            &repair.policy,
+            repair.now(),
+        ))
+    }
+
+    fn evidence(
+        &self,
+        machine: Option<&InstanceId>,
+        last_fence: Option<Stamp>,
+        local_disks: Option<bool>,
+    ) -> FenceEvidence {
+        // Only a brake that is off needs checking. Otherwise each look at each of thousands of
+        // silent nodes would go through all of them.
+        if !lock(&self.state).is_braked() {
+            self.update_brake();
+        }
+        lock(&self.state).evidence(machine, last_fence, local_disks)
+    }
+
+    /// A machine that was not stopped must not keep another from being fenced.
+    async fn withdraw(&self, Announced { stamp, replaced }: Announced) {
+        // Our own renewals of the Lease can come between the read and the write.
+        const ATTEMPTS: usize = 5;
+        for _ in 0..ATTEMPTS {
+            match async { self.repair.observer.cluster()?.lease().await }.await {
+                Ok(Some(lease)) if lease.last_fence.as_ref() == Some(&stamp) => {
+                    let entry = Entry::Fenced(lease.version, replaced.clone());
+                    // The next read shows how it went, and brings our copy of the Lease up to date.
+                    let _ = self.repair.executor.annotate(entry).await;
+                }
+                Ok(_) => return,
+                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
+            }
+        }
+    }
+
+    pub fn update_brake(&self) {
+        let (repair, mut state) = (&self.repair, lock(&self.state));
+        (repair.observer).cached(|it| state.update_brake(it.node_infos(), repair.now()));
+        let gauge = &repair.executor.metrics.fence_brake;
+        gauge.set(state.is_braked().into());
+    }
+
+    /// A machine that is off does not count toward the brake, and nothing else asks the cloud about
+    /// a silent node that holds no volume.
+    async fn ask_which_are_off(&self) {
+        let (observer, now) = (&self.repair.observer, self.repair.now());
+        if lock(&self.asked_at).is_some_and(|it| now.instant < it + ASK_AGAIN) {
+            return;
+        }
+        *lock(&self.asked_at) = Some(now.instant);
+        let silent: Vec<InstanceId> = observer.cached(|cache| {
+            (cache.node_infos())
+                .filter(|it| it.heartbeat.is_some_and(|it| it.is_overdue(now)))
+                .filter_map(|it| it.registered.id().cloned())
+                .collect()
+        });
+        let machines = join_all(silent.iter().map(|it| observer.cloud.instance(it))).await;
+        let found = machines.iter().filter_map(Lookup::found);
+        let off = found.filter(|it| it.state.cannot_write());
+        lock(&self.state).off = off.map(|it| it.id.clone()).collect();
+        self.update_brake();
+    }
+}

@@ -1,0 +1,84 @@
+//! The workflows behind `detach` and `release`. Each first makes a plan, for the person to agree to.
+//! It then runs the same workflows as the controller, and decides every step on new evidence, since
+//! the machine may have started while the question was open.
+
+mod arrivals;
+mod detach;
+mod release;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Repair;
+use super::decision::Deduplicator;
+use crate::cluster::{Outcome, Update, unless_passing};
+use crate::runtime;
+use crate::safety::{AttachmentName, ClusterFault, Reason, VolumeAttachment};
+
+pub use arrivals::follow_volumes;
+pub use detach::{DetachPlan, NoPlan, Proposal};
+pub use release::ReleaseCommand;
+
+const POLL: Duration = Duration::from_millis(500);
+
+/// How a person's command ended.
+#[derive(Debug)]
+pub enum CommandEnd {
+    Done(Reason),
+    NothingToDo(Reason),
+    /// It was refused, or failed.
+    Stopped(Reason),
+    /// With the last decision's reason.
+    TimedOut(Reason),
+}
+
+impl From<ClusterFault> for CommandEnd {
+    fn from(fault: ClusterFault) -> Self {
+        Self::Stopped(fault.into())
+    }
+}
+
+impl Repair {
+    /// Reads an attachment into the cache. A command has no watch, and a detach goes by the cache
+    /// while it waits.
+    async fn refresh(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>> {
+        let cluster = self.observer.cluster()?;
+        let attachment = cluster.api.attachment(name).await?;
+        (cluster.view).apply(Update::Attachment(name.clone(), attachment.clone()));
+        Ok(attachment)
+    }
+
+    /// Returns once `attachment` is gone. From `step_in` on, we finish its detach ourselves.
+    async fn await_removal(
+        self: &Arc<Self>,
+        attachment: &VolumeAttachment,
+        step_in: Instant,
+    ) -> Outcome<()> {
+        let (since, mut seen) = (runtime::instant(), Deduplicator::default());
+        let gone = async {
+            let is_there =
+                |it: Option<VolumeAttachment>| it.is_some_and(|it| it.uid == attachment.uid);
+            while unless_passing(self.refresh(&attachment.name).await)?.is_none_or(is_there) {
+                tokio::time::sleep(POLL).await;
+            }
+            Ok(())
+        };
+        let finish = async {
+            let Some((volume, _)) = self.observer.volume_of(attachment) else {
+                return std::future::pending().await;
+            };
+            runtime::sleep_until(step_in).await;
+            loop {
+                unless_passing(
+                    (self.finish_detach((attachment, &volume), since, &mut seen)).await,
+                )?;
+                tokio::time::sleep(2 * POLL).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            result = gone => result,
+            result = finish => result,
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! A person's release of a node, who may also have its machine stopped first.
+
+use std::collections::BTreeSet;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::try_join_all;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::CommandEnd;
+use crate::cluster::{Outcome, Read, unless_passing};
+use crate::repair::Repair;
+use crate::repair::decision::{About, Decision, Deduplicator, Phase};
+use crate::repair::release::NodeRelease;
+use crate::runtime::{self, before};
+use crate::safety::limits::PLAIN_GRACE;
+use crate::safety::{
+    Change, InstanceId, Next, NodeEvidence, NodeName, Reason, ReleasePlan, StopOrder,
+    VolumeAttachment, decide_release, decide_stop, is_alive_after_all, plan_release,
+};
+
+const POLL: Duration = Duration::from_secs(1);
+
+/// `show` is given each decision that is news.
+pub struct ReleaseCommand<'a, F> {
+    repair: &'a Arc<Repair>,
+    name: &'a NodeName,
+    /// Whether even a machine with local disks may be stopped.
+    may_wipe: bool,
+    show: F,
+    /// The reason last shown.
+    last: Reason,
+    /// The codes of the decisions about single volumes that have been shown.
+    shown: BTreeSet<&'static str>,
+}
+
+impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
+    pub fn new(repair: &'a Arc<Repair>, name: &'a NodeName, may_wipe: bool, show: F) -> Self {
+        Self {
+            repair,
+            name,
+            may_wipe,
+            show,
+            last: Reason::Reading,
+            shown: BTreeSet::new(),
+        }
+    }
+
+    /// Watches the node until it is clear what to propose. `stop`: whether the person has asked us
+    /// to stop a machine that runs.
+    pub async fn plan(
+        &mut self,
+        stop: bool,
+        deadline: Instant,
+    ) -> Result<(NodeEvidence, ReleasePlan), CommandEnd> {
+        let (repair, mut first_heartbeat) = (self.repair, None);
+        loop {
+            let evidence = self.observe().await?;
+            let renewed = evidence.heartbeat().and_then(|it| it.renewed);
+            let first = *first_heartbeat.get_or_insert(renewed);
+            let order = self.order(&evidence, stop, None).await;
+            let verdict = plan_release(
+                &evidence,
+                (&order, stop),
+                first,
+                &repair.policy,
+                repair.now(),
+            );
+            match verdict.next {
+                Next::Prepare(plan) => return Ok((evidence, plan)),
+                Next::Done(_) => return Err(CommandEnd::NothingToDo(verdict.reason)),
+                Next::Wait(..) => self.progress(&Decision::of(&verdict, About::default())),
+                _ => return Err(CommandEnd::Stopped(verdict.reason)),
+            }
+            if before(Some(deadline), tokio::time::sleep(POLL))
+                .await
+                .is_none()
+            {
+                return Err(CommandEnd::TimedOut(self.last.clone()));
+            }
+        }
+    }
+
+    /// Carries out what the person has agreed to. `planned`: the evidence that they were shown.
+    pub async fn run(
+        &mut self,
+        planned: &NodeEvidence,
+        plan: &ReleasePlan,
+        deadline: Instant,
+    ) -> CommandEnd {
+        self.last = Reason::Reading;
+        let steps = async {
+            match plan {
+                ReleasePlan::Untaint => return self.untaint().await.map(|()| Reason::Untaint),
+                ReleasePlan::Stop(machine) => self.stop(machine).await?,
+                ReleasePlan::AwaitShutdown | ReleasePlan::Release => {}
+            }
+            (self.evacuate(planned, matches!(plan, ReleasePlan::Stop(_)))).await?;
+            Ok(Reason::Released)
+        };
+        match before(Some(deadline), steps).await {
+            Some(result) => result.map_or_else(|end| end, CommandEnd::Done),
+            None => CommandEnd::TimedOut(self.last.clone()),
+        }
+    }
+
+    fn observe(&self) -> impl Future<Output = Outcome<NodeEvidence>> + use<'a, F> {
+        self.repair.observer.node_evidence(self.name, Read::Fresh)
+    }
+
+    async fn order(
+        &mut self,
+        evidence: &NodeEvidence,
+        stop: bool,
+        agreed: Option<InstanceId>,
+    ) -> StopOrder {
+        let machines = if stop { &*evidence.machines } else { &[] };
+        StopOrder {
+            watched_since: self.repair.started,
+            local_disks: self.repair.observer.has_local_disks(machines).await,
+            may_wipe: self.may_wipe,
+            agreed,
+        }
+    }
+
+    fn progress(&mut self, decision: &Decision) {
+        let is_silent = matches!(decision.reason, Reason::Reading | Reason::Released);
+        if !is_silent && decision.reason.code() != self.last.code() {
+            (self.show)(decision);
+            self.last = decision.reason.clone();
+        }
+    }
+
+    /// Each kind once, since every look at every volume brings the same again.
+    fn volume_progress(&mut self, decision: &Decision) {
+        if decision.phase != Phase::Done && self.shown.insert(decision.reason.code()) {
+            self.progress(decision);
+        }
+    }
+
+    /// Nothing else was agreed to, whatever has happened to the node since.
+    async fn untaint(&mut self) -> Result<(), CommandEnd> {
+        let mut release = NodeRelease::new(self.repair, self.name, None);
+        loop {
+            let evidence = self.observe().await?;
+            if (evidence.node_info.as_ref()).is_some_and(|it| !it.is_released()) {
+                return Ok(());
+            }
+            let verdict = decide_release(&evidence, &self.repair.policy, self.repair.now());
+            if !matches!(
+                verdict.action().map(Vec::as_slice),
+                Some([Change::Untaint(_)])
+            ) {
+                return Err(CommandEnd::Stopped(verdict.reason));
+            }
+            let decision = release.execute(verdict, &evidence).await;
+            match decision.phase {
+                Phase::Refused => return Err(CommandEnd::Stopped(decision.reason)),
+                Phase::Waiting(_) => tokio::time::sleep(POLL).await,
+                Phase::Acting | Phase::Done => self.progress(&decision),
+            }
+        }
+    }
+
+    async fn stop(&mut self, agreed: &InstanceId) -> Result<(), CommandEnd> {
+        let (repair, evidence) = (self.repair, self.observe().await?);
+        let order = self.order(&evidence, true, Some(agreed.clone())).await;
+        let verdict = decide_stop(&evidence, &order, &repair.policy, repair.now());
+        let mut about = About::node(
+            &repair.observer,
+            (self.name, &evidence),
+            &verdict.reason,
+            false,
+        );
+        about.cause = "operator";
+        let (decision, _) = (repair
+            .executor
+            .stop(verdict, about, &mut Deduplicator::default()))
+        .await;
+        match decision.phase {
+            Phase::Acting => self.progress(&decision),
+            Phase::Done => {}
+            // The Lease was renewed during the reads.
+            _ if decision.is_pending() => return Err(CommandEnd::Stopped(Reason::NodeAlive)),
+            _ => return Err(CommandEnd::Stopped(decision.reason)),
+        }
+        // The cloud takes a moment to show a stop, and a machine that it shows Live would lose our taint.
+        let is_live = |it: NodeEvidence| it.live_machine(repair.now()).is_some();
+        while unless_passing(self.observe().await)?.is_none_or(is_live) {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    /// Until none of the planned volumes is left on the node.
+    async fn evacuate(
+        &mut self,
+        planned: &NodeEvidence,
+        was_stopped: bool,
+    ) -> Result<(), CommandEnd> {
+        let repair = self.repair;
+        let mut release = NodeRelease::new(repair, self.name, None);
+        let mut decisions = repair.executor.listen();
+        loop {
+            let evidence = self.observe().await;
+            let is_alive = (evidence.iter()).any(|it| is_alive_after_all(it, repair.now()));
+            let decision = release.step(evidence).await;
+            while let Ok(decision) = decisions.try_recv() {
+                self.volume_progress(&decision);
+            }
+            match decision.phase {
+                // These reads may be from before our stop.
+                _ if is_alive && was_stopped => {}
+                Phase::Refused if !decision.reason.is_passing() => {
+                    return Err(CommandEnd::Stopped(decision.reason));
+                }
+                _ if is_alive => return Err(CommandEnd::Stopped(Reason::NodeAlive)),
+                _ => self.progress(&decision),
+            }
+            let names = planned.held.iter().map(|it| &it.attachment.name);
+            let held = unless_passing(try_join_all(names.map(|it| repair.refresh(it))).await)?;
+            if let Some(held) = held.map(|it| Vec::from_iter(it.into_iter().flatten()))
+                && held.iter().all(|it| it.deleting)
+            {
+                return self.await_removals(&held, decisions).await;
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    async fn await_removals(
+        &mut self,
+        leaving: &[VolumeAttachment],
+        mut decisions: UnboundedReceiver<Decision>,
+    ) -> Result<(), CommandEnd> {
+        // The attacher goes first, and a controller may be at work too.
+        let (repair, step_in) = (self.repair, runtime::instant() + PLAIN_GRACE);
+        let removals = leaving.iter().map(|it| repair.await_removal(it, step_in));
+        let mut gone = pin!(try_join_all(removals));
+        loop {
+            tokio::select! {
+                biased;
+                Some(decision) = decisions.recv() => self.volume_progress(&decision),
+                gone = &mut gone => return Ok(gone.map(drop)?),
+            }
+        }
+    }
+}

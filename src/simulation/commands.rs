@@ -1,0 +1,98 @@
+//! A person's `detach` and `release`, through the workflows that the CLI calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::process::Port;
+use super::settings::Command;
+use super::world::{World, tell};
+use crate::cloud::Cloud;
+use crate::cluster::{ClusterClient, NamedTarget, Role, Update, View};
+use crate::repair::{CommandEnd, DetachPlan, ReleaseCommand, Repair};
+use crate::runtime::{self, before};
+use crate::safety::{Heartbeat, Policy};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+
+impl World {
+    /// Runs the seed's command on the disk, or on the node that has it.
+    pub fn run_command(&mut self, disk: usize) {
+        let Some(hold) = self.disks[disk].hold else {
+            return;
+        };
+        let (volume, node) = (
+            self.disks[disk].id.clone(),
+            self.machines[hold.machine].node.clone(),
+        );
+        // A root disk has no claim, and the CLI cannot ask a driver in place of a cloud.
+        let command = match self.settings.command {
+            Command::DetachClaim if self.disks[disk].root => Command::DetachHandle,
+            _ if self.settings.stale_taint || self.store.down || node.is_none() => {
+                Command::DetachHandle
+            }
+            command => command,
+        };
+        let port = self.port(None);
+        tell!(
+            self,
+            "{port}  is run as {command:?} for vol-{disk} on i-{}",
+            hold.machine
+        );
+        let cluster = match command {
+            Command::DetachHandle => None,
+            Command::DetachClaim => Some(self.list_for(&port, NamedTarget::Volume)),
+            Command::Release | Command::ReleaseAndStop => {
+                Some(self.list_for(&port, NamedTarget::Node))
+            }
+        };
+        let policy = Policy {
+            force_after: self.settings.policy().force_after,
+            ..Policy::default()
+        };
+        let cloud = Cloud::of_platform(port.clone());
+        let repair = Repair::new(&port.runtime, cloud, cluster, policy, Arc::default());
+        // The machine may start, or be replaced, while the question is open.
+        let thinking = if self.rng.bool() {
+            Duration::ZERO
+        } else {
+            self.seconds(0..30)
+        };
+        let deadline = move || runtime::instant() + TIMEOUT;
+        let run = async move {
+            let end = match (command, node) {
+                (Command::Release | Command::ReleaseAndStop, Some(node)) => {
+                    let mut release = ReleaseCommand::new(&repair, &node, false, |_| {});
+                    let stop = command == Command::ReleaseAndStop;
+                    let (evidence, plan) = release.plan(stop, deadline()).await.ok()?;
+                    tokio::time::sleep(thinking).await;
+                    release.run(&evidence, &plan, deadline()).await
+                }
+                _ => {
+                    let plan = DetachPlan::new(&repair, &volume, None, false);
+                    let plan = before(Some(deadline()), plan).await?.ok()?;
+                    tokio::time::sleep(thinking).await;
+                    plan.run(deadline(), |_| {}).await
+                }
+            };
+            repair.wind_down().await;
+            Some::<CommandEnd>(end)
+        };
+        tokio::spawn(async move {
+            let end = run.await;
+            tell!(port.sim.world(), "{port}  exits: {end:?}");
+            port.runtime.stop();
+        });
+    }
+
+    /// A command lists the cluster once, and dates each heartbeat by its own clock.
+    fn list_for(&self, port: &Arc<Port>, target: NamedTarget) -> Arc<ClusterClient> {
+        let view = Arc::new(View::default());
+        self.store.list_into(&view);
+        for name in self.store.nodes.keys() {
+            let renewed = self.store.leases.get(name).copied();
+            let heartbeat = Heartbeat::dated(renewed, port.runtime.now());
+            view.apply(Update::DatedHeartbeat(name.clone(), heartbeat));
+        }
+        ClusterClient::new(port.clone(), view, Role::person(target))
+    }
+}
