@@ -30,6 +30,11 @@ impl<K: Clone + Ord, V: Clone> Answers<K, V> {
     pub fn mentions(&self, id: &K) -> bool {
         self.0.contains_key(id)
     }
+
+    #[cfg(test)]
+    pub fn found(&self) -> impl Iterator<Item = &V> {
+        self.0.values().filter_map(Lookup::found)
+    }
 }
 
 impl<K: Ord, V> FromIterator<(K, Lookup<V>)> for Answers<K, V> {

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::ResourceExt;
 
-use super::{Access, Kube, NODE_LEASES, details, fields, translate};
+use super::{Access, Kube, NODE_LEASES, details, fields};
 use crate::cloud::Cloud;
 use crate::cluster::{
     AttachmentDetails, ClusterClient, Feature, Kind, Outcome, PodDetails, PodScope, RestartEvent,
