@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::Result;
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
 /// What a read says of each ID. Not found is evidence, so it must be said: an ID that is left out
@@ -17,14 +18,29 @@ impl<K: Clone + Ord, V: Clone> Answers<K, V> {
         missing.chain(found).collect()
     }
 
+    /// From one request for each ID, where `None` is not found. Throttling fails the whole read, so
+    /// that the budget hears of it and backs off.
+    pub(super) fn of_each(
+        replies: impl IntoIterator<Item = (K, Result<Option<V>>)>,
+    ) -> Result<Self> {
+        let answer = |(id, reply): (K, Result<Option<V>>)| match reply {
+            Ok(found) => Ok((id, found.map_or(Lookup::NotFound, Lookup::Found))),
+            Err(fault) if fault.kind == FaultKind::Throttled => Err(fault),
+            Err(fault) => Ok((id, Lookup::Failed(fault))),
+        };
+        replies.into_iter().map(answer).collect()
+    }
+
+    /// Of two answers for one ID, the one in `later` counts.
+    pub(super) fn and(mut self, later: Self) -> Self {
+        self.0.extend(later.0);
+        self
+    }
+
     pub fn of(&self, id: &K) -> Lookup<V> {
-        self.0.get(id).cloned().unwrap_or_else(|| {
-            Lookup::Failed(CloudFault::new(
-                "the read",
-                FaultKind::Unanswered,
-                "the answer does not mention it",
-            ))
-        })
+        let detail = "the answer does not mention it";
+        let unanswered = || CloudFault::new("the read", FaultKind::Unanswered, detail);
+        (self.0.get(id).cloned()).unwrap_or_else(|| Lookup::Failed(unanswered()))
     }
 
     pub fn mentions(&self, id: &K) -> bool {

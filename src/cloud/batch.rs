@@ -8,12 +8,12 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
 
-use super::Answers;
 use super::budget::Budget;
+use super::{Answers, Result};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
-/// How long a read waits for company.
+/// How long a read waits for others to join its batch.
 const GATHER_FOR: Duration = Duration::from_millis(10);
 
 /// The most that a reader waits, queueing and retries included.
@@ -22,7 +22,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(8);
 const ATTEMPTS: u32 = 3;
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
-pub type Fetched<K, V> = BoxFuture<'static, Result<Answers<K, V>, CloudFault>>;
+pub type Fetched<K, V> = BoxFuture<'static, Result<Answers<K, V>>>;
 type Waiting<K, V> = BTreeMap<K, Vec<oneshot::Sender<Lookup<V>>>>;
 
 pub struct Batcher<K, V> {
@@ -32,7 +32,7 @@ pub struct Batcher<K, V> {
     fetch: Arc<dyn Fn(Vec<K>) -> Fetched<K, V> + Send + Sync>,
     /// Whether a batch that keeps failing is tried again in halves.
     halves: bool,
-    /// `Some` while a task is on its way to send them.
+    /// The reads that are not yet sent. While it is `Some`, a `dispatch` task is running.
     waiting: Mutex<Option<Waiting<K, V>>>,
 }
 
@@ -57,7 +57,8 @@ where
         })
     }
 
-    /// Another on the same budget, for IDs that fail together, so that halving would be a waste.
+    /// A second batcher on the same budget, for the machines of one zone. In an outage they all fail
+    /// together, so it does not halve a failing batch.
     pub fn for_one_zone(&self) -> Arc<Self> {
         Arc::new(Self {
             runtime: self.runtime.clone(),
@@ -113,7 +114,7 @@ where
             self.budget.observe(&result);
             match result.as_ref().map_err(|fault| fault.kind) {
                 // In a zone outage one ID can fail its whole batch, so look for the ones that work.
-                // The first failure is more likely a passing one, and splitting is dear.
+                // The first failure is more likely to be transient, and halving costs many requests.
                 Err(FaultKind::Unanswered) if self.halves && batch.len() > 1 && attempt > 1 => {
                     let half = batch.len() / 2;
                     let other = split(&mut batch, half).unwrap_or_default();
@@ -164,10 +165,7 @@ fn split<K: Clone + Ord, V>(map: &mut BTreeMap<K, V>, keep: usize) -> Option<BTr
     Some(map.split_off(&first_of_rest))
 }
 
-fn deliver<K: Clone + Ord, V: Clone>(
-    batch: Waiting<K, V>,
-    result: &Result<Answers<K, V>, CloudFault>,
-) {
+fn deliver<K: Clone + Ord, V: Clone>(batch: Waiting<K, V>, result: &Result<Answers<K, V>>) {
     for (key, readers) in batch {
         for reader in readers {
             let _ = reader.send(match result {
@@ -185,7 +183,7 @@ mod tests {
     use super::*;
     use crate::cloud::Rate;
 
-    type Answer = Result<Answers<u8, u8>, CloudFault>;
+    type Answer = Result<Answers<u8, u8>>;
 
     /// Reads 0 to 9 at once, and gives the answers and the size of each request.
     async fn read_ten(answer: fn(usize, Vec<u8>) -> Answer) -> (Vec<Lookup<u8>>, Vec<usize>) {

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use super::Result;
 use crate::runtime::{self, lock};
 use crate::safety::{CloudFault, FaultKind};
 
@@ -17,6 +18,10 @@ pub struct Rate {
 }
 
 impl Rate {
+    pub const fn new(burst: u32, every: Duration) -> Self {
+        Self { burst, every }
+    }
+
     /// So many a second, after a burst that is worth `ahead`.
     pub fn per_second(count: f64, ahead: Duration) -> Self {
         Self {
@@ -28,8 +33,8 @@ impl Rate {
 
 pub struct Budget {
     rate: Rate,
-    /// Fair, so that callers are served in order and a cancelled one spends nothing.
-    line: tokio::sync::Mutex<()>,
+    /// Tokio's mutex is fair, so callers are served in order, and a cancelled one spends nothing.
+    queue: tokio::sync::Mutex<()>,
     state: Mutex<State>,
 }
 
@@ -47,7 +52,7 @@ impl Budget {
         let now = runtime::instant();
         Self {
             rate,
-            line: tokio::sync::Mutex::new(()),
+            queue: tokio::sync::Mutex::new(()),
             state: Mutex::new(State {
                 full_at: now,
                 paused_until: now,
@@ -62,9 +67,9 @@ impl Budget {
         self.spend_on(1).await;
     }
 
-    /// Waits as for one request. Those who come next wait for the rest.
+    /// Spends several requests at once. It waits only for the first, and later callers wait for the rest.
     pub async fn spend_on(&self, requests: u32) {
-        let _turn = self.line.lock().await;
+        let _turn = self.queue.lock().await;
         while let Err(wait) = self.try_spend(runtime::instant()) {
             tokio::time::sleep(wait).await;
         }
@@ -84,8 +89,8 @@ impl Budget {
         Ok(())
     }
 
-    /// Learns from how a request ended.
-    pub fn observe<T>(&self, result: &Result<T, CloudFault>) {
+    /// Pauses all requests after one that was throttled, for longer each time.
+    pub fn observe<T>(&self, result: &Result<T>) {
         let mut state = lock(&self.state);
         match result {
             Ok(_) => (state.backoff, state.throttling) = (FIRST_BACKOFF, None),
@@ -100,7 +105,7 @@ impl Budget {
         }
     }
 
-    /// Why requests are kept waiting, if it is the cloud's doing.
+    /// The fault of the last request, if the cloud throttled it. It explains why others must wait.
     pub fn throttling(&self) -> Option<CloudFault> {
         lock(&self.state).throttling.clone()
     }

@@ -10,19 +10,20 @@ use prost::Message;
 use tokio::sync::Mutex;
 use tonic::Code;
 
-use super::{Answers, Limits, Rate, Source, VolumeSource};
+use super::{Answers, Limits, Rate, Result, Source, VolumeSource};
 use crate::csi::{self, controller_capability::rpc::Type as Capability};
 use crate::driver::{self, Silence};
 use crate::proxy::{Failure, Upstream};
 use crate::runtime::Runtime;
 use crate::safety::{
-    AttachState, Attachment, CloudFault, Detach, Detaching, FaultKind, InstanceId, Lookup, Permit,
-    Volume, VolumeId,
+    AttachState, Attachment, CloudFault, Detach, Detaching, FaultKind, InstanceId, Permit, Volume,
+    VolumeId,
 };
 
 const READ_TIMEOUT: Duration = Duration::from_secs(7);
 
-/// Many drivers give a detach up when its call ends. A note covers one that lands this late.
+/// Many drivers give a detach up when its call ends, so the call must be long. A detach intent
+/// still covers one that lands this late.
 const DETACH_TIMEOUT: Duration = Duration::from_secs(45);
 
 const PAGE: i32 = 500;
@@ -49,7 +50,7 @@ pub enum Unusable {
 }
 
 impl DriverVolumes {
-    /// Asks the driver what it can tell.
+    /// Asks the driver whether it can say where its volumes are published.
     pub async fn open(driver: &Arc<Upstream>, runtime: &Runtime) -> Result<Self, Unusable> {
         let offered = match driver::capabilities(driver).await {
             Err(Silence::Status(Code::Unimplemented)) => Vec::new(),
@@ -76,13 +77,13 @@ impl DriverVolumes {
         path: &'static str,
         request: &impl Message,
         timeout: Duration,
-    ) -> Result<M, CloudFault> {
+    ) -> Result<M> {
         let answer = driver::ask(&self.driver, path, request, timeout).await;
         answer.map_err(|silence| fault(csi::method_name(path), &silence))
     }
 
-    /// Drivers answer NOT_FOUND for errors of every kind, so that is no evidence either.
-    async fn get(&self, id: &VolumeId) -> Result<Volume, CloudFault> {
+    /// Drivers answer NOT_FOUND for errors of every kind, so we take it for a failure, not for absence.
+    async fn get(&self, id: &VolumeId) -> Result<Volume> {
         let request = csi::ControllerGetVolumeRequest {
             volume_id: id.as_str().to_owned(),
         };
@@ -96,22 +97,16 @@ impl DriverVolumes {
         }
     }
 
-    async fn get_each(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
-        let get = async |id: &VolumeId| match self.get(id).await {
-            Ok(volume) => Ok((id.clone(), Lookup::Found(volume))),
-            Err(fault) if fault.kind == FaultKind::Throttled => Err(fault),
-            Err(fault) => Ok((id.clone(), Lookup::Failed(fault))),
-        };
-        join_all(ids.iter().map(get)).await.into_iter().collect()
+    async fn get_each(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
+        let get = async |id: &VolumeId| (id.clone(), self.get(id).await.map(Some));
+        Answers::of_each(join_all(ids.iter().map(get)).await)
     }
 
     /// A volume can slip between two pages, so one that is not listed gets no answer.
-    async fn list(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    async fn list(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
+        let action = csi::method_name(csi::LIST_VOLUMES);
         let Ok(_turn) = tokio::time::timeout(READ_TIMEOUT, self.listing.lock()).await else {
-            let (action, detail) = (
-                csi::method_name(csi::LIST_VOLUMES),
-                "an earlier listing has not ended",
-            );
+            let detail = "an earlier listing has not ended";
             return Err(CloudFault::new(action, FaultKind::Throttled, detail));
         };
         let wanted: BTreeSet<&str> = ids.iter().map(VolumeId::as_str).collect();
@@ -131,20 +126,15 @@ impl DriverVolumes {
                 }
             }
             if page.next_token.is_empty() {
-                let found = |(id, nodes): (VolumeId, _)| {
-                    (
-                        id.clone(),
-                        volume(&id, nodes).map_or_else(Lookup::Failed, Lookup::Found),
-                    )
-                };
-                return Ok(listed.into_iter().map(found).collect());
+                let found = |(id, nodes): (VolumeId, _)| (id.clone(), volume(&id, nodes).map(Some));
+                return Answers::of_each(listed.into_iter().map(found));
             }
             if page.next_token == request.starting_token {
                 break;
             }
             request.starting_token = page.next_token;
         }
-        Err(CloudFault::malformed(csi::method_name(csi::LIST_VOLUMES)))
+        Err(CloudFault::malformed(action))
     }
 }
 
@@ -152,10 +142,7 @@ impl DriverVolumes {
 impl Source for DriverVolumes {
     /// One listing can cost the driver many requests to its cloud.
     fn limits(&self) -> Limits {
-        let rate = Rate {
-            burst: 10,
-            every: Duration::from_secs(1),
-        };
+        let rate = Rate::new(10, Duration::from_secs(1));
         let batch = if self.can_list { 100_000 } else { GETS_AT_ONCE };
         Limits {
             batch,
@@ -187,24 +174,21 @@ impl VolumeSource for DriverVolumes {
         is_id(node_id).then(|| InstanceId::new(node_id))
     }
 
-    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         // The attacher relies on the listing too, so that is the answer that drivers get right.
         let answers = match self.can_list {
             true => self.list(ids).await,
             false => self.get_each(ids).await,
         };
-        answers.or_else(|fault| match fault.kind {
-            FaultKind::Throttled => Err(fault),
-            // An `Err` would be tried again in halves, and each half is a whole listing.
-            _ => Ok(ids
-                .iter()
-                .map(|id| (id.clone(), Lookup::Failed(fault.clone())))
-                .collect()),
-        })
+        match answers {
+            // The batcher would try an `Err` again in halves, and each half costs a whole listing.
+            Err(fault) => Answers::of_each(ids.iter().map(|id| (id.clone(), Err(fault.clone())))),
+            answers => answers,
+        }
     }
 
     /// An Unpublish of our own. It carries no secrets, so a driver that needs them rejects it.
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+    async fn detach(&self, permit: Permit<Detach>) -> Result<()> {
         let path = csi::CONTROLLER_UNPUBLISH;
         if self.runtime.now().reached(permit.expires()) {
             return Err(CloudFault::expired(csi::method_name(path)));
@@ -221,7 +205,7 @@ fn is_id(text: &str) -> bool {
     (1..=LONGEST_ID).contains(&text.len())
 }
 
-fn volume(id: &VolumeId, nodes: Vec<String>) -> Result<Volume, CloudFault> {
+fn volume(id: &VolumeId, nodes: Vec<String>) -> Result<Volume> {
     if !nodes.iter().all(|it| is_id(it)) {
         let detail = "the driver lists the volume on a node with no usable ID";
         return Err(CloudFault::new("the read", FaultKind::Unanswered, detail));

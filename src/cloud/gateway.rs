@@ -7,10 +7,10 @@ use futures::FutureExt;
 
 use super::batch::Batcher;
 use super::budget::Budget;
-use super::{Answers, Cloud, DriverBehaviour, Limits, Zone};
+use super::{Answers, Cloud, DriverBehaviour, Limits, Result, Zone};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Capabilities, CloudFault, Detach, Instance, InstanceId, Lookup, Permit, Stop, Volume, VolumeId,
+    Capabilities, Detach, Instance, InstanceId, Lookup, Permit, Stop, Volume, VolumeId,
 };
 use crate::telemetry::Metrics;
 
@@ -59,28 +59,19 @@ impl Gateway {
             true => volume_quota.clone(),
             false => quota(cloud.machines.limits()),
         };
-        let shared = (Arc::clone(&cloud.volumes), Arc::clone(&metrics));
-        let volumes = Batcher::new(
-            runtime.clone(),
-            Arc::clone(&volume_quota.reads),
-            cloud.volumes.limits().batch,
-            move |ids| {
-                let (source, metrics) = shared.clone();
-                async move { metrics.cloud_request("read_volumes", source.volumes(&ids).await) }
-                    .boxed()
-            },
-        );
-        let shared = (Arc::clone(&cloud.machines), Arc::clone(&metrics));
-        let instances = Batcher::new(
-            runtime.clone(),
-            Arc::clone(&machine_quota.reads),
-            cloud.machines.limits().batch,
-            move |ids| {
-                let (source, metrics) = shared.clone();
-                async move { metrics.cloud_request("read_instances", source.instances(&ids).await) }
-                    .boxed()
-            },
-        );
+        let (source, counts) = (Arc::clone(&cloud.volumes), Arc::clone(&metrics));
+        let (reads, size) = (Arc::clone(&volume_quota.reads), source.limits().batch);
+        let volumes = Batcher::new(runtime.clone(), reads, size, move |ids| {
+            let (source, counts) = (Arc::clone(&source), Arc::clone(&counts));
+            async move { counts.cloud_request("read_volumes", source.volumes(&ids).await) }.boxed()
+        });
+        let (source, counts) = (Arc::clone(&cloud.machines), Arc::clone(&metrics));
+        let (reads, size) = (Arc::clone(&machine_quota.reads), source.limits().batch);
+        let instances = Batcher::new(runtime.clone(), reads, size, move |ids| {
+            let (source, counts) = (Arc::clone(&source), Arc::clone(&counts));
+            async move { counts.cloud_request("read_instances", source.instances(&ids).await) }
+                .boxed()
+        });
         Self {
             cloud,
             volumes,
@@ -115,14 +106,14 @@ impl Gateway {
     }
 
     /// One request and no retry, so that a sweep which fails cannot crowd out urgent reads.
-    pub async fn survey(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    pub async fn survey(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         self.volume_quota.reads.spend().await;
         let result = self.cloud.volumes.volumes(ids).await;
         self.volume_quota.reads.observe(&result);
         self.metrics.cloud_request("read_volumes", result)
     }
 
-    pub async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
+    pub async fn has_local_disks(&self, instance: &Instance) -> Result<bool> {
         if let Some(known) = instance.local_disks {
             return Ok(known);
         }
@@ -162,13 +153,13 @@ impl Gateway {
         }
     }
 
-    pub async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+    pub async fn detach(&self, permit: Permit<Detach>) -> Result<()> {
         let result = self.cloud.volumes.detach(permit).await;
         self.volume_quota.changes.observe(&result);
         self.metrics.cloud_request("detach", result)
     }
 
-    pub async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+    pub async fn stop(&self, permit: Permit<Stop>) -> Result<()> {
         let result = self.cloud.machines.stop(permit).await;
         self.machine_quota.changes.observe(&result);
         self.metrics.cloud_request("stop", result)

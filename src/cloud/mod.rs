@@ -1,7 +1,7 @@
 //! The platforms that we can ask about volumes and machines, and the batching and rate limits that
 //! they share.
 //!
-//! To add a platform, write a module that implements [`VolumeSource`], [`MachineSource`] or both,
+//! To add a platform, write a module that implements [`VolumeSource`] and [`MachineSource`],
 //! declare it here, and give it a row in [`PROVIDERS`].
 
 mod answers;
@@ -16,6 +16,7 @@ mod in_tree;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod provider;
+mod recent;
 #[cfg(feature = "rest")]
 mod rest;
 mod source;
@@ -39,7 +40,7 @@ mod qingcloud;
 
 use std::time::Duration;
 
-use crate::safety::printable;
+use crate::safety::{CloudFault, printable};
 
 pub use answers::Answers;
 pub use budget::{Budget, Rate};
@@ -145,10 +146,21 @@ pub static PROVIDERS: &[Provider] = &[
     },
 ];
 
+type Result<T, E = CloudFault> = std::result::Result<T, E>;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(7);
 
 /// A cloud may write one device with or without `/dev/`.
 fn device_name(path: &str) -> String {
     printable(path.strip_prefix("/dev/").unwrap_or(path))
+}
+
+fn is_among(device: &Option<String>, names: &[&str]) -> bool {
+    device.as_deref().is_some_and(|it| names.contains(&it))
+}
+
+/// An environment variable. An empty one counts as unset, as it does for the drivers.
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|it| !it.is_empty())
 }

@@ -8,17 +8,18 @@ use std::path::Path;
 use std::{fs, iter};
 
 use http::{HeaderMap, Method, StatusCode};
-use reqwest::{Certificate, Client, Identity, IntoUrl, RequestBuilder, Url};
+use reqwest::{Certificate, Client, Identity, IntoUrl, RequestBuilder};
 use serde::de::DeserializeOwned;
+use url::Url;
 
-use super::{CONNECT_TIMEOUT, REQUEST_TIMEOUT};
+use super::{CONNECT_TIMEOUT, REQUEST_TIMEOUT, Result};
 use crate::runtime::Runtime;
 use crate::safety::{CloudFault, FaultKind, Now, printable};
 
 const LARGEST_ANSWER: usize = 16 << 20;
 const LARGEST_FILE: u64 = 1 << 20;
 
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Tls {
     /// PEM. If given, the only authorities that are trusted.
     pub authorities: Option<String>,
@@ -33,7 +34,7 @@ pub struct Rest {
 }
 
 impl Rest {
-    pub fn new(runtime: &Runtime, tls: &Tls) -> Result<Self, CloudFault> {
+    pub fn new(runtime: &Runtime, tls: &Tls) -> Result<Self> {
         // An error means that it is installed already.
         #[allow(
             deprecated,
@@ -72,11 +73,17 @@ impl Rest {
     }
 
     /// Any HTTP status is an answer. `action` names the call as the cloud's access policies do.
+    ///
+    /// A change is held back once its permit `expires`, as it can while credentials are fetched.
     pub async fn send(
         &self,
         action: &'static str,
         request: RequestBuilder,
-    ) -> Result<Reply, CloudFault> {
+        expires: Option<Now>,
+    ) -> Result<Reply> {
+        if expires.is_some_and(|it| self.runtime.now().reached(it)) {
+            return Err(CloudFault::expired(action));
+        }
         let lost = |error| transport_fault(action, error);
         let mut response = request.send().await.map_err(lost)?;
         let mut body = Vec::new();
@@ -94,19 +101,6 @@ impl Rest {
             body,
         })
     }
-
-    /// A change is held back if its permit has run out, as it can while credentials are fetched.
-    pub async fn send_before(
-        &self,
-        expires: Option<Now>,
-        action: &'static str,
-        request: RequestBuilder,
-    ) -> Result<Reply, CloudFault> {
-        if expires.is_some_and(|it| self.runtime.now().reached(it)) {
-            return Err(CloudFault::expired(action));
-        }
-        self.send(action, request).await
-    }
 }
 
 pub struct Reply {
@@ -117,8 +111,16 @@ pub struct Reply {
 }
 
 impl Reply {
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T, CloudFault> {
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.body).map_err(|_| CloudFault::malformed(self.action))
+    }
+
+    /// The body of a request that succeeded. `fault` says what a failure means on this cloud.
+    pub fn success<T: DeserializeOwned>(&self, fault: fn(&Self) -> CloudFault) -> Result<T> {
+        match self.status.is_success() {
+            true => self.json(),
+            false => Err(fault(self)),
+        }
     }
 
     pub fn text(&self) -> Option<&str> {
@@ -169,7 +171,7 @@ pub fn bad_file(path: &Path, cause: impl std::fmt::Display) -> CloudFault {
 }
 
 /// The text of a configuration file, without any byte-order mark.
-pub fn read_file(path: &Path) -> Result<String, CloudFault> {
+pub fn read_file(path: &Path) -> Result<String> {
     let read = || {
         // Opening a pipe would wait for a writer.
         if !fs::metadata(path)?.is_file() {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use super::Result;
 use super::answers::Answers;
 use super::budget::Rate;
 use crate::safety::{
@@ -28,7 +29,7 @@ pub trait Source: Send + Sync {
     fn locate_node(&self, _provider_id: Option<&str>, _labels: &BTreeMap<String, String>) {}
 
     /// Reads the configuration, and sends nothing.
-    async fn check_config(&self) -> Result<(), CloudFault> {
+    async fn check_config(&self) -> Result<()> {
         Ok(())
     }
 }
@@ -51,17 +52,17 @@ pub trait VolumeSource: Source {
     /// Learns from a call's secret `cloud` which of several configured clouds these are in.
     fn locate(&self, _volume: &VolumeId, _instance: Option<&InstanceId>, _cloud: &str) {}
 
-    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault>;
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>>;
 
     /// Asks for the detach once, and not after the permit has expired.
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault>;
+    async fn detach(&self, permit: Permit<Detach>) -> Result<()>;
 
     /// Asks whether a detach would be allowed. It needs no permit, so it must never make one.
     async fn dry_run_detach(
         &self,
         _volume: &VolumeId,
         _instance: &InstanceId,
-    ) -> Result<DryRunResult, CloudFault> {
+    ) -> Result<DryRunResult> {
         Ok(DryRunResult::NoDryRun)
     }
 }
@@ -84,26 +85,23 @@ pub trait MachineSource: Source {
         None
     }
 
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault>;
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>>;
 
     /// Asks once to cut the machine's power, and not after the permit has expired.
-    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault>;
+    async fn stop(&self, permit: Permit<Stop>) -> Result<()>;
 
     /// Whether stopping the machine would wipe a disk. Asked only where its record does not say.
-    async fn has_local_disks(&self, _instance: &Instance) -> Result<bool, CloudFault> {
+    async fn has_local_disks(&self, _instance: &Instance) -> Result<bool> {
         Err(CloudFault::malformed("the machine's record"))
     }
 
     /// Tries the further read, if there is one, that tells a hibernated machine from a stopped one.
-    async fn check_hibernation_reads(&self) -> Result<(), CloudFault> {
+    async fn check_hibernation_reads(&self) -> Result<()> {
         Ok(())
     }
 
     /// Asks whether a stop would be allowed. It needs no permit, so it must never make one.
-    async fn dry_run_stop(&self, _instance: &InstanceId) -> Result<DryRunResult, CloudFault> {
+    async fn dry_run_stop(&self, _instance: &InstanceId) -> Result<DryRunResult> {
         Ok(DryRunResult::NoDryRun)
     }
 }
@@ -151,7 +149,7 @@ impl Cloud {
         }
     }
 
-    pub async fn check_config(&self) -> Result<(), CloudFault> {
+    pub async fn check_config(&self) -> Result<()> {
         for source in self.sources() {
             source.check_config().await?;
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Limits, MachineSource, Rate, Source};
+use super::{Answers, Limits, MachineSource, Rate, Result, Source};
 use crate::safety::{
     Absence, CloudFault, FaultKind, Instance, InstanceId, MachineRef, Permit, StateSource, Stop,
 };
@@ -17,10 +17,7 @@ pub struct NodeTaints {
 impl Source for NodeTaints {
     /// No request is sent, so there is no quota to keep to.
     fn limits(&self) -> Limits {
-        let rate = Rate {
-            burst: 1,
-            every: Duration::ZERO,
-        };
+        let rate = Rate::new(1, Duration::ZERO);
         Limits {
             batch: usize::MAX,
             sweep_batch: usize::MAX,
@@ -54,14 +51,11 @@ impl MachineSource for NodeTaints {
         MachineRef::Absent
     }
 
-    async fn instances(
-        &self,
-        _: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+    async fn instances(&self, _: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         Err(knows_no_machines())
     }
 
-    async fn stop(&self, _: Permit<Stop>) -> Result<(), CloudFault> {
+    async fn stop(&self, _: Permit<Stop>) -> Result<()> {
         Err(knows_no_machines())
     }
 }

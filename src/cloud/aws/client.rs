@@ -1,7 +1,5 @@
 //! Builds the EC2 client from the environment, as the SDK and the EBS driver each read it.
 
-use std::env;
-
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, Region};
@@ -12,7 +10,7 @@ use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use aws_smithy_http_client::{Builder, Connector};
 
 use super::whole_answer::WholeAnswer;
-use crate::cloud::{CONNECT_TIMEOUT, REQUEST_TIMEOUT};
+use crate::cloud::{CONNECT_TIMEOUT, REQUEST_TIMEOUT, variable};
 
 /// `None` if no region is given, and the SDK finds none either.
 pub async fn load(region: Option<String>) -> Option<Client> {
@@ -38,7 +36,6 @@ pub async fn load(region: Option<String>) -> Option<Client> {
 
 /// The EBS driver's own variable, unless the SDK's one for EC2 is set. It may lack a scheme.
 fn driver_endpoint() -> Option<String> {
-    let variable = |name| env::var(name).ok().filter(|it| !it.is_empty());
     if variable("AWS_ENDPOINT_URL_EC2").is_some() {
         return None;
     }

@@ -6,8 +6,8 @@ use aws_sdk_ec2::Client;
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
 
 use super::fault;
-use crate::cloud::DryRunResult;
-use crate::safety::{CloudFault, InstanceId, VolumeId};
+use crate::cloud::{DryRunResult, Result};
+use crate::safety::{InstanceId, VolumeId};
 
 pub const PROBE: &str = "ec2:DescribeVolumes";
 
@@ -15,7 +15,7 @@ pub async fn detach(
     client: &Client,
     volume: &VolumeId,
     instance: &InstanceId,
-) -> Result<DryRunResult, CloudFault> {
+) -> Result<DryRunResult> {
     if !honours_dry_run(client).await? {
         return Ok(DryRunResult::NoDryRun);
     }
@@ -25,7 +25,7 @@ pub async fn detach(
     answer("ec2:DetachVolume", request.send().await)
 }
 
-pub async fn stop(client: &Client, instance: &InstanceId) -> Result<DryRunResult, CloudFault> {
+pub async fn stop(client: &Client, instance: &InstanceId) -> Result<DryRunResult> {
     if !honours_dry_run(client).await? {
         return Ok(DryRunResult::NoDryRun);
     }
@@ -35,7 +35,7 @@ pub async fn stop(client: &Client, instance: &InstanceId) -> Result<DryRunResult
 
 /// An endpoint that only resembles EC2 may ignore DryRun and really make the change, so we try
 /// DryRun on a read first.
-async fn honours_dry_run(client: &Client) -> Result<bool, CloudFault> {
+async fn honours_dry_run(client: &Client) -> Result<bool> {
     let probe = client.describe_volumes().max_results(5).dry_run(true);
     Ok(answer(PROBE, probe.send().await)? == DryRunResult::Allowed)
 }
@@ -43,7 +43,7 @@ async fn honours_dry_run(client: &Client) -> Result<bool, CloudFault> {
 fn answer<T, E: ProvideErrorMetadata + Error + 'static>(
     action: &'static str,
     result: Result<T, SdkError<E>>,
-) -> Result<DryRunResult, CloudFault> {
+) -> Result<DryRunResult> {
     match result {
         Ok(_) => Ok(DryRunResult::NoDryRun),
         Err(error) if error.code() == Some("DryRunOperation") => Ok(DryRunResult::Allowed),

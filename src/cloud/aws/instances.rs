@@ -13,7 +13,7 @@ use aws_sdk_ec2::types as ec2;
 
 use super::pages::{self, PAGE, filter};
 use super::{fault, spot, translate};
-use crate::cloud::Answers;
+use crate::cloud::{Answers, Result};
 use crate::runtime::{self, lock};
 use crate::safety::{CloudFault, FaultKind, Instance, InstanceId, Lookup};
 
@@ -29,7 +29,8 @@ pub struct InstanceReader {
 
 struct DescribeError {
     fault: CloudFault,
-    /// EC2's message, if it objects to some of the IDs. It names them, and must never be shown.
+    /// EC2's message, if it rejects some of the IDs, which it names. Like all its messages, it must
+    /// never be shown.
     invalid_ids: Option<String>,
 }
 
@@ -51,7 +52,7 @@ impl InstanceReader {
         &self,
         client: &Client,
         ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+    ) -> Result<Answers<InstanceId, Instance>> {
         if !self.suspects_an_outage() {
             match self.by_filter(client, ids).await {
                 Ok(records) => return answers(client, ids, &records, None).await,
@@ -60,12 +61,9 @@ impl InstanceReader {
             }
         }
         let mut records = self.by_id(client, ids).await?;
+        let is_listed = |id: &str| records.iter().any(|it| it.instance_id() == Some(id));
         let mut missing = ids.to_vec();
-        missing.retain(|id| {
-            !records
-                .iter()
-                .any(|it| it.instance_id() == Some(id.as_str()))
-        });
+        missing.retain(|id| !is_listed(id.as_str()));
         // AWS does not say which error a machine in the disrupted zone gives, so only a filter's
         // answer can show that one does not exist.
         let doubt = match self.by_filter(client, &missing).await {
@@ -79,23 +77,15 @@ impl InstanceReader {
         answers(client, ids, &records, doubt).await
     }
 
-    async fn by_filter(
-        &self,
-        client: &Client,
-        ids: &[InstanceId],
-    ) -> Result<Vec<ec2::Instance>, CloudFault> {
+    async fn by_filter(&self, client: &Client, ids: &[InstanceId]) -> Result<Vec<ec2::Instance>> {
         let request = (client.describe_instances())
             .filters(filter("instance-id", ids.iter().map(InstanceId::as_str)))
             .max_results(PAGE);
         self.send(request, ids).await.map_err(|it| it.fault)
     }
 
-    /// If EC2 objects to some of the IDs, it is asked once more without them.
-    async fn by_id(
-        &self,
-        client: &Client,
-        ids: &[InstanceId],
-    ) -> Result<Vec<ec2::Instance>, CloudFault> {
+    /// If EC2 rejects some of the IDs as invalid, it is asked once more without them.
+    async fn by_id(&self, client: &Client, ids: &[InstanceId]) -> Result<Vec<ec2::Instance>> {
         let listing = |ids: &[InstanceId]| {
             let ids = ids.iter().map(|it| it.as_str().to_owned()).collect();
             client.describe_instances().set_instance_ids(Some(ids))
@@ -151,13 +141,13 @@ fn may_be_an_outage(fault: &CloudFault) -> bool {
     matches!(fault.kind, FaultKind::Unanswered | FaultKind::Rejected)
 }
 
-/// An ID that has no record does not exist, unless there is a `doubt`.
+/// An ID that has no record does not exist, unless the read that would prove it failed with `doubt`.
 async fn answers(
     client: &Client,
     ids: &[InstanceId],
     records: &[ec2::Instance],
     doubt: Option<CloudFault>,
-) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+) -> Result<Answers<InstanceId, Instance>> {
     let requests = spot::SpotRequests::read(client, records).await;
     let absent = doubt.map_or(Lookup::NotFound, Lookup::Failed);
     let absent = ids.iter().map(|id| Ok((id.clone(), absent.clone())));

@@ -24,8 +24,8 @@ use aws_sdk_ec2::types::InstanceType;
 use tokio::sync::OnceCell;
 
 use super::{
-    Answers, Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Rate, Settings, Source,
-    VolumeSource, Zone,
+    Answers, Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Rate, Result, Settings,
+    Source, VolumeSource, Zone,
 };
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
@@ -43,7 +43,7 @@ pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
 
 struct Aws {
     runtime: Runtime,
-    /// That of a volume which a person named.
+    /// The region in the handle of a volume that a person named, which outranks the SDK's settings.
     region: Option<String>,
     client: OnceCell<(Client, RegionFrom)>,
     topology: Mutex<Topology>,
@@ -67,7 +67,7 @@ impl Aws {
         }
     }
 
-    async fn client(&self, action: &'static str) -> Result<&Client, CloudFault> {
+    async fn client(&self, action: &'static str) -> Result<&Client> {
         let unconfigured = |detail| CloudFault::new(action, FaultKind::Unconfigured, detail);
         let nodes_region = || lock(&self.topology).region().map_err(unconfigured);
         let load = || async {
@@ -94,14 +94,8 @@ impl Source for Aws {
         Limits {
             batch: 200,
             sweep_batch: 200,
-            reads: Rate {
-                burst: 30,
-                every: Duration::from_millis(125),
-            },
-            changes: Rate {
-                burst: 20,
-                every: Duration::from_millis(500),
-            },
+            reads: Rate::new(30, Duration::from_millis(125)),
+            changes: Rate::new(20, Duration::from_millis(500)),
             sweep_period: Duration::from_secs(20),
             poll_multiplier: 1,
             // Of the account's 5 a second. The rest is for healthy volumes.
@@ -140,7 +134,7 @@ impl VolumeSource for Aws {
         ids::instance(node_id)
     }
 
-    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         const ACTION: &str = "ec2:DescribeVolumes";
         let request = (self.client(ACTION).await?.describe_volumes())
             .filters(filter("volume-id", ids.iter().map(VolumeId::as_str)))
@@ -156,10 +150,7 @@ impl VolumeSource for Aws {
         let mut found = Vec::new();
         for record in pages::all(ACTION, page).await? {
             let volume = translate::volume(&record).ok_or_else(|| CloudFault::malformed(ACTION))?;
-            let holders = volume
-                .attachments
-                .iter()
-                .filter_map(|it| it.instance.clone());
+            let holders = volume.attachments.iter().flat_map(|it| it.instance.clone());
             if let Some(zone) = record.availability_zone() {
                 holders.for_each(|it| lock(&self.topology).add_machine(it, zone));
             }
@@ -168,17 +159,13 @@ impl VolumeSource for Aws {
         Ok(Answers::complete(ids, found))
     }
 
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+    async fn detach(&self, permit: Permit<Detach>) -> Result<()> {
         const ACTION: &str = "ec2:DetachVolume";
-        let Detach {
-            volume,
-            instance,
-            step,
-        } = permit.action();
+        let detach = permit.action();
         let sent = (self.client(ACTION).await?.detach_volume())
-            .volume_id(volume.as_str())
-            .instance_id(instance.as_str())
-            .set_force((*step == Step::Force).then_some(true))
+            .volume_id(detach.volume.as_str())
+            .instance_id(detach.instance.as_str())
+            .set_force((detach.step == Step::Force).then_some(true))
             .customize()
             .interceptor(PermitCheck::new(self.runtime.clone(), permit.expires()))
             .send()
@@ -190,7 +177,7 @@ impl VolumeSource for Aws {
         &self,
         volume: &VolumeId,
         instance: &InstanceId,
-    ) -> Result<DryRunResult, CloudFault> {
+    ) -> Result<DryRunResult> {
         dry_run::detach(self.client(dry_run::PROBE).await?, volume, instance).await
     }
 }
@@ -209,21 +196,18 @@ impl MachineSource for Aws {
         (self.instances.suspects_an_outage()).then(|| lock(&self.topology).zone(instance))?
     }
 
-    async fn check_hibernation_reads(&self) -> Result<(), CloudFault> {
+    async fn check_hibernation_reads(&self) -> Result<()> {
         spot::check_access(self.client("the request").await?).await
     }
 
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         let client = self.client(instances::ACTION).await?;
         self.instances.read(client, ids).await
     }
 
-    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+    async fn stop(&self, permit: Permit<Stop>) -> Result<()> {
         const ACTION: &str = "ec2:StopInstances";
-        // Force alone still waits for a guest that hangs.
+        // Without `skip_os_shutdown`, even a forced stop waits for a guest that hangs.
         let sent = (self.client(ACTION).await?.stop_instances())
             .instance_ids(permit.action().0.as_str())
             .force(true)
@@ -235,29 +219,18 @@ impl MachineSource for Aws {
         sent.map(drop).map_err(|error| fault::of(ACTION, &error))
     }
 
-    async fn has_local_disks(&self, instance: &Instance) -> Result<bool, CloudFault> {
+    async fn has_local_disks(&self, instance: &Instance) -> Result<bool> {
         const ACTION: &str = "ec2:DescribeInstanceTypes";
-        let kind = instance
-            .kind
-            .as_deref()
-            .ok_or_else(|| CloudFault::malformed(ACTION))?;
-        let request = self
-            .client(ACTION)
-            .await?
-            .describe_instance_types()
-            .instance_types(InstanceType::from(kind));
-        let answer = request
-            .send()
-            .await
-            .map_err(|error| fault::of(ACTION, &error))?;
-        let supported = answer
-            .instance_types()
-            .first()
-            .and_then(|it| it.instance_storage_supported());
-        supported.ok_or_else(|| CloudFault::malformed(ACTION))
+        let malformed = || CloudFault::malformed(ACTION);
+        let kind = InstanceType::from(instance.kind.as_deref().ok_or_else(malformed)?);
+        let request = self.client(ACTION).await?.describe_instance_types();
+        let sent = request.instance_types(kind).send().await;
+        let answer = sent.map_err(|error| fault::of(ACTION, &error))?;
+        let record = answer.instance_types().first().ok_or_else(malformed)?;
+        record.instance_storage_supported().ok_or_else(malformed)
     }
 
-    async fn dry_run_stop(&self, instance: &InstanceId) -> Result<DryRunResult, CloudFault> {
+    async fn dry_run_stop(&self, instance: &InstanceId) -> Result<DryRunResult> {
         dry_run::stop(self.client(dry_run::PROBE).await?, instance).await
     }
 }

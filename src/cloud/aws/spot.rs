@@ -1,18 +1,18 @@
 //! Spot requests, which alone tell whether an interrupted machine was stopped or hibernated.
 
 use aws_sdk_ec2::Client;
-use aws_sdk_ec2::types::{self as ec2, InstanceStateName, SpotInstanceRequest};
+use aws_sdk_ec2::types::{self as ec2, SpotInstanceRequest};
 
-use super::fault;
 use super::pages::{self, PAGE, filter};
-use crate::safety::CloudFault;
+use super::{fault, translate};
+use crate::cloud::Result;
 
 const ACTION: &str = "ec2:DescribeSpotInstanceRequests";
 
-pub struct SpotRequests(Result<Vec<SpotInstanceRequest>, CloudFault>);
+pub struct SpotRequests(Result<Vec<SpotInstanceRequest>>);
 
 impl SpotRequests {
-    /// Those of the machines that are stopped or stopping. Usually there is none to ask for.
+    /// Reads the requests of the Spot machines that are stopped or stopping. Usually there are none.
     pub async fn read(client: &Client, machines: &[ec2::Instance]) -> Self {
         let ids: Vec<_> = machines.iter().filter_map(needed_for).collect();
         Self(match ids.is_empty() {
@@ -22,7 +22,7 @@ impl SpotRequests {
     }
 
     /// A failed read fails only the machines whose state depends on it.
-    pub fn of(&self, machine: &ec2::Instance) -> Result<Option<&SpotInstanceRequest>, CloudFault> {
+    pub fn of(&self, machine: &ec2::Instance) -> Result<Option<&SpotInstanceRequest>> {
         let Some(id) = needed_for(machine) else {
             return Ok(None);
         };
@@ -32,20 +32,16 @@ impl SpotRequests {
 }
 
 /// Asks for a request that does not exist, to see whether we may ask.
-pub async fn check_access(client: &Client) -> Result<(), CloudFault> {
+pub async fn check_access(client: &Client) -> Result<()> {
     describe(client, &["sir-00000000"]).await.map(drop)
 }
 
 fn needed_for(machine: &ec2::Instance) -> Option<&str> {
-    let state = machine.state()?.name()?;
-    let is_down = matches!(
-        state,
-        InstanceStateName::Stopped | InstanceStateName::Stopping
-    );
+    let is_down = matches!(translate::state_name(machine), "stopped" | "stopping");
     machine.spot_instance_request_id().filter(|_| is_down)
 }
 
-async fn describe(client: &Client, ids: &[&str]) -> Result<Vec<SpotInstanceRequest>, CloudFault> {
+async fn describe(client: &Client, ids: &[&str]) -> Result<Vec<SpotInstanceRequest>> {
     let request = (client.describe_spot_instance_requests())
         .filters(filter("spot-instance-request-id", ids.iter().copied()))
         .max_results(PAGE);

@@ -1,12 +1,10 @@
 //! Where the cluster's machines are, as its Nodes and volumes tell.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
 
 use super::ids;
 use crate::cloud::Zone;
-use crate::expiring_map::ExpiringMap;
-use crate::runtime;
+use crate::cloud::recent::Recent;
 use crate::safety::InstanceId;
 
 /// Each holds a region, or a zone whose name begins with its region's.
@@ -16,41 +14,37 @@ const LABELS: [&str; 3] = [
     "topology.ebs.csi.aws.com/zone",
 ];
 
-/// A machine's zone is forgotten once nothing has mentioned the machine for this long.
-const REMEMBER: Duration = Duration::from_secs(3600);
-
 #[derive(Default)]
 pub struct Topology {
     regions: BTreeSet<String>,
-    zones: ExpiringMap<InstanceId, (Zone, Instant)>,
+    /// A machine's zone is forgotten once nothing has mentioned the machine for an hour.
+    zones: Recent<InstanceId, Zone, 3600>,
 }
 
 impl Topology {
     pub fn add_node(&mut self, provider_id: Option<&str>, labels: &BTreeMap<String, String>) {
         let provider_id = provider_id.unwrap_or_default();
-        // The labels of a Node that runs outside AWS name a place of its owner's.
+        // A Node that runs outside AWS may have any labels, which would pass for another region.
         if !provider_id.is_empty() && !provider_id.starts_with("aws://") {
             return;
         }
         let zone = ids::zone(provider_id);
         let labels = LABELS.iter().filter_map(|it| labels.get(*it));
-        let mut places = zone.into_iter().chain(labels.map(String::as_str));
-        self.regions.extend(places.find_map(ids::region_of));
+        let mut names = zone.into_iter().chain(labels.map(String::as_str));
+        self.regions.extend(names.find_map(ids::region_of));
         if let Some((machine, zone)) = ids::instance(provider_id).zip(zone) {
             self.add_machine(machine, zone);
         }
     }
 
-    pub fn add_machine(&mut self, machine: InstanceId, zone: &str) {
-        let now = runtime::instant();
-        self.zones.expire(now, |(_, seen)| now - *seen < REMEMBER);
-        self.zones.entries.insert(machine, (Zone(zone.into()), now));
+    pub fn add_machine(&self, machine: InstanceId, zone: &str) {
+        self.zones.set(machine, Some(Zone(zone.into())));
     }
 
-    pub fn zone(&mut self, machine: &InstanceId) -> Option<Zone> {
-        let (zone, seen) = self.zones.entries.get_mut(machine)?;
-        *seen = runtime::instant();
-        Some(zone.clone())
+    pub fn zone(&self, machine: &InstanceId) -> Option<Zone> {
+        let zone = self.zones.get(machine)?;
+        self.add_machine(machine.clone(), &zone.0);
+        Some(zone)
     }
 
     /// The one region that the Nodes are in, or why there is none. With several, a guess would
@@ -92,10 +86,10 @@ mod tests {
             ("", (region, "x.example/eu-west-1"), None),
             ("eks-hybrid:///eu-west-1/c/n", (zone, "on-prem-1"), None),
         ] {
-            let mut places = Topology::default();
+            let mut topology = Topology::default();
             let labels = [(label.to_owned(), value.to_owned())].into();
-            places.add_node(Some(provider_id), &labels);
-            assert_eq!(places.region().ok().as_deref(), expected, "{value}");
+            topology.add_node(Some(provider_id), &labels);
+            assert_eq!(topology.region().ok().as_deref(), expected, "{value}");
         }
     }
 }

@@ -4,7 +4,7 @@ use aws_sdk_ec2::primitives::DateTime;
 use aws_sdk_ec2::types as ec2;
 use jiff::Timestamp;
 
-use crate::cloud::device_name;
+use crate::cloud::{device_name, is_among};
 use crate::safety::{
     AttachState, Attachment, Instance, InstanceId, State, Volume, VolumeId, printable,
 };
@@ -33,15 +33,11 @@ fn attachment(attachment: &ec2::VolumeAttachment) -> Option<Attachment> {
         _ => AttachState::Unknown,
     };
     let device = attachment.device().map(device_name);
+    let instance = attachment.instance_id().filter(|it| !it.is_empty());
     Some(Attachment {
-        instance: attachment
-            .instance_id()
-            .filter(|it| !it.is_empty())
-            .map(InstanceId::new),
+        instance: instance.map(InstanceId::new),
         state,
-        reserved_for_root: device
-            .as_deref()
-            .is_some_and(|it| ROOT_DEVICES.contains(&it)),
+        reserved_for_root: is_among(&device, &ROOT_DEVICES),
         device,
         since: attachment.attach_time().and_then(timestamp),
     })
@@ -61,8 +57,7 @@ pub fn instance(
     Instance {
         id: id.clone(),
         state,
-        running: instance.state().and_then(|it| it.name())
-            == Some(&ec2::InstanceStateName::Running),
+        running: state_name(instance) == "running",
         kind: instance.instance_type().map(|it| it.as_str().to_owned()),
         status,
         local_disks: None,
@@ -78,11 +73,13 @@ pub fn instance(
     }
 }
 
+pub fn state_name(instance: &ec2::Instance) -> &str {
+    let name = instance.state().and_then(|it| it.name());
+    name.map_or("no state", |it| it.as_str())
+}
+
 fn state(instance: &ec2::Instance, request: Option<&ec2::SpotInstanceRequest>) -> (State, String) {
-    let name = instance
-        .state()
-        .and_then(|it| it.name())
-        .map_or("no state", |it| it.as_str());
+    let name = state_name(instance);
     let state = match name {
         "terminated" => State::Gone,
         "shutting-down" => State::Dying,
@@ -115,11 +112,9 @@ fn hibernation(
         || reason == Some("Server.SpotInstanceShutdown");
     // A Spot request can ask for hibernation although the machine's own option is off.
     let behavior = request.and_then(|it| it.instance_interruption_behavior());
-    let can_hibernate = instance
-        .hibernation_options()
-        .and_then(|it| it.configured())
-        == Some(true)
-        || (is_spot && !matches!(behavior, Some(Stop | Terminate)));
+    let configured = instance.hibernation_options().and_then(|it| it.configured);
+    let can_hibernate =
+        configured == Some(true) || (is_spot && !matches!(behavior, Some(Stop | Terminate)));
     // An interruption by AWS's fault injection service can show as a user's stop on the machine.
     let status = request.and_then(|it| it.status()?.code());
     let stopped_by_a_user = reason == Some("Client.UserInitiatedShutdown")

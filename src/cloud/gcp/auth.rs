@@ -10,11 +10,12 @@ use google_cloud_auth::credentials::{self, CacheableResource, Credentials, mds};
 use http::header::AUTHORIZATION;
 use http::{Extensions, HeaderMap, HeaderValue, Method};
 use jiff::Timestamp;
-use reqwest::Url;
 use serde::Deserialize;
+use url::Url;
 
 use super::config::Config;
-use crate::cloud::rest::{Rest, bad_file, misconfigured, read_file};
+use crate::cloud::Result;
+use crate::cloud::rest::{Reply, Rest, bad_file, misconfigured, read_file};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, printable};
 
@@ -30,16 +31,16 @@ const RENEWAL_MARGIN: Duration = Duration::from_secs(60);
 pub struct Auth {
     runtime: Runtime,
     exchange: Option<(Url, String)>,
-    session: Mutex<Option<Arc<TokenSource>>>,
+    source: Mutex<Option<Arc<TokenSource>>>,
     has_worked: AtomicBool,
 }
 
 /// Loaded credentials. The library keeps their token fresh, but also keeps a failure for ever, and
-/// cannot be told that a token was refused. So after either, the session is dropped.
-struct TokenSource {
+/// cannot be told that a token was refused. So after either, we drop them and load them again.
+pub struct TokenSource {
     credentials: Credentials,
     /// Where they come from, for messages.
-    source: String,
+    origin: String,
     exchanged: tokio::sync::Mutex<Option<Exchanged>>,
 }
 
@@ -53,7 +54,7 @@ struct Exchanged {
 /// The headers that authorise a request.
 pub struct Authorization {
     pub headers: HeaderMap,
-    session: Arc<TokenSource>,
+    pub source: Arc<TokenSource>,
 }
 
 impl Auth {
@@ -61,14 +62,14 @@ impl Auth {
         Self {
             runtime: runtime.clone(),
             exchange: (config.token_url.clone()).map(|url| (url, config.token_body.clone())),
-            session: Mutex::new(None),
+            source: Mutex::new(None),
             has_worked: AtomicBool::new(false),
         }
     }
 
     /// The file that Application Default Credentials will read, if any. It is looked at here
     /// because loading it starts a request for a token, and gives errors that we cannot show.
-    pub fn checked_file(&self) -> Result<Option<PathBuf>, CloudFault> {
+    pub fn checked_file(&self) -> Result<Option<PathBuf>> {
         #[derive(Deserialize)]
         struct File {
             r#type: Option<String>,
@@ -95,50 +96,47 @@ impl Auth {
     }
 
     /// `rest` must exist first, since it installs the TLS provider that the library uses.
-    pub async fn authorize(&self, rest: &Rest) -> Result<Authorization, CloudFault> {
-        let session = self.session()?;
-        let headers = tokio::time::timeout(TOKEN_TIMEOUT, self.headers(&session, rest)).await;
-        match headers.unwrap_or_else(|_| Err(self.outage(&session, "no answer in time"))) {
+    pub async fn authorize(&self, rest: &Rest) -> Result<Authorization> {
+        let source = self.source()?;
+        let headers = tokio::time::timeout(TOKEN_TIMEOUT, self.headers(&source, rest)).await;
+        match headers.unwrap_or_else(|_| Err(self.outage(&source, "no answer in time"))) {
             Ok(headers) => {
                 self.has_worked.store(true, Ordering::Relaxed);
-                Ok(Authorization { headers, session })
+                Ok(Authorization { headers, source })
             }
             Err(fault) => {
-                self.end(&session);
+                self.discard(&source);
                 Err(fault)
             }
         }
     }
 
-    /// A source that has given a token before is worth a retry. Any other may not be there at all.
-    fn outage(&self, session: &TokenSource, cause: &str) -> CloudFault {
-        let mut fault = session.failure(cause);
+    /// Once a token has been had, a failure counts as throttling, so that the read is retried. Before
+    /// that it counts as bad configuration, since there may be no metadata server at all.
+    fn outage(&self, source: &TokenSource, cause: &str) -> CloudFault {
+        let mut fault = source.failure(cause);
         if self.has_worked.load(Ordering::Relaxed) {
             fault.kind = FaultKind::Throttled;
         }
         fault
     }
 
-    /// Compute has refused this token, so the next pass has a new one.
-    pub fn discard(&self, pass: &Authorization) {
-        self.end(&pass.session);
+    /// The next request will load the credentials afresh, unless another has done so already.
+    pub fn discard(&self, source: &Arc<TokenSource>) {
+        lock(&self.source).take_if(|it| Arc::ptr_eq(it, source));
     }
 
-    fn end(&self, session: &Arc<TokenSource>) {
-        lock(&self.session).take_if(|it| Arc::ptr_eq(it, session));
-    }
-
-    fn session(&self) -> Result<Arc<TokenSource>, CloudFault> {
-        let mut current = lock(&self.session);
-        let session = match current.take() {
-            Some(session) => session,
+    fn source(&self) -> Result<Arc<TokenSource>> {
+        let mut current = lock(&self.source);
+        let source = match current.take() {
+            Some(source) => source,
             None => Arc::new(self.load()?),
         };
-        Ok(Arc::clone(current.insert(session)))
+        Ok(Arc::clone(current.insert(source)))
     }
 
-    fn load(&self) -> Result<TokenSource, CloudFault> {
-        let (built, source) = match self.checked_file()? {
+    fn load(&self) -> Result<TokenSource> {
+        let (built, origin) = match self.checked_file()? {
             Some(path) => (
                 credentials::Builder::default().with_scopes([SCOPE]).build(),
                 printable(&path.to_string_lossy()),
@@ -155,52 +153,49 @@ impl Auth {
         };
         let credentials = built.map_err(|error| {
             misconfigured(if error.is_unknown_type() || error.is_not_supported() {
-                format!("{source}: credentials of its \"type\" are not supported")
+                format!("{origin}: credentials of its \"type\" are not supported")
             } else {
-                format!("{source}: a field that its \"type\" needs is missing or malformed")
+                format!("{origin}: a field that its \"type\" needs is missing or malformed")
             })
         })?;
         Ok(TokenSource {
             credentials,
-            source,
+            origin,
             exchanged: tokio::sync::Mutex::default(),
         })
     }
 
-    async fn headers(&self, session: &TokenSource, rest: &Rest) -> Result<HeaderMap, CloudFault> {
-        let mut headers = match session.credentials.headers(Extensions::new()).await {
+    async fn headers(&self, source: &TokenSource, rest: &Rest) -> Result<HeaderMap> {
+        let mut headers = match source.credentials.headers(Extensions::new()).await {
             Ok(CacheableResource::New { data, .. }) => data,
             Err(error) if error.is_transient() => {
-                return Err(self.outage(session, "the service is unreachable or failing"));
+                return Err(self.outage(source, "the service is unreachable or failing"));
             }
-            _ => return Err(session.failure("the credentials were refused, or are unusable")),
+            _ => return Err(source.failure("the credentials were refused, or are unusable")),
         };
         let Some((url, body)) = &self.exchange else {
             return Ok(headers);
         };
-        let mut cached = session.exchanged.lock().await;
+        let mut cached = source.exchanged.lock().await;
         let soon = self.runtime.now().wall + RENEWAL_MARGIN;
         let token = match cached.take().filter(|it| it.expire_time > soon) {
             Some(token) => token,
             None => {
                 let request = rest.request(Method::POST, url.clone());
                 let request = request.headers(headers.clone()).body(body.clone());
-                let reply = rest.send("the exchange", request).await;
-                let token = reply.and_then(|it| match it.status.is_success() {
-                    true => it.json(),
-                    false => Err(it.fault()),
-                });
+                let reply = rest.send("the exchange", request, None).await;
+                let token = reply.and_then(|it| it.success(Reply::fault));
                 token.map_err(|fault| match fault.kind {
                     FaultKind::Unanswered | FaultKind::Throttled => {
-                        self.outage(session, &fault.to_string())
+                        self.outage(source, &fault.to_string())
                     }
-                    _ => session.failure(&fault.to_string()),
+                    _ => source.failure(&fault.to_string()),
                 })?
             }
         };
         let bearer = format!("Bearer {}", cached.insert(token).access_token);
         let mut bearer = HeaderValue::try_from(bearer)
-            .map_err(|_| session.failure("the token is not plain text"))?;
+            .map_err(|_| source.failure("the token is not plain text"))?;
         bearer.set_sensitive(true);
         headers.insert(AUTHORIZATION, bearer);
         Ok(headers)
@@ -209,6 +204,6 @@ impl Auth {
 
 impl TokenSource {
     fn failure(&self, cause: &str) -> CloudFault {
-        misconfigured(format!("no access token from {}: {cause}", self.source))
+        misconfigured(format!("no access token from {}: {cause}", self.origin))
     }
 }

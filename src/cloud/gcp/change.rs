@@ -1,18 +1,17 @@
 //! Detaching and stopping. Both go to a machine's numeric ID, never to its name, so that a request
 //! which lands late cannot hit a new machine of the same name.
 
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use http::StatusCode;
 use serde::Deserialize;
 
-use super::api::{self, Api, Query};
+use super::api::{Api, Query};
 use super::fault;
-use super::ids::{self, Resource};
+use super::ids::{self, Collection, Resource};
 use super::records::Machine;
-use crate::expiring_map::ExpiringMap;
-use crate::runtime::{self, lock};
+use crate::cloud::Result;
+use crate::cloud::recent::Recent;
 use crate::safety::{CloudFault, Detach, FaultKind, Instance, Now, Permit, Stop};
 
 const DETACH: &str = "compute.instances.detachDisk";
@@ -23,12 +22,9 @@ const FOLLOW: &str = "compute.zoneOperations.get";
 const FOLLOW_FOR: Duration = Duration::from_secs(3);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 
-/// Compute keeps an operation for at least an hour.
-const REMEMBER: Duration = Duration::from_secs(3600);
-
 /// The operation of each change that had not ended when we last looked, by machine and, for a
-/// detach, by device.
-pub type Unfinished = Mutex<ExpiringMap<(u64, Option<String>), (String, Instant)>>;
+/// detach, by device. Compute keeps an operation for at least an hour.
+pub type Unfinished = Recent<(u64, Option<String>), String, 3600>;
 
 #[derive(Deserialize)]
 struct Operation {
@@ -49,8 +45,9 @@ struct ErrorCode {
     code: String,
 }
 
-/// The one machine that a permit is for.
-struct MachineChange {
+/// A change to the one machine that a permit is for.
+struct MachineChange<'a> {
+    api: &'a Api,
     action: &'static str,
     machine: Resource,
     serial: u64,
@@ -63,9 +60,9 @@ pub async fn detach(
     unfinished: &Unfinished,
     permit: &Permit<Detach>,
     disks: &[Resource],
-) -> Result<(), CloudFault> {
-    let target = MachineChange::new(DETACH, permit.machine(), permit.expires())?;
-    let record = (api.get::<Machine>(&target.machine).await).map_err(|it| it.before(DETACH))?;
+) -> Result<()> {
+    let change = MachineChange::new(api, DETACH, permit.machine(), permit.expires())?;
+    let record = (api.get::<Machine>(&change.machine).await).map_err(|it| it.before(DETACH))?;
     let record = (record.filter(|it| permit.machine().is_some_and(|seen| it.is_still(seen))))
         .ok_or_else(|| CloudFault::expired(DETACH))?;
     let mut entries = record.disks.iter().filter(|entry| {
@@ -78,33 +75,33 @@ pub async fn detach(
     let why = "not sent, since the machine's record does not list it as one data disk";
     let device = device.ok_or_else(|| CloudFault::new(DETACH, FaultKind::Rejected, why))?;
     let query = [("deviceName", device)];
-    let request = target.call(api, "detachDisk", &query);
-    target.once(api, unfinished, Some(device), request).await
+    let request = change.call("detachDisk", &query);
+    change.once(unfinished, Some(device), request).await
 }
 
-pub async fn stop(
-    api: &Api,
-    unfinished: &Unfinished,
-    permit: &Permit<Stop>,
-) -> Result<(), CloudFault> {
-    let target = MachineChange::new(STOP, permit.machine(), permit.expires())?;
+pub async fn stop(api: &Api, unfinished: &Unfinished, permit: &Permit<Stop>) -> Result<()> {
+    let change = MachineChange::new(api, STOP, permit.machine(), permit.expires())?;
     let mut query = vec![("noGracefulShutdown", "true")];
-    // Compute wants to be told. The rules permit such a stop only if the wipe was agreed to.
+    // Compute refuses to stop a machine with local SSDs unless told what to do with them. The rules
+    // permit such a stop only if the user agreed to the wipe.
     if permit.machine().and_then(|it| it.local_disks) == Some(true) {
         query.push(("discardLocalSsd", "true"));
     }
-    let request = target.call(api, "stop", &query);
-    target.once(api, unfinished, None, request).await
+    change
+        .once(unfinished, None, change.call("stop", &query))
+        .await
 }
 
-impl MachineChange {
+impl<'a> MachineChange<'a> {
     fn new(
+        api: &'a Api,
         action: &'static str,
         seen: Option<&Instance>,
         expires: Now,
-    ) -> Result<Self, CloudFault> {
-        let target = seen.and_then(|it| {
+    ) -> Result<Self> {
+        let change = seen.and_then(|it| {
             Some(Self {
+                api,
                 action,
                 machine: Resource::of_node_id(it.id.as_str())?,
                 serial: it.incarnation?.serial,
@@ -112,7 +109,7 @@ impl MachineChange {
             })
         });
         let why = "not sent, since only a machine that exists can be asked";
-        target.ok_or_else(|| CloudFault::new(action, FaultKind::Rejected, why))
+        change.ok_or_else(|| CloudFault::new(action, FaultKind::Rejected, why))
     }
 
     /// Sends `request`, unless the last one like it is still running or has failed since we looked.
@@ -120,56 +117,39 @@ impl MachineChange {
     /// is heard in no other way.
     async fn once(
         &self,
-        api: &Api,
         unfinished: &Unfinished,
         device: Option<&str>,
-        request: impl Future<Output = Result<Operation, CloudFault>>,
-    ) -> Result<(), CloudFault> {
+        request: impl Future<Output = Result<Operation>>,
+    ) -> Result<()> {
         let key = (self.serial, device.map(str::to_owned));
-        let earlier = {
-            let (mut unfinished, now) = (lock(unfinished), runtime::instant());
-            unfinished.expire(now, |(_, seen)| now - *seen < REMEMBER);
-            unfinished.entries.get(&key).cloned()
-        };
-        let earlier = match earlier {
-            Some((name, _)) => {
-                (self.read(api, &name).await).map_err(|it| it.before(self.action))?
-            }
+        let earlier = match unfinished.get(&key) {
+            Some(name) => (self.read(&name).await).map_err(|it| it.before(self.action))?,
             None => None,
         };
         let operation = match earlier {
             Some(it) if !it.is_done() || it.error.is_some() => it,
             _ => request.await?,
         };
-        let entries = &mut lock(unfinished).entries;
-        match operation.is_done() {
-            true => entries.remove(&key),
-            false => entries.insert(key, (operation.name.clone(), runtime::instant())),
-        };
+        unfinished.set(key, (!operation.is_done()).then(|| operation.name.clone()));
         operation.outcome(self.action)
     }
 
     /// The operation, as it was when it ended or we stopped following it.
-    async fn call(
-        &self,
-        api: &Api,
-        verb: &str,
-        query: &Query<'_>,
-    ) -> Result<Operation, CloudFault> {
+    async fn call(&self, verb: &str, query: &Query<'_>) -> Result<Operation> {
         let path = format!("{}/{}/{verb}", self.machine.collection, self.serial);
-        let reply = api.change(self.action, &path, query, self.expires).await?;
-        let mut operation = api::parse(&reply)?;
-        let _ = tokio::time::timeout(FOLLOW_FOR, self.follow(api, &mut operation)).await;
+        let reply = (self.api.send(self.action, &path, query, Some(self.expires))).await?;
+        let mut operation = reply.success(fault::of)?;
+        let _ = tokio::time::timeout(FOLLOW_FOR, self.follow(&mut operation)).await;
         Ok(operation)
     }
 
     /// The change was accepted, so losing sight of its operation is no failure.
-    async fn follow(&self, api: &Api, operation: &mut Operation) -> Option<()> {
+    async fn follow(&self, operation: &mut Operation) -> Option<()> {
         let mut pause = FIRST_PAUSE;
         while !operation.is_done() {
             tokio::time::sleep(pause).await;
             pause *= 2;
-            *operation = (self.read(api, &operation.name).await)
+            *operation = (self.read(&operation.name).await)
                 .inspect_err(|fault| tracing::warn!(%fault, "cannot follow the operation"))
                 .ok()??;
         }
@@ -177,18 +157,17 @@ impl MachineChange {
     }
 
     /// `None` if Compute has forgotten it.
-    async fn read(&self, api: &Api, name: &str) -> Result<Option<Operation>, CloudFault> {
-        let (project, zone) = (
-            &self.machine.collection.project,
-            &self.machine.collection.location,
-        );
+    async fn read(&self, name: &str) -> Result<Option<Operation>> {
+        let Collection {
+            project, location, ..
+        } = &self.machine.collection;
         if !ids::is_name(name) {
             return Err(CloudFault::malformed(FOLLOW));
         }
-        let path = format!("projects/{project}/zones/{zone}/operations/{name}");
-        match api.read(FOLLOW, &path, &[]).await? {
+        let path = format!("projects/{project}/zones/{location}/operations/{name}");
+        match self.api.read(FOLLOW, &path, &[]).await? {
             reply if reply.status == StatusCode::NOT_FOUND => Ok(None),
-            reply => api::parse(&reply).map(Some),
+            reply => reply.success(fault::of).map(Some),
         }
     }
 }
@@ -198,7 +177,7 @@ impl Operation {
         self.status == "DONE"
     }
 
-    fn outcome(self, action: &'static str) -> Result<(), CloudFault> {
+    fn outcome(self, action: &'static str) -> Result<()> {
         let Some(failure) = self.error else {
             return Ok(());
         };

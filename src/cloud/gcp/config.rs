@@ -3,12 +3,12 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use reqwest::Url;
+use url::Url;
 
 use super::ids;
+use crate::cloud::Result;
 use crate::cloud::gcfg;
 use crate::cloud::rest::{bad_file, http_url, misconfigured, read_file};
-use crate::safety::CloudFault;
 
 const ENDPOINT_VARIABLE: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
 const DEFAULT_ENDPOINT: &str = "https://compute.googleapis.com";
@@ -24,7 +24,7 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn read(paths: &[PathBuf]) -> Result<Self, CloudFault> {
+    pub fn read(paths: &[PathBuf]) -> Result<Self> {
         let mut config = Self::default();
         for path in paths {
             config.overlay(path, &read_file(path)?)?;
@@ -33,7 +33,7 @@ impl Config {
     }
 
     /// As in the driver, an empty value is as good as none, and unknown names are passed over.
-    pub fn overlay(&mut self, path: &Path, text: &str) -> Result<(), CloudFault> {
+    pub fn overlay(&mut self, path: &Path, text: &str) -> Result<()> {
         let file = gcfg::Config::parse(text).map_err(|it| bad_file(path, it))?;
         let Some((_, global)) = file.sections("global").find(|(sub, _)| sub.is_empty()) else {
             return Ok(());
@@ -69,7 +69,7 @@ impl Config {
 }
 
 /// What comes before `/projects/`.
-pub fn endpoint() -> Result<String, CloudFault> {
+pub fn endpoint() -> Result<String> {
     let given = env::var_os(ENDPOINT_VARIABLE).filter(|it| !it.is_empty());
     let given = given.unwrap_or_else(|| DEFAULT_ENDPOINT.into());
     (given.to_str().and_then(base_url))

@@ -11,6 +11,7 @@ use super::api::{Api, Listed};
 use super::config::Config;
 use super::ids::{self, Resource, ResourceKind, UNSPECIFIED};
 use super::search::Candidates;
+use crate::cloud::Result;
 use crate::cloud::rest::misconfigured;
 use crate::safety::{CloudFault, VolumeId};
 
@@ -46,7 +47,7 @@ impl Defaults {
 
     /// The disks that each handle may mean.
     pub async fn resolve(&self, api: &Api, handles: &[VolumeId]) -> Vec<Candidates> {
-        // Shared, so that one which fails is not tried again for every handle.
+        // These futures are shared, so that a lookup which fails is not repeated for every handle.
         let project = self.project(api).boxed().shared();
         let region = self.region(api).boxed().shared();
         let zones = self.zones(api).boxed().shared();
@@ -75,25 +76,19 @@ impl Defaults {
         resolved
     }
 
-    async fn project(&self, api: &Api) -> Result<&str, CloudFault> {
-        let ask = || {
-            metadata(api, "project/project-id", "project-id", |it| {
-                ids::is_project(it).then_some(it)
-            })
-        };
+    async fn project(&self, api: &Api) -> Result<&str> {
+        let parse: Parse = |it| ids::is_project(it).then_some(it);
+        let ask = || metadata(api, "project/project-id", "project-id", parse);
         Ok(self.project.get_or_try_init(ask).await?)
     }
 
-    async fn region(&self, api: &Api) -> Result<&str, CloudFault> {
-        let ask = || {
-            metadata(api, "instance/zone", "zone", |it| {
-                ids::region_of(it.rsplit('/').next()?)
-            })
-        };
+    async fn region(&self, api: &Api) -> Result<&str> {
+        let parse: Parse = |it| ids::region_of(it.rsplit('/').next()?);
+        let ask = || metadata(api, "instance/zone", "zone", parse);
         Ok(self.region.get_or_try_init(ask).await?)
     }
 
-    async fn zones(&self, api: &Api) -> Result<&[String], CloudFault> {
+    async fn zones(&self, api: &Api) -> Result<&[String]> {
         let ask = || async {
             let path = format!("projects/{}/zones", self.project(api).await?);
             let filter = format!("region eq .*/{}", self.region(api).await?);
@@ -108,17 +103,18 @@ impl Defaults {
     }
 }
 
-/// `setting` is the one in the configuration that would have spared the question.
-async fn metadata(
-    api: &Api,
-    path: &str,
-    setting: &str,
-    parse: fn(&str) -> Option<&str>,
-) -> Result<String, CloudFault> {
+type Parse = fn(&str) -> Option<&str>;
+
+/// Asks the metadata server. If that fails, the fault tells the user to configure `setting` instead.
+async fn metadata(api: &Api, path: &str, setting: &str, parse: Parse) -> Result<String> {
     let host = env::var(METADATA_VARIABLE).unwrap_or_else(|_| METADATA_HOST.to_owned());
     let url = format!("http://{host}/computeMetadata/v1/{path}");
     let request = (api.rest.request(Method::GET, url)).header("Metadata-Flavor", "Google");
-    let reply = api.rest.send("the metadata server", request).await.ok();
+    let reply = api
+        .rest
+        .send("the metadata server", request, None)
+        .await
+        .ok();
     let reply =
         reply.filter(|it| it.status.is_success() && it.headers.contains_key("metadata-flavor"));
     let value = reply.as_ref().and_then(|it| parse(it.text()?.trim()));

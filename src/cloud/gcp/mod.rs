@@ -20,12 +20,12 @@ use tokio::sync::OnceCell;
 
 use super::rest::misconfigured;
 use super::{
-    Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
+    Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Result, Settings, Source,
+    VolumeSource,
 };
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
-    VolumeId,
+    Absence, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume, VolumeId,
 };
 use api::{Api, Record};
 use config::Config;
@@ -35,7 +35,13 @@ use records::{Disk, Machine, ProjectNumbers};
 use search::search;
 
 pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
-    Cloud::of_platform(Arc::new(Gcp::new(runtime, settings)))
+    Cloud::of_platform(Arc::new(Gcp {
+        runtime: runtime.clone(),
+        config_files: settings.config.clone(),
+        loaded: OnceCell::new(),
+        project_numbers: Mutex::default(),
+        unfinished: change::Unfinished::default(),
+    }))
 }
 
 struct Gcp {
@@ -47,17 +53,7 @@ struct Gcp {
 }
 
 impl Gcp {
-    fn new(runtime: &Runtime, settings: &Settings) -> Self {
-        Self {
-            runtime: runtime.clone(),
-            config_files: settings.config.clone(),
-            loaded: OnceCell::new(),
-            project_numbers: Mutex::default(),
-            unfinished: Mutex::default(),
-        }
-    }
-
-    async fn load(&self) -> Result<&(Api, Defaults), CloudFault> {
+    async fn load(&self) -> Result<&(Api, Defaults)> {
         let load = || async {
             let config = Config::read(&self.config_files)?;
             Ok((Api::new(&self.runtime, &config)?, Defaults::new(&config)))
@@ -65,7 +61,8 @@ impl Gcp {
         self.loaded.get_or_try_init(load).await
     }
 
-    /// A disk that was asked for by its project's number shows that project's ID.
+    /// A handle may give its project by number, while a machine's record gives it by ID. The record
+    /// of a disk that was asked for by number shows which ID that number stands for.
     fn learn_number(&self, asked: &Resource, record: &Disk) {
         let number = &asked.collection.project;
         if ids::is_number(number)
@@ -84,14 +81,8 @@ impl Source for Gcp {
         Limits {
             batch: 100,
             sweep_batch: 100,
-            reads: Rate {
-                burst: 30,
-                every: Duration::from_millis(200),
-            },
-            changes: Rate {
-                burst: 20,
-                every: Duration::from_millis(500),
-            },
+            reads: Rate::new(30, Duration::from_millis(200)),
+            changes: Rate::new(20, Duration::from_millis(500)),
             sweep_period: Duration::from_secs(20),
             poll_multiplier: 1,
             detach_rate: None,
@@ -102,7 +93,7 @@ impl Source for Gcp {
         false
     }
 
-    async fn check_config(&self) -> Result<(), CloudFault> {
+    async fn check_config(&self) -> Result<()> {
         let (api, _) = self.load().await?;
         api.auth.checked_file().map(drop)
     }
@@ -129,7 +120,7 @@ impl VolumeSource for Gcp {
         ids::instance(node_id)
     }
 
-    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         let (api, defaults) = self.load().await?;
         let candidates = defaults.resolve(api, ids).await;
         search(api, ids, &candidates, |id, asked, disk: &Disk| {
@@ -139,7 +130,7 @@ impl VolumeSource for Gcp {
         .await
     }
 
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+    async fn detach(&self, permit: Permit<Detach>) -> Result<()> {
         let (api, defaults) = self.load().await?;
         let handle = slice::from_ref(&permit.action().volume);
         let disks = defaults.resolve(api, handle).await.into_iter();
@@ -158,25 +149,20 @@ impl MachineSource for Gcp {
         ids::instance(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         let (api, _) = self.load().await?;
-        let candidates = ids
-            .iter()
-            .map(|id| match Resource::of_node_id(id.as_str()) {
-                Some(machine) => Ok(vec![machine]),
-                None => Err(misconfigured("the ID is not a Compute Engine machine's")),
-            });
-        let candidates: Vec<_> = candidates.collect();
+        let candidates = |id: &InstanceId| match Resource::of_node_id(id.as_str()) {
+            Some(machine) => Ok(vec![machine]),
+            None => Err(misconfigured("the ID is not a Compute Engine machine's")),
+        };
+        let candidates: Vec<_> = ids.iter().map(candidates).collect();
         search(api, ids, &candidates, |id, _, machine: &Machine| {
             machine.instance(id, &lock(&self.project_numbers))
         })
         .await
     }
 
-    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+    async fn stop(&self, permit: Permit<Stop>) -> Result<()> {
         change::stop(&self.load().await?.0, &self.unfinished, &permit).await
     }
 }

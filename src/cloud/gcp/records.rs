@@ -8,6 +8,7 @@ use serde::Deserialize;
 use super::api::{Listed, Record};
 use super::fault;
 use super::ids::{self, Resource, UNSPECIFIED};
+use crate::cloud::Result;
 use crate::safety::{
     AttachState, Attachment, CloudFault, FaultKind, Incarnation, Instance, InstanceId, State,
     Volume, VolumeId,
@@ -43,7 +44,7 @@ impl Record for Disk {
 }
 
 impl Disk {
-    pub fn volume(&self, id: &VolumeId, disk: &Resource) -> Result<Volume, CloudFault> {
+    pub fn volume(&self, id: &VolumeId, disk: &Resource) -> Result<Volume> {
         let doubt = |detail: String| CloudFault::new(Self::GET, FaultKind::Unanswered, detail);
         // The users of an UNAVAILABLE disk may be out of date.
         if !["READY", "CREATING", "RESTORING", "DELETING", "FAILED"].contains(&&*self.status) {
@@ -138,11 +139,7 @@ impl Machine {
         self.serial() == seen.incarnation.map(|it| it.serial) && self.status == seen.status
     }
 
-    pub fn instance(
-        &self,
-        id: &InstanceId,
-        numbers: &ProjectNumbers,
-    ) -> Result<Instance, CloudFault> {
+    pub fn instance(&self, id: &InstanceId, numbers: &ProjectNumbers) -> Result<Instance> {
         let malformed = || CloudFault::malformed(Self::GET);
         let (mut volumes, mut root_device) = (Vec::new(), None);
         let mut deleted_with_machine = Vec::new();
@@ -176,7 +173,7 @@ impl Machine {
     }
 }
 
-/// Every handle that may mean `disk`. One too many can only withhold an OK.
+/// Every handle that may mean `disk`. A surplus one is safe: it can only make the disk seem held.
 fn handles_of(disk: &Resource, numbers: &ProjectNumbers) -> Vec<VolumeId> {
     let (project, location) = (&*disk.collection.project, &*disk.collection.location);
     let number = numbers.get(project).map(String::as_str);
@@ -211,13 +208,13 @@ mod tests {
 
     const DISK: &str = "projects/shop/zones/us-east1-b/disks/d";
 
-    fn volume(status: &str, user: &str) -> Result<Volume, CloudFault> {
+    fn volume(status: &str, user: &str) -> Result<Volume> {
         let record = json!({"selfLink": DISK, "status": status, "users": [user]});
         let disk: Disk = serde_json::from_value(record).unwrap();
         disk.volume(&VolumeId::new(DISK), &Resource::of_link(DISK).unwrap())
     }
 
-    fn instance(disks: Value) -> Result<Instance, CloudFault> {
+    fn instance(disks: Value) -> Result<Instance> {
         let record = json!({
             "selfLink": "", "id": "7", "status": "RUNNING", "disks": disks,
             "creationTimestamp": "2026-01-02T03:04:05.678-08:00",

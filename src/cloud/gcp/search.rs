@@ -10,24 +10,24 @@ use futures::future::join_all;
 
 use super::api::{Api, Record};
 use super::ids::{Collection, Resource};
-use crate::cloud::Answers;
+use crate::cloud::{Answers, Result};
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
 const MOST_LISTS: usize = 8;
 const MOST_GETS: usize = 16;
 
 /// The resources that an ID may mean. At most one of them may exist.
-pub type Candidates = Result<Vec<Resource>, CloudFault>;
+pub type Candidates = Result<Vec<Resource>>;
 
-type Known<T> = BTreeMap<Resource, Result<Option<T>, CloudFault>>;
+type Known<T> = BTreeMap<Resource, Result<Option<T>>>;
 
 /// `translate` is given each record that is found, with the resource that it was asked for as.
 pub async fn search<K: Clone + Ord, T: Record, V>(
     api: &Api,
     ids: &[K],
     candidates: &[Candidates],
-    translate: impl Fn(&K, &Resource, &T) -> Result<V, CloudFault>,
-) -> Result<Answers<K, V>, CloudFault> {
+    translate: impl Fn(&K, &Resource, &T) -> Result<V>,
+) -> Result<Answers<K, V>> {
     let mut known = list(api, candidates).await;
     check_throttling(&known)?;
     let missing = choose_missing(candidates, &known);
@@ -36,15 +36,15 @@ pub async fn search<K: Clone + Ord, T: Record, V>(
     check_throttling(&known)?;
 
     let answers = ids.iter().zip(candidates).filter_map(|(id, candidates)| {
-        let answer = match only_one(candidates, &known)? {
-            Ok(Some((resource, record))) => translate(id, resource, record).map(Lookup::Found),
-            Ok(None) => Ok(Lookup::NotFound),
-            Err(fault) => Err(fault),
-        };
+        let answer = only_one(candidates, &known)?.and_then(|found| match found {
+            Some((resource, record)) => translate(id, resource, record).map(Lookup::Found),
+            None => Ok(Lookup::NotFound),
+        });
         Some((id.clone(), answer))
     });
     let answers: Vec<_> = answers.collect();
-    // One zone's outage fails only its own IDs. What fails them all is the read's fault.
+    // One zone's outage fails only its own IDs. A fault that every ID shares fails the whole read,
+    // so that the batcher retries it.
     if let Some((_, Err(fault))) = answers.first()
         && answers.iter().all(|it| it.1.as_ref().err() == Some(fault))
     {
@@ -109,12 +109,12 @@ fn choose_missing<'a, T>(candidates: &'a [Candidates], known: &Known<T>) -> Vec<
 }
 
 /// Throttling fails the whole read, so that the budget hears of it and backs off.
-fn check_throttling<T>(known: &Known<T>) -> Result<(), CloudFault> {
+fn check_throttling<T>(known: &Known<T>) -> Result<()> {
     let mut faults = known.values().filter_map(|it| it.as_ref().err());
     (faults.find(|it| it.kind == FaultKind::Throttled)).map_or(Ok(()), |it| Err(it.clone()))
 }
 
-type Match<'a, T> = Result<Option<(&'a Resource, &'a T)>, CloudFault>;
+type Match<'a, T> = Result<Option<(&'a Resource, &'a T)>>;
 
 /// The candidate that exists; `None` if one of them was not asked about.
 fn only_one<'a, T: Record>(

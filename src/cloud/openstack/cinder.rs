@@ -9,10 +9,10 @@ use super::keystone::Service;
 use super::search::Readable;
 use super::session::{Call, Session};
 use super::wire::{self, Page, PageLink, Uuid};
-use crate::cloud::device_name;
+use crate::cloud::{Result, device_name};
 use crate::safety::{AttachState, Attachment, CloudFault, InstanceId, Now, Volume, VolumeId};
 
-/// The first disk on each bus. Only an administrator is told a server's root device.
+/// Only an administrator is told a server's root device, so we take the first disk on each bus for one.
 const ROOT_DEVICES: [&str; 4] = ["vda", "sda", "xvda", "hda"];
 
 #[derive(Deserialize)]
@@ -23,7 +23,7 @@ struct VolumeRecord {
     /// `"true"` or `"false"`.
     bootable: Option<String>,
     updated_at: Option<String>,
-    /// Only those that are complete.
+    /// Cinder lists here only the attachments that are complete.
     attachments: Vec<CompletedAttachment>,
 }
 
@@ -100,22 +100,18 @@ impl Readable for Volume {
         &self.id
     }
 
-    fn key(id: &VolumeId) -> &str {
-        id.as_str()
-    }
-
-    async fn get(session: &Session, id: &VolumeId) -> Result<Option<Self>, CloudFault> {
+    async fn get(session: &Session, id: &VolumeId) -> Result<Option<Self>> {
         let found = read(session, id).await?;
         Ok(found.map(|(record, summaries)| record.translate(&summaries)))
     }
 
-    async fn list(session: &Session) -> Result<Vec<Self>, CloudFault> {
+    async fn list(session: &Session) -> Result<Vec<Self>> {
         let mut by_volume = BTreeMap::<_, Vec<_>>::new();
-        for summary in wire::list::<Attachments>(session, "attachments?").await? {
+        for summary in wire::list::<Attachments>(session, "attachments", None).await? {
             let of_volume = by_volume.entry(summary.volume_id.clone()).or_default();
             of_volume.push(summary);
         }
-        let records = wire::list::<Volumes>(session, "volumes/detail?").await?;
+        let records = wire::list::<Volumes>(session, "volumes/detail", None).await?;
         let translate =
             |it: &VolumeRecord| it.translate(by_volume.get(&it.id).map_or(&[], Vec::as_slice));
         Ok(records.iter().map(translate).collect())
@@ -125,13 +121,13 @@ impl Readable for Volume {
 async fn read(
     session: &Session,
     id: &VolumeId,
-) -> Result<Option<(VolumeRecord, Vec<AttachmentSummary>)>, CloudFault> {
+) -> Result<Option<(VolumeRecord, Vec<AttachmentSummary>)>> {
     const ACTION: &str = "volume:get";
-    let query = format!("attachments?volume_id={id}&");
-    let mut summaries = wire::list::<Attachments>(session, &query).await?;
+    let filter = Some(("volume_id", id.as_str()));
+    let mut summaries = wire::list::<Attachments>(session, "attachments", filter).await?;
     // A site can turn the filter off.
     summaries.retain(|it| it.volume_id.as_str() == id.as_str());
-    let call = Call::get(Service::Cinder, ACTION, format!("volumes/{id}"));
+    let call = Call::new(Service::Cinder, ACTION, format!("volumes/{id}"));
     let reply = session.send(&call).await?;
     if wire::is_missing(&reply, id.as_str()) {
         return Ok(None);
@@ -215,7 +211,7 @@ pub async fn detach(
     server: &InstanceId,
     volume: &VolumeId,
     expires: Now,
-) -> Result<(), CloudFault> {
+) -> Result<()> {
     const ACTION: &str = "volume:attachment_delete";
     let found = read(session, volume).await;
     let Some((record, summaries)) = found.map_err(|it| it.before(ACTION))? else {
@@ -227,7 +223,7 @@ pub async fn detach(
         .collect();
     for id in of_server {
         let path = format!("attachments/{id}");
-        let call = Call::change(Service::Cinder, ACTION, Method::DELETE, path, expires);
+        let call = Call::new(Service::Cinder, ACTION, path).change(Method::DELETE, expires);
         let reply = session.send(&call).await?;
         if wire::is_missing(&reply, id) {
             continue;

@@ -10,13 +10,15 @@ use super::config::{self, in_cloud};
 use super::locations::{CloudLocation, Locations};
 use super::search::{Readable, search};
 use super::session::Session;
-use crate::cloud::Answers;
 use crate::cloud::rest::misconfigured;
+use crate::cloud::{Answers, Result};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
-/// A secret can be of any size, and no section has a longer name.
+/// A secret can be of any size, so we keep only this much of it. No section has a longer name.
 const LONGEST_NAME: usize = 256;
+
+const NOT_YET_ASKED: &str = "it is not listed, and is yet to be asked for";
 
 pub struct ConfiguredClouds {
     runtime: Runtime,
@@ -43,7 +45,7 @@ impl ConfiguredClouds {
 
     /// Reads the configuration afresh, so that a rotated password counts at once. A cloud whose
     /// settings are the same keeps its token, and its pause after a refused login.
-    pub fn sessions(&self) -> Result<Vec<Arc<Session>>, CloudFault> {
+    pub fn sessions(&self) -> Result<Vec<Arc<Session>>> {
         let profiles = config::load(&self.files)?;
         let mut sessions = lock(&self.sessions);
         let current = profiles.into_iter().map(|(name, profile)| {
@@ -57,7 +59,7 @@ impl ConfiguredClouds {
         Ok(sessions.clone())
     }
 
-    /// As of the last read.
+    /// Whether the configuration named several clouds when it was last read.
     pub fn are_several(&self) -> bool {
         lock(&self.sessions).len() > 1
     }
@@ -68,19 +70,20 @@ impl ConfiguredClouds {
     }
 
     /// The cloud in which a read found `id`: the only one that a change may go to.
-    pub fn session_for(&self, id: &str) -> Result<Arc<Session>, CloudFault> {
-        let place = lock(&self.locations).of(id).cloned();
+    pub fn session_for(&self, id: &str) -> Result<Arc<Session>> {
+        let location = lock(&self.locations).of(id).cloned();
         let mut sessions = self.sessions()?.into_iter();
-        (sessions.find(|it| place == Some(CloudLocation::Found(Arc::clone(&it.name)))))
+        (sessions.find(|it| location == Some(CloudLocation::Found(Arc::clone(&it.name)))))
             .ok_or_else(|| misconfigured("the cloud that holds it is no longer configured"))
     }
 
-    /// Found in any cloud is found. Not found takes the word of the cloud that it was found in, or
-    /// else of all: a secret says where the driver looks, which need not be where a pod's server is.
-    pub async fn read<R: Readable>(&self, ids: &[R::Id]) -> Result<Answers<R::Id, R>, CloudFault> {
-        // As they were when we asked, since another read may find one while we wait.
-        let place = |id| lock(&self.locations).of(R::key(id)).cloned();
-        let locations: BTreeMap<_, _> = ids.iter().map(|id| (id, place(id))).collect();
+    /// An ID that any cloud has is found. It is not found only if the cloud that last had it says
+    /// so, or else all clouds do. The word of the cloud that a secret names is not enough: the secret
+    /// says where the driver looks, which need not be where a pod's server is.
+    pub async fn read<R: Readable>(&self, ids: &[R::Id]) -> Result<Answers<R::Id, R>> {
+        // We keep a copy, since another read may change a location while we wait.
+        let location = |id: &R::Id| lock(&self.locations).of(&id.to_string()).cloned();
+        let locations: BTreeMap<_, _> = ids.iter().map(|id| (id, location(id))).collect();
         let first = (self.ask::<R>(ids, |id| locations.get(id)?.clone())).await?;
         let is_doubtful = |id: &&R::Id| {
             matches!(first.of(id), Lookup::NotFound)
@@ -90,37 +93,27 @@ impl ConfiguredClouds {
         if doubtful.is_empty() || !self.are_several() {
             return Ok(first);
         }
-        let second = self.ask::<R>(&doubtful, |_| None).await?;
-        let answer = |id: &R::Id| {
-            if second.mentions(id) {
-                second.of(id)
-            } else {
-                first.of(id)
-            }
-        };
-        Ok(ids.iter().map(|id| (id.clone(), answer(id))).collect())
+        Ok(first.and(self.ask::<R>(&doubtful, |_| None).await?))
     }
 
     async fn ask<R: Readable>(
         &self,
         ids: &[R::Id],
-        place: impl Fn(&R::Id) -> Option<CloudLocation>,
-    ) -> Result<Answers<R::Id, R>, CloudFault> {
+        location: impl Fn(&R::Id) -> Option<CloudLocation>,
+    ) -> Result<Answers<R::Id, R>> {
         let sessions = self.sessions()?;
         let mut shares = vec![Vec::new(); sessions.len()];
         let mut pending = BTreeMap::new();
         for id in ids {
-            let asked = candidates(place(id), &sessions);
-            if pending
-                .insert(id, PendingLookup::<R>::new(asked.len()))
-                .is_none()
-            {
+            let asked = candidates(location(id), &sessions);
+            let entry = PendingLookup::<R>::new(asked.len());
+            if pending.insert(id, entry).is_none() {
                 asked.iter().for_each(|&it| shares[it].push(id.clone()));
             }
         }
 
-        // Tasks of their own, so that we need not wait for a cloud that is down, and so that a
-        // login which we no longer wait for is still seen through.
+        // Each cloud is asked in a task of its own, so that we need not wait for one that is down. A
+        // login that we no longer wait for then still finishes.
         let (sender, mut replies) = mpsc::unbounded_channel();
         for (session, share) in sessions.into_iter().zip(shares) {
             let sender = sender.clone();
@@ -132,26 +125,25 @@ impl ConfiguredClouds {
         drop(sender);
 
         while !pending.values().all(PendingLookup::is_settled) {
-            let (session, share, mut reply) =
+            let (session, share, reply) =
                 (replies.recv().await).ok_or_else(|| unanswered("the process is stopping"))?;
             for id in share {
-                let lookup = match &mut reply {
-                    Ok(answers) => answers.remove(&id).unwrap_or_else(|| {
-                        Lookup::Failed(unanswered("it is not listed, and is yet to be asked for"))
-                    }),
+                let lookup = match &reply {
+                    Ok(answers) if answers.mentions(&id) => answers.of(&id),
+                    Ok(_) => Lookup::Failed(unanswered(NOT_YET_ASKED)),
                     Err(fault) => Lookup::Failed(fault.clone()),
                 };
                 if let Some(entry) = pending.get_mut(&id).filter(|it| !it.is_settled()) {
                     if lookup.found().is_some() {
-                        let place = CloudLocation::Found(Arc::clone(&session.name));
-                        lock(&self.locations).record(R::key(&id), place);
+                        let location = CloudLocation::Found(Arc::clone(&session.name));
+                        lock(&self.locations).record(&id.to_string(), location);
                     }
                     entry.count(&session.name, lookup);
                 }
             }
         }
 
-        // Only a read that fails as a whole is retried, and slows us down.
+        // The batcher retries, and the budget backs off, only if the read fails as a whole.
         if pending.values().all(|it| it.fault().is_some())
             && let Some(fault) = pending.values().find_map(PendingLookup::fault)
         {
@@ -162,11 +154,11 @@ impl ConfiguredClouds {
     }
 }
 
-/// The positions in `sessions` of the clouds to ask about what is in `place`.
-fn candidates(place: Option<CloudLocation>, sessions: &[Arc<Session>]) -> Vec<usize> {
+/// The positions in `sessions` of the clouds to ask about what is in `location`.
+fn candidates(location: Option<CloudLocation>, sessions: &[Arc<Session>]) -> Vec<usize> {
     let named = |name| sessions.iter().position(|it| it.name == name);
     let all = || (0..sessions.len()).collect();
-    match place {
+    match location {
         Some(CloudLocation::NamedBySecret(name)) => named(name).into_iter().collect(),
         Some(CloudLocation::Found(name)) => named(name).map_or_else(all, |it| vec![it]),
         None => all(),

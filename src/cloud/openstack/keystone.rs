@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use http::{HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
-use reqwest::Url;
 use serde::Deserialize;
+use url::Url;
 
 use super::config::Profile;
+use crate::cloud::Result;
 use crate::cloud::rest::{Rest, misconfigured};
 use crate::safety::{CloudFault, printable};
 
@@ -58,7 +59,7 @@ impl Service {
 
 pub struct Token {
     pub secret: HeaderValue,
-    /// By Keystone's own clock, so that ours may be wrong.
+    /// How long it lasts, by Keystone's own timestamps, so that it is right even if our clock is not.
     pub life: Duration,
     nova: String,
     cinder: String,
@@ -100,17 +101,16 @@ struct Endpoint {
     url: String,
 }
 
-pub async fn log_in(rest: &Rest, profile: &Profile) -> Result<Token, CloudFault> {
+pub async fn log_in(rest: &Rest, profile: &Profile) -> Result<Token> {
     let request = rest.request(Method::POST, &profile.tokens_url);
-    let mut reply = rest.send(LOG_IN, request.json(&profile.login)).await?;
-    if !reply.status.is_success() {
+    let mut reply = (rest.send(LOG_IN, request.json(&profile.login), None)).await?;
+    let TokenResponse { token: grant } = reply.success(|reply| {
         let mut fault = reply.fault();
         if reply.status == StatusCode::UNAUTHORIZED {
             fault.detail += "; check the credentials, their domain and their project";
         }
-        return Err(fault);
-    }
-    let grant = reply.json::<TokenResponse>()?.token;
+        fault
+    })?;
     let malformed = || CloudFault::malformed(LOG_IN);
     let mut secret = (reply.headers.remove("x-subject-token")).ok_or_else(malformed)?;
     secret.set_sensitive(true);
@@ -123,24 +123,18 @@ pub async fn log_in(rest: &Rest, profile: &Profile) -> Result<Token, CloudFault>
     })
 }
 
-fn find(
-    catalog: &[CatalogEntry],
-    service: Service,
-    profile: &Profile,
-) -> Result<String, CloudFault> {
+fn find(catalog: &[CatalogEntry], service: Service, profile: &Profile) -> Result<String> {
     if catalog.is_empty() {
         return Err(misconfigured("the token has no catalog: set a project"));
     }
-    let Profile {
-        region, interface, ..
-    } = profile;
+    let (region, interface) = (&profile.region, &profile.interface);
     for name in service.types() {
         let endpoints: Vec<_> = (catalog.iter().filter(|it| it.r#type == *name))
             .flat_map(|it| &it.endpoints)
             .filter(|it| it.interface == *interface)
             .filter(|it| region.is_none() || it.region == *region || it.region_id == *region)
             .collect();
-        // In the wrong region, everything is not found.
+        // We must not guess, since in the wrong region every machine would seem to be gone.
         let regions: BTreeSet<_> = endpoints.iter().map(|it| &it.region_id).collect();
         if regions.len() > 1 {
             return Err(misconfigured("the catalog has several regions: set one"));

@@ -25,16 +25,17 @@ impl Locations {
         self.recent.get(id).or_else(|| self.older.get(id))
     }
 
-    /// What we saw outranks what we are told: the wrong cloud would say not found.
-    pub fn record(&mut self, id: &str, place: CloudLocation) {
-        let place = match (self.of(id), &place) {
+    /// Where a read found the ID outranks what a secret says, since the wrong cloud would answer
+    /// that it does not exist.
+    pub fn record(&mut self, id: &str, location: CloudLocation) {
+        let location = match (self.of(id), &location) {
             (Some(seen @ CloudLocation::Found(_)), CloudLocation::NamedBySecret(_)) => seen.clone(),
-            _ => place,
+            _ => location,
         };
         if self.recent.len() >= GENERATION {
             self.older = mem::take(&mut self.recent);
         }
-        self.recent.insert(id.into(), place);
+        self.recent.insert(id.into(), location);
     }
 }
 

@@ -18,11 +18,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Cloud, Limits, MachineSource, Rate, Settings, Source, VolumeSource};
+use super::{Answers, Cloud, Limits, MachineSource, Rate, Result, Settings, Source, VolumeSource};
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
-    VolumeId,
+    Absence, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume, VolumeId,
 };
 use clouds::ConfiguredClouds;
 
@@ -52,14 +51,8 @@ impl Source for OpenStack {
         Limits {
             batch: search::MOST_GETS,
             sweep_batch: 25_000,
-            reads: Rate {
-                burst: 20,
-                every: Duration::from_millis(200),
-            },
-            changes: Rate {
-                burst: 10,
-                every: Duration::from_millis(500),
-            },
+            reads: Rate::new(20, Duration::from_millis(200)),
+            changes: Rate::new(10, Duration::from_millis(500)),
             sweep_period: Duration::from_secs(60),
             poll_multiplier: 1,
             detach_rate: None,
@@ -70,7 +63,7 @@ impl Source for OpenStack {
         self.clouds.are_several()
     }
 
-    async fn check_config(&self) -> Result<(), CloudFault> {
+    async fn check_config(&self) -> Result<()> {
         self.clouds.sessions().map(drop)
     }
 }
@@ -96,15 +89,13 @@ impl VolumeSource for OpenStack {
         }
     }
 
-    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         self.clouds.read(ids).await
     }
 
     /// Only Nova can take a disk from a server, and only Cinder knows of one that Nova forgot.
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
-        let Detach {
-            volume, instance, ..
-        } = permit.action();
+    async fn detach(&self, permit: Permit<Detach>) -> Result<()> {
+        let (volume, instance) = (&permit.action().volume, &permit.action().instance);
         if let Some(server) = permit.machine() {
             let session = self.clouds.session_for(instance.as_str())?;
             nova::detach(&session, server, volume, permit.expires()).await
@@ -129,14 +120,11 @@ impl MachineSource for OpenStack {
         ids::server(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         self.clouds.read(ids).await
     }
 
-    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+    async fn stop(&self, permit: Permit<Stop>) -> Result<()> {
         let Stop(server) = permit.action();
         let session = self.clouds.session_for(server.as_str())?;
         nova::stop(&session, server, permit.expires()).await

@@ -8,7 +8,7 @@ use super::keystone::Service;
 use super::search::Readable;
 use super::session::{Call, Session};
 use super::wire::{self, Page, PageLink, Uuid};
-use crate::cloud::device_name;
+use crate::cloud::{Result, device_name};
 use crate::safety::{CloudFault, Instance, InstanceId, Now, State, VolumeId, printable};
 
 /// The power states for shut down and crashed. A guest that is paused or suspended can resume.
@@ -24,7 +24,7 @@ const WITHOUT_SHELVED_DETACH: &str = "compute 2.1";
 struct Server {
     id: Uuid,
     status: String,
-    /// The outer `None` means that the record does not tell.
+    /// `None` if the record lacks the field, and `Some(None)` if it says that there is no task.
     #[serde(
         rename = "OS-EXT-STS:task_state",
         default,
@@ -92,13 +92,9 @@ impl Readable for Instance {
         &self.id
     }
 
-    fn key(id: &InstanceId) -> &str {
-        id.as_str()
-    }
-
-    async fn get(session: &Session, id: &InstanceId) -> Result<Option<Self>, CloudFault> {
+    async fn get(session: &Session, id: &InstanceId) -> Result<Option<Self>> {
         const ACTION: &str = "os_compute_api:servers:show";
-        let call = Call::get(Service::Nova, ACTION, format!("servers/{id}"));
+        let call = Call::new(Service::Nova, ACTION, format!("servers/{id}"));
         let reply = session.send(&call).await?;
         if wire::is_missing(&reply, id.as_str()) {
             return Ok(None);
@@ -109,8 +105,8 @@ impl Readable for Instance {
             .ok_or_else(|| CloudFault::malformed(ACTION))
     }
 
-    async fn list(session: &Session) -> Result<Vec<Self>, CloudFault> {
-        let servers = wire::list::<Servers>(session, "servers/detail?").await?;
+    async fn list(session: &Session) -> Result<Vec<Self>> {
+        let servers = wire::list::<Servers>(session, "servers/detail", None).await?;
         Ok(servers.into_iter().map(Server::translate).collect())
     }
 }
@@ -130,12 +126,10 @@ impl Server {
             state,
             status: printable(&match self.task() {
                 Some(task) => format!("{}, {task}", self.status),
-                None if self.is_down() && self.power == Some(NO_STATE) => {
-                    format!(
-                        "{}, but its host has no such guest, so it may run on another",
-                        self.status
-                    )
-                }
+                None if self.is_down() && self.power == Some(NO_STATE) => format!(
+                    "{}, but its host has no such guest, so it may run on another",
+                    self.status
+                ),
                 None => self.status.clone(),
             }),
             running,
@@ -204,10 +198,10 @@ pub async fn detach(
     server: &Instance,
     volume: &VolumeId,
     expires: Now,
-) -> Result<(), CloudFault> {
+) -> Result<()> {
     const ACTION: &str = "os_compute_api:os-volumes-attachments:delete";
     let path = format!("servers/{}/os-volume_attachments/{volume}", server.id);
-    let mut call = Call::change(Service::Nova, ACTION, Method::DELETE, path, expires);
+    let mut call = Call::new(Service::Nova, ACTION, path).change(Method::DELETE, expires);
     // A detach from a shelved server can delete the volume, and our read cannot rule that out: the
     // server may have been shelved since, and its record lists no volumes when a Nova cell is slow.
     // So unless we saw the volume's flag unset, we use a microversion in which Nova refuses it.
@@ -232,10 +226,10 @@ pub async fn detach(
     })
 }
 
-pub async fn stop(session: &Session, server: &InstanceId, expires: Now) -> Result<(), CloudFault> {
+pub async fn stop(session: &Session, server: &InstanceId, expires: Now) -> Result<()> {
     const ACTION: &str = "os_compute_api:servers:stop";
     let path = format!("servers/{server}/action");
-    let mut call = Call::change(Service::Nova, ACTION, Method::POST, path, expires);
+    let mut call = Call::new(Service::Nova, ACTION, path).change(Method::POST, expires);
     call.body = Some(json!({"os-stop": null}));
     let reply = session.send(&call).await?;
     wire::outcome(&reply, |message| {

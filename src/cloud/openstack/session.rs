@@ -9,6 +9,7 @@ use tokio::sync::Mutex;
 
 use super::config::Profile;
 use super::keystone::{self, Service, Token};
+use crate::cloud::Result;
 use crate::cloud::rest::{Reply, Rest};
 use crate::runtime::{Runtime, instant};
 use crate::safety::{CloudFault, FaultKind, Now};
@@ -18,7 +19,7 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15 * 60);
 /// Long enough that the requests which queued behind a failed login share its fate.
 const AFTER_OUTAGE: Duration = Duration::from_millis(150);
-/// A call that no access rule allows gets a 401 with any token.
+/// A call that no access rule allows gets a 401 with any token, and must not cause a login each time.
 const BETWEEN_REPLACEMENTS: Duration = Duration::from_secs(10);
 
 pub struct Call {
@@ -34,7 +35,8 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn get(service: Service, action: &'static str, path: String) -> Self {
+    /// A GET, unless [`Call::change`] makes it something else.
+    pub fn new(service: Service, action: &'static str, path: String) -> Self {
         Self {
             service,
             method: Method::GET,
@@ -46,17 +48,11 @@ impl Call {
         }
     }
 
-    pub fn change(
-        service: Service,
-        action: &'static str,
-        method: Method,
-        path: String,
-        expires: Now,
-    ) -> Self {
+    pub fn change(self, method: Method, expires: Now) -> Self {
         Self {
             method,
             expires: Some(expires),
-            ..Self::get(service, action, path)
+            ..self
         }
     }
 }
@@ -72,24 +68,24 @@ pub struct Session {
 struct LoginState {
     /// With the time at which to renew it.
     token: Option<(Arc<Token>, Instant)>,
-    /// With the time until which it stands.
+    /// The last failed login, with the time before which we try no other.
     failure: Option<(CloudFault, Instant)>,
     refusals: u32,
     replaced_at: Option<Instant>,
 }
 
 impl Session {
-    pub fn new(runtime: &Runtime, name: &str, profile: Profile) -> Result<Self, CloudFault> {
+    pub fn new(runtime: &Runtime, name: &str, profile: Profile) -> Result<Self> {
         Ok(Self {
             name: name.into(),
-            rest: Rest::new(runtime, &profile.tls())?,
+            rest: Rest::new(runtime, &profile.tls)?,
             profile,
             login: Mutex::default(),
         })
     }
 
     /// A 401 comes before the service has seen the request, so even a change may be sent again.
-    pub async fn send(&self, call: &Call) -> Result<Reply, CloudFault> {
+    pub async fn send(&self, call: &Call) -> Result<Reply> {
         let token = self.token_for(call).await?;
         let mut reply = self.send_with(&token, call).await?;
         if reply.status == StatusCode::UNAUTHORIZED && self.discard(&token).await {
@@ -103,7 +99,7 @@ impl Session {
         Ok(reply)
     }
 
-    async fn send_with(&self, token: &Token, call: &Call) -> Result<Reply, CloudFault> {
+    async fn send_with(&self, token: &Token, call: &Call) -> Result<Reply> {
         let url = token.url(call.service, &call.path);
         let mut request = (self.rest.request(call.method.clone(), url))
             .header("x-auth-token", &token.secret)
@@ -112,19 +108,17 @@ impl Session {
         if let Some(body) = &call.body {
             request = request.json(body);
         }
-        self.rest
-            .send_before(call.expires, call.action, request)
-            .await
+        self.rest.send(call.action, request, call.expires).await
     }
 
-    async fn token_for(&self, call: &Call) -> Result<Arc<Token>, CloudFault> {
+    async fn token_for(&self, call: &Call) -> Result<Arc<Token>> {
         self.token().await.map_err(|fault| match call.expires {
             Some(_) => fault.before(call.action),
             None => fault,
         })
     }
 
-    async fn token(&self) -> Result<Arc<Token>, CloudFault> {
+    async fn token(&self) -> Result<Arc<Token>> {
         let mut login = self.login.lock().await;
         let now = instant();
         let held = login.token.clone();
@@ -135,11 +129,11 @@ impl Session {
             Some((fault, until)) if now < *until => Err(fault.clone()),
             _ => login.record(keystone::log_in(&self.rest, &self.profile).await),
         };
-        // The old one may have some life left.
+        // If the renewal fails, the old token may still have a quarter of its life left.
         renewed.or_else(|fault| held.map(|(token, _)| token).ok_or(fault))
     }
 
-    /// Whether another token is worth a try.
+    /// Drops a token that got a 401, and returns whether another is worth a try.
     async fn discard(&self, refused: &Arc<Token>) -> bool {
         let mut login = self.login.lock().await;
         let is_current = (login.token.as_ref()).is_some_and(|(it, _)| Arc::ptr_eq(it, refused));
@@ -156,7 +150,7 @@ impl Session {
 }
 
 impl LoginState {
-    fn record(&mut self, outcome: Result<Token, CloudFault>) -> Result<Arc<Token>, CloudFault> {
+    fn record(&mut self, outcome: Result<Token>) -> Result<Arc<Token>> {
         let outcome = outcome.map(Arc::new);
         match &outcome {
             Ok(token) => {
@@ -164,17 +158,15 @@ impl LoginState {
                 (self.failure, self.refusals) = (None, 0);
             }
             Err(fault) => {
-                let pause = if !is_refusal(fault) {
-                    // Calls wait for a login, and the token that we hold may serve them.
-                    if self.token.is_some() {
-                        AFTER_REFUSAL
-                    } else {
-                        AFTER_OUTAGE
-                    }
-                } else {
+                let pause = if is_refusal(fault) {
                     self.refusals += 1;
                     let doubling = 2_u32.saturating_pow(self.refusals - 1);
                     AFTER_REFUSAL.saturating_mul(doubling).min(LONGEST_PAUSE)
+                } else if self.token.is_some() {
+                    // Calls wait while we log in, although the token that we hold may serve them.
+                    AFTER_REFUSAL
+                } else {
+                    AFTER_OUTAGE
                 };
                 self.failure = Some((fault.clone(), instant() + pause));
             }

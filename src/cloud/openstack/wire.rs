@@ -10,11 +10,12 @@ use serde::{Deserialize, Deserializer};
 use super::ids;
 use super::keystone::Service;
 use super::session::{Call, Session};
+use crate::cloud::Result;
 use crate::cloud::rest::Reply;
 use crate::safety::{CloudFault, FaultKind};
 
 /// Half of what a site allows by default, since a full page of details is slow.
-const PAGE: usize = 500;
+const PAGE: &str = "500";
 const MOST_PAGES: usize = 50;
 
 /// An ID from an answer, which may go into the next request.
@@ -52,10 +53,10 @@ struct ServiceError {
 /// The message of an error in the services' own form. It may be matched, and never shown.
 pub fn error_message(reply: &Reply) -> Option<String> {
     let named: BTreeMap<String, ServiceError> = reply.json().ok()?;
-    let (name, error_message) = named.into_iter().next()?;
-    let is_own = error_message.code == reply.status.as_u16()
+    let (name, error) = named.into_iter().next()?;
+    let is_own = error.code == reply.status.as_u16()
         && (reply.status == StatusCode::NOT_FOUND) == (name == "itemNotFound");
-    is_own.then_some(error_message.message)
+    is_own.then_some(error.message)
 }
 
 /// Whether the service itself says that `id` does not exist. A proxy or a wrong path gives a 404
@@ -76,10 +77,7 @@ pub fn fault(reply: &Reply) -> CloudFault {
 }
 
 /// The outcome of a change. `advise` turns a failure's message into our own words.
-pub fn outcome(
-    reply: &Reply,
-    advise: impl FnOnce(&str) -> Option<&'static str>,
-) -> Result<(), CloudFault> {
+pub fn outcome(reply: &Reply, advise: impl FnOnce(&str) -> Option<&'static str>) -> Result<()> {
     if reply.status.is_success() {
         return Ok(());
     }
@@ -90,7 +88,7 @@ pub fn outcome(
     Err(fault)
 }
 
-pub fn body<T: DeserializeOwned>(reply: &Reply) -> Result<T, CloudFault> {
+pub fn body<T: DeserializeOwned>(reply: &Reply) -> Result<T> {
     match reply.status {
         StatusCode::OK => reply.json(),
         _ => Err(fault(reply)),
@@ -117,18 +115,27 @@ pub fn has_next(links: &[PageLink]) -> bool {
     links.iter().any(|it| it.rel == "next")
 }
 
-/// The whole of a list. `query` ends in `?` or `&`. We page by marker and follow no link, since
-/// a link would take the token to whatever host it names.
-pub async fn list<P: Page>(session: &Session, query: &str) -> Result<Vec<P::Item>, CloudFault> {
+/// The whole of the list at `path`. We page by marker and follow no link, since a link would take
+/// the token to whatever host it names.
+pub async fn list<P: Page>(
+    session: &Session,
+    path: &str,
+    filter: Option<(&'static str, &str)>,
+) -> Result<Vec<P::Item>> {
     let mut all = Vec::new();
     for _ in 0..MOST_PAGES {
-        let marker = all.last().map(|it| format!("&marker={}", P::id(it).0));
-        let path = format!("{query}limit={PAGE}{}", marker.unwrap_or_default());
-        let reply = session
-            .send(&Call::get(P::SERVICE, P::ACTION, path))
-            .await?;
+        let marker = all.last().map(|it| ("marker", P::id(it).as_str()));
+        let query = url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(
+                [filter, Some(("limit", PAGE)), marker]
+                    .into_iter()
+                    .flatten(),
+            )
+            .finish();
+        let call = Call::new(P::SERVICE, P::ACTION, format!("{path}?{query}"));
+        let reply = session.send(&call).await?;
         let page = body::<P>(&reply).map_err(|mut fault| {
-            // The marker has been deleted meanwhile, and another try will have another.
+            // The item that we used as a marker has been deleted since, so a retry may succeed.
             if fault.kind == FaultKind::Rejected && !all.is_empty() {
                 fault.kind = FaultKind::Unanswered;
             }

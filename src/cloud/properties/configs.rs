@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::path::Path;
 
-use reqwest::Url;
+use url::Url;
 
 use crate::cloud::openstack::config::{Options, Profile, clouds_yaml};
 use crate::cloud::{gcfg, gcp, qingcloud};
@@ -100,7 +100,7 @@ fn profile(mut options: Options) -> Option<()> {
 
 fn qingcloud(text: &str) -> Option<()> {
     let values = discreet(qingcloud::config::Values::parse(text))?;
-    let config = discreet(values.resolve())?;
+    let config = discreet(qingcloud::config::Config::resolve(&[values]))?;
     let url = &config.endpoint;
     assert_is_http(url);
     assert_eq!(

@@ -1,5 +1,6 @@
 //! Signed calls and paged lists.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ use super::config::Config;
 use super::fault::{self, QUOTA_SPENT};
 use super::quota::QuotaPause;
 use super::sign::Query;
+use crate::cloud::Result;
 use crate::cloud::rest::{Rest, Tls};
 use crate::runtime::Runtime;
 use crate::safety::{CloudFault, Now};
@@ -20,39 +22,10 @@ use crate::safety::{CloudFault, Now};
 /// The most records in one answer.
 pub const PAGE: usize = 100;
 
-#[derive(Clone, Copy, Debug)]
-pub enum Action {
-    DescribeInstances,
-    DescribeJobs,
-    DescribeVolumes,
-    DetachVolumes,
-    StopInstances,
-}
-
-impl Action {
-    /// As an IAM policy names it.
-    pub fn right(self) -> &'static str {
-        match self {
-            Self::DescribeInstances => "ecm:DescribeInstances",
-            Self::DescribeJobs => "DescribeJobs",
-            Self::DescribeVolumes => "ecm:DescribeVolumes",
-            Self::DetachVolumes => "ecm:DetachVolumes",
-            Self::StopInstances => "ecm:StopInstances",
-        }
-    }
-
-    fn name(self) -> &'static str {
-        self.right().trim_start_matches("ecm:")
-    }
-
-    pub fn is_change(self) -> bool {
-        matches!(self, Self::DetachVolumes | Self::StopInstances)
-    }
-}
-
 /// Something that can be listed by ID.
 pub trait Record: DeserializeOwned {
-    const LISTED_BY: Action;
+    /// The call that lists it, as an IAM policy names it.
+    const LISTED_BY: &'static str;
     /// The parameter that takes the IDs.
     const FILTER: &'static str;
     /// The field of the answer that holds the records.
@@ -91,22 +64,18 @@ impl Client {
     }
 
     /// Read for every call, so that a mended file or a new key counts at once. Calls are rare.
-    pub fn config(&self) -> Result<Config, CloudFault> {
+    pub fn config(&self) -> Result<Config> {
         Config::load(&self.files)
     }
 
     /// Every one of `ids` that exists, by ID. An answer that may be only a part is a fault.
-    pub async fn list<R: Record>(
-        &self,
-        ids: &[&str],
-        query: Query,
-    ) -> Result<BTreeMap<String, R>, CloudFault> {
+    pub async fn list<R: Record>(&self, ids: &[&str], query: Query) -> Result<BTreeMap<String, R>> {
         let mut found = BTreeMap::new();
         // With no ID the whole account would be listed.
         if ids.is_empty() {
             return Ok(found);
         }
-        let malformed = || CloudFault::malformed(R::LISTED_BY.right());
+        let malformed = || CloudFault::malformed(R::LISTED_BY);
         let query = query.with_list(R::FILTER, ids).with("limit", PAGE);
         let mut first_total = None;
         loop {
@@ -126,29 +95,31 @@ impl Client {
                     return Err(malformed());
                 }
             }
-            if found.len() >= total {
-                return (found.len() == total)
-                    .then_some(found)
-                    .ok_or_else(malformed);
+            match found.len().cmp(&total) {
+                Ordering::Less => {}
+                Ordering::Equal => return Ok(found),
+                Ordering::Greater => return Err(malformed()),
             }
         }
     }
 
+    /// `action` is named as in an IAM policy. A call that `expires` is a change.
     pub async fn call<T: DeserializeOwned>(
         &self,
-        action: Action,
+        action: &'static str,
         query: Query,
         expires: Option<Now>,
-    ) -> Result<T, CloudFault> {
+    ) -> Result<T> {
         let config = self.config()?;
         if self.quota.is_spent() {
-            return Err(fault::of(action, QUOTA_SPENT));
+            return Err(fault::of(action, expires.is_some(), QUOTA_SPENT));
         }
         let connect = async || Rest::new(&self.runtime, &Tls::default());
         let rest = self.rest.get_or_try_init(connect).await?;
-        let url = (query.with("action", action.name())).sign(&config, self.runtime.now().wall);
+        let query = query.with("action", action.trim_start_matches("ecm:"));
+        let url = query.sign(&config, self.runtime.now().wall);
         let request = rest.request(Method::GET, url);
-        let reply = rest.send_before(expires, action.right(), request).await?;
+        let reply = rest.send(action, request, expires).await?;
         let code = match reply.json::<ReturnCode>() {
             Ok(ReturnCode { ret_code }) if ret_code != 0 => ret_code,
             _ if !reply.status.is_success() => return Err(reply.fault()),
@@ -161,6 +132,6 @@ impl Client {
         if code == QUOTA_SPENT {
             self.quota.ran_out();
         }
-        Err(fault::of(action, code))
+        Err(fault::of(action, expires.is_some(), code))
     }
 }

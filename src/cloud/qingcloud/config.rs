@@ -3,15 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::env;
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 
-use reqwest::Url;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_saphyr::options::DuplicateKeyPolicy;
+use url::{Host, Url};
 
+use crate::cloud::Result;
 use crate::cloud::rest::{bad_file, misconfigured, read_file};
-use crate::safety::CloudFault;
 
 const DRIVERS_FILE: &str = "/etc/config/config.yaml";
 const USERS_FILE: &str = "~/.qingcloud/config.yaml";
@@ -26,7 +27,7 @@ pub struct Config {
 
 impl Config {
     /// Later files override earlier ones. With none, the usual places are tried.
-    pub fn load(files: &[PathBuf]) -> Result<Self, CloudFault> {
+    pub fn load(files: &[PathBuf]) -> Result<Self> {
         let mut paths: Vec<_> = files.iter().map(|it| expand_home(it)).collect();
         if paths.is_empty() {
             let usual = [DRIVERS_FILE, USERS_FILE].map(|it| expand_home(Path::new(it)));
@@ -38,12 +39,33 @@ impl Config {
                  --cloud-config"
             )));
         };
-        let mut values = Values::default();
-        for path in &paths {
-            let file = Values::parse(&read_file(path)?).map_err(|cause| bad_file(path, cause))?;
-            values = file.over(values);
-        }
-        values.resolve().map_err(|cause| bad_file(last, cause))
+        let parse =
+            |path: &PathBuf| Values::parse(&read_file(path)?).map_err(|it| bad_file(path, it));
+        let files: Vec<_> = paths.iter().map(parse).collect::<Result<_, _>>()?;
+        Self::resolve(&files).map_err(|cause| bad_file(last, cause))
+    }
+
+    pub fn resolve(files: &[Values]) -> Result<Self, String> {
+        let get = |key: Key| files.iter().rev().find_map(|it| key(it).0.as_deref());
+        let required = |key: Key, name: &str| match get(key) {
+            None => Err(format!("`{name}` is missing (keys are in lower case)")),
+            Some(text) if text.trim().is_empty() => Err(format!("`{name}` is empty")),
+            Some(text) => Ok(text),
+        };
+        let key_id = required(|it| &it.qy_access_key_id, "qy_access_key_id")?;
+        let secret = required(|it| &it.qy_secret_access_key, "qy_secret_access_key")?;
+        // The driver trims the values that it sends. It only signs with the secret, and leaves that whole.
+        Ok(Self {
+            key_id: key_id.trim().to_owned(),
+            secret: secret.to_owned(),
+            zone: required(|it| &it.zone, "zone")?.trim().to_owned(),
+            endpoint: endpoint(
+                get(|it| &it.protocol).unwrap_or("https"),
+                get(|it| &it.host).unwrap_or("api.qingcloud.com"),
+                get(|it| &it.port).unwrap_or("443"),
+                get(|it| &it.uri).unwrap_or("/iaas"),
+            )?,
+        })
     }
 }
 
@@ -54,6 +76,9 @@ fn expand_home(path: &Path) -> PathBuf {
     }
 }
 
+type Key = fn(&Values) -> &Value;
+
+/// What one file sets.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Values {
@@ -77,24 +102,6 @@ impl<'de> Deserialize<'de> for Value {
     }
 }
 
-impl Value {
-    fn over(self, earlier: Self) -> Self {
-        Self(self.0.or(earlier.0))
-    }
-
-    fn or<'a>(&'a self, default: &'a str) -> &'a str {
-        self.0.as_deref().unwrap_or(default)
-    }
-
-    fn required(&self, key: &str) -> Result<&str, String> {
-        match self.0.as_deref() {
-            None => Err(format!("`{key}` is missing (keys are in lower case)")),
-            Some(text) if text.trim().is_empty() => Err(format!("`{key}` is empty")),
-            Some(text) => Ok(text),
-        }
-    }
-}
-
 impl Values {
     /// The parser's own messages can quote the file, so only the line is taken from them.
     pub fn parse(text: &str) -> Result<Self, String> {
@@ -112,66 +119,27 @@ impl Values {
             }
         })
     }
+}
 
-    fn over(self, earlier: Self) -> Self {
-        Self {
-            qy_access_key_id: self.qy_access_key_id.over(earlier.qy_access_key_id),
-            qy_secret_access_key: self.qy_secret_access_key.over(earlier.qy_secret_access_key),
-            zone: self.zone.over(earlier.zone),
-            protocol: self.protocol.over(earlier.protocol),
-            host: self.host.over(earlier.host),
-            port: self.port.over(earlier.port),
-            uri: self.uri.over(earlier.uri),
-        }
+fn endpoint(protocol: &str, host: &str, port: &str, uri: &str) -> Result<Url, &'static str> {
+    const BAD_HOST: &str = "`host` must be a name or an address, with no scheme, port or path";
+    if !matches!(&*protocol.to_ascii_lowercase(), "http" | "https") {
+        return Err("`protocol` must be http or https");
     }
+    let port: NonZeroU16 = (port.parse()).map_err(|_| "`port` must be a number from 1 to 65535")?;
+    let host = Host::parse(host).map_err(|_| BAD_HOST)?;
+    let mut url = Url::parse(&format!("{protocol}://{host}:{port}")).map_err(|_| BAD_HOST)?;
 
-    /// The driver trims what it sends, and so not the secret.
-    pub fn resolve(&self) -> Result<Config, String> {
-        Ok(Config {
-            key_id: self
-                .qy_access_key_id
-                .required("qy_access_key_id")?
-                .trim()
-                .to_owned(),
-            secret: self
-                .qy_secret_access_key
-                .required("qy_secret_access_key")?
-                .to_owned(),
-            zone: self.zone.required("zone")?.trim().to_owned(),
-            endpoint: self.endpoint()?,
-        })
+    let mut path = uri.to_owned();
+    while path.contains("//") {
+        path = path.replace("//", "/");
     }
-
-    fn endpoint(&self) -> Result<Url, &'static str> {
-        const BAD_HOST: &str = "`host` must be a name or an address, with no scheme, port or path";
-        let protocol = self.protocol.or("https").to_ascii_lowercase();
-        if !matches!(protocol.as_str(), "http" | "https") {
-            return Err("`protocol` must be http or https");
-        }
-        let port = self
-            .port
-            .or("443")
-            .parse::<u16>()
-            .ok()
-            .filter(|it| *it != 0);
-        let port = port.ok_or("`port` must be a number from 1 to 65535")?;
-        let host = self.host.or("api.qingcloud.com");
-        if host.contains(['/', '\\', '@', '?', '#']) {
-            return Err(BAD_HOST);
-        }
-        let mut url = Url::parse(&format!("{protocol}://{host}:{port}")).map_err(|_| BAD_HOST)?;
-
-        let mut path = self.uri.or("/iaas").to_owned();
-        while path.contains("//") {
-            path = path.replace("//", "/");
-        }
-        url.set_path(&path);
-        // The path is signed, so it must reach the server as it is written.
-        if url.path() != path || path.contains('%') {
-            return Err("`uri` must be a plain path, such as /iaas");
-        }
-        Ok(url)
+    url.set_path(&path);
+    // The path is signed, so it must reach the server as it is written.
+    if url.path() != path || path.contains('%') {
+        return Err("`uri` must be a plain path, such as /iaas");
     }
+    Ok(url)
 }
 
 fn first_document<T>(text: &str) -> Result<T, Box<serde_saphyr::Error>>
@@ -190,7 +158,7 @@ mod tests {
     const KEYS: &str = "qy_access_key_id: ID\nqy_secret_access_key: SECRET\nzone: pek3\n";
 
     fn resolve(more: &str) -> Result<Config, String> {
-        Values::parse(&format!("{KEYS}{more}"))?.resolve()
+        Config::resolve(&[Values::parse(&format!("{KEYS}{more}"))?])
     }
 
     #[test]

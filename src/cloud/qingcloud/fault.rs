@@ -1,21 +1,20 @@
 //! What a `ret_code` means. The message beside it is never read: it can quote the request.
 
-use super::client::Action;
 use crate::safety::{CloudFault, FaultKind};
 
 const NOT_FOUND: u32 = 2100;
 pub const QUOTA_SPENT: u32 = 2500;
 
-pub fn of(action: Action, code: u32) -> CloudFault {
+pub fn of(action: &'static str, is_change: bool, code: u32) -> CloudFault {
     use FaultKind::{Denied, Rejected, Throttled, Unanswered};
-    let by_action = |read, change| if action.is_change() { change } else { read };
+    let by_action = |read, change| if is_change { change } else { read };
     let (kind, meaning) = match code {
         1200 => (Denied, "the access key is unknown, or its secret is wrong"),
         1300 => (
             Denied,
             "the time stamp has expired, so this machine's clock is probably off",
         ),
-        // A wrong state can pass, so a change is worth asking for again.
+        // For a change it may mean only a wrong state, which can end, so it must not count as lasting.
         1400 => (
             by_action(Denied, Rejected),
             "the key lacks this right, or the disk or machine is in the wrong state for it",
@@ -40,10 +39,10 @@ pub fn of(action: Action, code: u32) -> CloudFault {
         1000..5000 => (Rejected, "the request was not accepted"),
         _ => (Unanswered, "an error in the server"),
     };
-    CloudFault::new(action.right(), kind, format!("ret_code {code} ({meaning})"))
+    CloudFault::new(action, kind, format!("ret_code {code} ({meaning})"))
 }
 
-/// Whether `action` failed because something that it names does not exist.
-pub fn is_not_found(action: Action, fault: &CloudFault) -> bool {
-    *fault == of(action, NOT_FOUND)
+/// Whether a read failed because something that it names does not exist.
+pub fn is_not_found(fault: &CloudFault) -> bool {
+    *fault == of(fault.action, false, NOT_FOUND)
 }

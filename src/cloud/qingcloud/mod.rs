@@ -19,12 +19,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{
-    Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Settings, Source, VolumeSource,
+    Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Result, Settings, Source,
+    VolumeSource,
 };
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
-    VolumeId,
+    Absence, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume, VolumeId,
 };
 use client::{Client, PAGE};
 use jobs::Jobs;
@@ -59,14 +59,8 @@ impl Source for QingCloud {
         Limits {
             batch: PAGE,
             sweep_batch: PAGE,
-            reads: Rate {
-                burst: 100,
-                every: Duration::from_secs(3),
-            },
-            changes: Rate {
-                burst: 30,
-                every: Duration::from_secs(15),
-            },
+            reads: Rate::new(100, Duration::from_secs(3)),
+            changes: Rate::new(30, Duration::from_secs(15)),
             sweep_period: Duration::from_secs(120),
             // With more, a silent node's polls would come further apart than `SIGHTING_GAP`.
             poll_multiplier: 3,
@@ -79,7 +73,7 @@ impl Source for QingCloud {
         true
     }
 
-    async fn check_config(&self) -> Result<(), CloudFault> {
+    async fn check_config(&self) -> Result<()> {
         self.client.config().map(drop)
     }
 }
@@ -108,11 +102,11 @@ impl VolumeSource for QingCloud {
         ids::instance(node_id)
     }
 
-    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    async fn volumes(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         self.search.volumes(&self.client, ids).await
     }
 
-    async fn detach(&self, permit: Permit<Detach>) -> Result<(), CloudFault> {
+    async fn detach(&self, permit: Permit<Detach>) -> Result<()> {
         self.jobs.detach(&self.client, &permit).await
     }
 }
@@ -127,10 +121,7 @@ impl MachineSource for QingCloud {
         ids::provider(provider_id).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
-    async fn instances(
-        &self,
-        ids: &[InstanceId],
-    ) -> Result<Answers<InstanceId, Instance>, CloudFault> {
+    async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         let mut missing: Vec<_> = ids.iter().map(InstanceId::as_str).collect();
         let mut records = BTreeMap::new();
         // Without this flag the nodes of AppCenter clusters are hidden. No document says that it
@@ -146,7 +137,7 @@ impl MachineSource for QingCloud {
         Ok(Answers::complete(ids, found.map(|it| (it.id.clone(), it))))
     }
 
-    async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {
+    async fn stop(&self, permit: Permit<Stop>) -> Result<()> {
         let Stop(instance) = permit.action();
         (self.jobs.stop(&self.client, instance, permit.expires())).await
     }

@@ -26,7 +26,7 @@ impl QuotaPause {
         let (mut pause, now) = (lock(&self.0), runtime::instant());
         let length = match *pause {
             None => FIRST_PAUSE,
-            // A call that was already on its way tells nothing new.
+            // This call was sent before the pause began, so it must not lengthen the next one.
             Some(running) if now < running.until => return,
             Some(ended) => (ended.length * 2).min(LONGEST_PAUSE),
         };

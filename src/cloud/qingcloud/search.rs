@@ -1,17 +1,18 @@
 //! Reads many volumes in a bounded number of calls, although one unknown ID can fail a whole call.
 //!
-//! The API's reference says that it does, and QingCloud's own driver expects the ID to be left out.
+//! The API's reference says that an unknown ID fails the call, while QingCloud's own driver expects
+//! it to be left out of the answer. We allow for both.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
 
-use super::client::{Action, Client};
+use super::client::Client;
 use super::fault;
 use super::sign::Query;
 use super::translate::{self, VolumeRecord};
-use crate::cloud::Answers;
+use crate::cloud::{Answers, Result};
 use crate::runtime::lock;
-use crate::safety::{CloudFault, Lookup, Volume, VolumeId};
+use crate::safety::{Lookup, Volume, VolumeId};
 
 /// Enough to find two unknown IDs in a full batch, by halving it.
 const MOST_CALLS: usize = 32;
@@ -31,10 +32,10 @@ impl VolumeReader {
         &self,
         client: &Client,
         ids: &[VolumeId],
-    ) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+    ) -> Result<Answers<VolumeId, Volume>> {
         let (mut unknown_ids, others): (Vec<_>, Vec<_>) =
             (ids.iter().cloned()).partition(|it| lock(&self.unknown_ids).contains(it));
-        // So that every one has its turn in time.
+        // In a fixed order, the same IDs would be left without an answer every time.
         fastrand::shuffle(&mut unknown_ids);
         let mut groups: Vec<_> = unknown_ids.chunks(1).take(MOST_RECHECKS).collect();
         groups.push(&others);
@@ -47,7 +48,7 @@ impl VolumeReader {
                     lock(&self.unknown_ids).retain(|it| !group.contains(it));
                     answers.extend(group.iter().map(|id| (id.clone(), found.of(id))));
                 }
-                (Err(fault), _) if !fault::is_not_found(Action::DescribeVolumes, &fault) => {
+                (Err(fault), _) if !fault::is_not_found(&fault) => {
                     return Err(fault);
                 }
                 (Err(_), [id]) => {
@@ -69,11 +70,10 @@ impl VolumeReader {
     }
 }
 
-async fn read(client: &Client, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>, CloudFault> {
+async fn read(client: &Client, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
     let asked: Vec<_> = ids.iter().map(VolumeId::as_str).collect();
-    let records = client
-        .list::<VolumeRecord>(&asked, Query::default())
-        .await?;
+    let query = Query::default();
+    let records = client.list::<VolumeRecord>(&asked, query).await?;
     let found = records.into_values().filter_map(translate::volume);
     Ok(Answers::complete(ids, found.map(|it| (it.id.clone(), it))))
 }

@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::client::{Action, Record};
+use super::client::Record;
 use super::ids;
-use crate::cloud::device_name;
+use crate::cloud::{device_name, is_among};
 use crate::safety::{
     AttachState, Attachment, Instance, InstanceId, State, Volume, VolumeId, printable,
 };
@@ -46,7 +46,7 @@ pub struct InstanceRecord {
 }
 
 impl Record for VolumeRecord {
-    const LISTED_BY: Action = Action::DescribeVolumes;
+    const LISTED_BY: &'static str = "ecm:DescribeVolumes";
     const FILTER: &'static str = "volumes";
     const SET: &'static str = "volume_set";
 
@@ -56,7 +56,7 @@ impl Record for VolumeRecord {
 }
 
 impl Record for InstanceRecord {
-    const LISTED_BY: Action = Action::DescribeInstances;
+    const LISTED_BY: &'static str = "ecm:DescribeInstances";
     const FILTER: &'static str = "instances";
     const SET: &'static str = "instance_set";
 
@@ -68,11 +68,8 @@ impl Record for InstanceRecord {
 /// `None` for a volume that has been deleted.
 pub fn volume(record: VolumeRecord) -> Option<Volume> {
     let mut holders: Vec<(&str, Option<&str>)> = Vec::new();
-    for holder in record
-        .instance
-        .iter()
-        .chain(record.instances.iter().flatten())
-    {
+    let further = record.instances.iter().flatten();
+    for holder in record.instance.iter().chain(further) {
         let id = holder.instance_id.as_deref().unwrap_or_default();
         if !id.is_empty() && holders.iter().all(|(known, _)| *known != id) {
             holders.push((id, holder.device.as_deref()));
@@ -101,9 +98,7 @@ pub fn volume(record: VolumeRecord) -> Option<Volume> {
         Attachment {
             instance: ids::instance(id),
             state,
-            reserved_for_root: device
-                .as_deref()
-                .is_some_and(|it| ROOT_DEVICES.contains(&it)),
+            reserved_for_root: is_among(&device, &ROOT_DEVICES),
             device,
             // The time is the volume's, so it dates only a sole attachment that is complete.
             since: timestamp(record.status_time.as_deref())

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::options::{Options, variable};
+use super::options::Options;
 use crate::cloud::rest::{bad_file, misconfigured, read_file};
-use crate::safety::{CloudFault, printable};
+use crate::cloud::{Result, variable};
+use crate::safety::printable;
 
 #[derive(Deserialize)]
 struct File {
@@ -16,14 +17,10 @@ struct File {
 }
 
 /// The entry for `cloud`, or else for `OS_CLOUD`, or else the only one.
-pub fn entry(path: Option<&Path>, cloud: Option<&str>) -> Result<Options, CloudFault> {
-    let path = (path.map(Path::to_owned))
-        .or_else(|| find("OS_CLIENT_CONFIG_FILE", "clouds"))
-        .ok_or_else(|| {
-            misconfigured(
-                "there is no clouds.yaml here, in ~/.config/openstack or in /etc/openstack",
-            )
-        })?;
+pub fn entry(path: Option<&Path>, cloud: Option<&str>) -> Result<Options> {
+    let path = (path.map(Path::to_owned)).or_else(|| find("OS_CLIENT_CONFIG_FILE", "clouds"));
+    let nowhere = "there is no clouds.yaml here, in ~/.config/openstack or in /etc/openstack";
+    let path = path.ok_or_else(|| misconfigured(nowhere))?;
     let mut clouds = read(&path)?;
     let name = match cloud.map(str::to_owned).or_else(|| variable("OS_CLOUD")) {
         Some(name) => name,
@@ -55,11 +52,11 @@ fn find(by_variable: &str, stem: &str) -> Option<PathBuf> {
     })
 }
 
-fn read(path: &Path) -> Result<BTreeMap<String, Options>, CloudFault> {
+fn read(path: &Path) -> Result<BTreeMap<String, Options>> {
     parse(path, &read_file(path)?)
 }
 
-pub fn parse(path: &Path, text: &str) -> Result<BTreeMap<String, Options>, CloudFault> {
+pub fn parse(path: &Path, text: &str) -> Result<BTreeMap<String, Options>> {
     // The parser's own message quotes the file.
     let file: File = serde_saphyr::from_str(text).map_err(|error| {
         let line = error.location().map(|it| format!("line {}: ", it.line()));

@@ -7,18 +7,18 @@ mod profile;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::cloud::gcfg;
 use crate::cloud::rest::{bad_file, misconfigured, read_file};
+use crate::cloud::{Result, gcfg, variable};
 use crate::safety::{CloudFault, printable};
 pub use options::Options;
-use options::variable;
+
 pub use profile::Profile;
 
 /// Where the driver's chart and manifests mount it.
 const USUAL_PATH: &str = "/etc/config/cloud.conf";
 
 /// Each cloud, by the name that a request's secret would give. That of `[Global]` is empty.
-pub fn load(files: &[PathBuf]) -> Result<BTreeMap<String, Profile>, CloudFault> {
+pub fn load(files: &[PathBuf]) -> Result<BTreeMap<String, Profile>> {
     let profile = |(name, options): (String, _)| match Profile::new(options) {
         Ok(profile) => Ok((name, profile)),
         Err(fault) => Err(in_cloud(&name, fault)),
@@ -34,7 +34,7 @@ pub fn in_cloud(name: &str, mut fault: CloudFault) -> CloudFault {
     fault
 }
 
-fn gather(files: &[PathBuf]) -> Result<BTreeMap<String, Options>, CloudFault> {
+fn gather(files: &[PathBuf]) -> Result<BTreeMap<String, Options>> {
     let only = |options| Ok([(String::new(), options)].into());
     if !files.is_empty() {
         from_files(files)
@@ -53,7 +53,7 @@ fn gather(files: &[PathBuf]) -> Result<BTreeMap<String, Options>, CloudFault> {
     }
 }
 
-fn from_files(files: &[PathBuf]) -> Result<BTreeMap<String, Options>, CloudFault> {
+fn from_files(files: &[PathBuf]) -> Result<BTreeMap<String, Options>> {
     let mut clouds = BTreeMap::<String, Options>::new();
     for path in files {
         if is_yaml(path) {
@@ -83,7 +83,7 @@ fn is_yaml(path: &Path) -> bool {
     extension.eq_ignore_ascii_case("yaml") || extension.eq_ignore_ascii_case("yml")
 }
 
-fn follow_redirect(options: Options) -> Result<Options, CloudFault> {
+fn follow_redirect(options: Options) -> Result<Options> {
     let redirect = &options.redirect;
     if !redirect.use_clouds {
         return Ok(options);

@@ -1,10 +1,8 @@
 //! The settings of one cloud, under the names that each source gives them.
 
-use std::env;
-
 use serde::Deserialize;
 
-use crate::cloud::gcfg;
+use crate::cloud::{gcfg, variable};
 
 /// An entry of `clouds.yaml`. It holds secrets, so it is not `Debug`.
 #[derive(Default, Deserialize)]
@@ -113,7 +111,7 @@ impl Options {
                 *slot = (!value.is_empty()).then(|| value.to_owned());
             }
         }
-        // To the driver this is text, and only this spelling counts.
+        // The driver compares this with "true" as text, so "yes" or "1" leave verification on.
         if let Some(insecure) = section.text("tls-insecure")? {
             self.verify = Some(insecure != "true");
         }
@@ -153,9 +151,4 @@ impl Options {
         self.redirect.use_clouds |= fallback.redirect.use_clouds;
         self
     }
-}
-
-/// An empty variable counts as unset.
-pub fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|it| !it.is_empty())
 }

@@ -5,8 +5,8 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::options::{Auth, Options};
+use crate::cloud::Result;
 use crate::cloud::rest::{Tls, http_url, misconfigured, read_file};
-use crate::safety::CloudFault;
 
 /// It holds secrets, so it is not `Debug`. It holds the text of the certificates, so that two
 /// profiles differ once anything has been rotated.
@@ -17,13 +17,11 @@ pub struct Profile {
     pub login: Value,
     pub region: Option<String>,
     pub interface: &'static str,
-    authorities: Option<String>,
-    identity: Option<String>,
-    verifies: bool,
+    pub tls: Tls,
 }
 
 impl Profile {
-    pub fn new(options: Options) -> Result<Self, CloudFault> {
+    pub fn new(options: Options) -> Result<Self> {
         let read = |path: &String| read_file(Path::new(path));
         let identity = match (&options.cert, &options.key) {
             (Some(cert), Some(key)) => Some(format!("{}\n{}", read(cert)?, read(key)?)),
@@ -31,24 +29,19 @@ impl Profile {
             (Some(both), None) => Some(read(both)?),
             (None, _) => None,
         };
+        let verifies = options.verify.unwrap_or(true);
+        let endpoint_type = options.endpoint_type.or(options.interface);
         Ok(Self {
             tokens_url: tokens_url(options.auth.auth_url.as_deref()).map_err(misconfigured)?,
             login: login(&options.auth).map_err(misconfigured)?,
             region: options.region_name,
-            interface: interface(options.endpoint_type.or(options.interface))
-                .map_err(misconfigured)?,
-            authorities: options.cacert.as_ref().map(read).transpose()?,
-            identity,
-            verifies: options.verify.unwrap_or(true),
+            interface: interface(endpoint_type).map_err(misconfigured)?,
+            tls: Tls {
+                authorities: (options.cacert.as_ref().map(read).transpose()?).filter(|_| verifies),
+                identity,
+                skip_verification: !verifies,
+            },
         })
-    }
-
-    pub fn tls(&self) -> Tls {
-        Tls {
-            authorities: self.authorities.clone().filter(|_| self.verifies),
-            identity: self.identity.clone(),
-            skip_verification: !self.verifies,
-        }
     }
 }
 
@@ -79,11 +72,8 @@ fn interface(name: Option<String>) -> Checked<&'static str> {
 fn login(auth: &Auth) -> Checked<Value> {
     // Such a credential carries its own scope, and Keystone refuses another.
     if let Some(secret) = &auth.application_credential_secret {
-        let (id, name) = (
-            &auth.application_credential_id,
-            &auth.application_credential_name,
-        );
-        let credential = match (id, name) {
+        let id = &auth.application_credential_id;
+        let credential = match (id, &auth.application_credential_name) {
             (Some(id), _) => json!({"id": id, "secret": secret}),
             (_, Some(name)) => json!({"name": name, "secret": secret, "user": user(auth)?}),
             _ => return Err("the application credential has no ID or name"),
@@ -120,18 +110,17 @@ fn user(auth: &Auth) -> Checked<Value> {
 }
 
 fn scope(auth: &Auth) -> Checked<Option<Value>> {
-    Ok(
-        match (&auth.trust_id, &auth.project_id, &auth.project_name) {
-            (Some(id), ..) => Some(json!({"OS-TRUST:trust": {"id": id}})),
-            (_, Some(id), _) => Some(json!({"project": {"id": id}})),
-            (.., Some(name)) => {
-                let domain = domain(auth, &auth.project_domain_id, &auth.project_domain_name)
-                    .ok_or("a project name needs a domain")?;
-                Some(json!({"project": {"name": name, "domain": domain}}))
-            }
-            _ => None,
-        },
-    )
+    let scope = match (&auth.trust_id, &auth.project_id, &auth.project_name) {
+        (Some(id), ..) => json!({"OS-TRUST:trust": {"id": id}}),
+        (_, Some(id), _) => json!({"project": {"id": id}}),
+        (.., Some(name)) => {
+            let domain = domain(auth, &auth.project_domain_id, &auth.project_domain_name)
+                .ok_or("a project name needs a domain")?;
+            json!({"project": {"name": name, "domain": domain}})
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some(scope))
 }
 
 /// The user's or the project's own domain, or else the one that is set for both.
