@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::Result;
 use crate::safety::{CloudFault, FaultKind, Lookup};
 
-/// What a read says of each ID. Not found is evidence, so it must be said: an ID that is left out
-/// counts as a failed read.
+/// What a read says of each ID. The rules act on "not found", so a source must state it outright:
+/// an ID that is left out counts as a failed read.
 #[derive(Debug)]
 pub struct Answers<K, V>(BTreeMap<K, Lookup<V>>);
 

@@ -57,8 +57,8 @@ where
         })
     }
 
-    /// A second batcher on the same budget, for the machines of one zone. In an outage they all fail
-    /// together, so it does not halve a failing batch.
+    /// A second batcher on the same budget, for the machines of one zone. In an outage they all
+    /// fail together, so it does not halve a failing batch.
     pub fn for_one_zone(&self) -> Arc<Self> {
         Arc::new(Self {
             runtime: self.runtime.clone(),
@@ -114,7 +114,8 @@ where
             self.budget.observe(&result);
             match result.as_ref().map_err(|fault| fault.kind) {
                 // In a zone outage one ID can fail its whole batch, so look for the ones that work.
-                // The first failure is more likely to be transient, and halving costs many requests.
+                // The first failure is more likely to be transient, and halving costs many
+                // requests.
                 Err(FaultKind::Unanswered) if self.halves && batch.len() > 1 && attempt > 1 => {
                     let half = batch.len() / 2;
                     let other = split(&mut batch, half).unwrap_or_default();

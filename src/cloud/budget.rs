@@ -67,7 +67,8 @@ impl Budget {
         self.spend_on(1).await;
     }
 
-    /// Spends several requests at once. It waits only for the first, and later callers wait for the rest.
+    /// Spends several requests at once. It waits only for the first, and later callers wait for the
+    /// rest.
     pub async fn spend_on(&self, requests: u32) {
         let _turn = self.queue.lock().await;
         while let Err(wait) = self.try_spend(runtime::instant()) {

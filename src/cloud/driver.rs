@@ -1,4 +1,5 @@
-//! The volume source for any other platform: its CSI driver, which lists where volumes are published.
+//! The volume source for any other platform: its CSI driver, which lists where volumes are
+//! published.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -82,7 +83,8 @@ impl DriverVolumes {
         answer.map_err(|silence| fault(csi::method_name(path), &silence))
     }
 
-    /// Drivers answer NOT_FOUND for errors of every kind, so we take it for a failure, not for absence.
+    /// Drivers answer NOT_FOUND for errors of every kind, so we take it for a failure, not for
+    /// absence.
     async fn get(&self, id: &VolumeId) -> Result<Volume> {
         let request = csi::ControllerGetVolumeRequest {
             volume_id: id.as_str().to_owned(),

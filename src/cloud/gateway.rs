@@ -1,4 +1,5 @@
-//! The one way to a cloud: batched, within our budget, and counted.
+//! Every request to a volume or machine source passes here, where it is batched, kept within our
+//! share of the API's quota, and counted in the metrics.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -36,7 +37,7 @@ impl Gateway {
         Self::with_read_bursts(1, cloud, runtime, metrics)
     }
 
-    /// For a command that reads once and exits, and so can take twice the burst.
+    /// For a command that reads once and exits, and so may use twice the usual burst of reads.
     pub fn for_one_look(cloud: Arc<Cloud>, runtime: &Runtime) -> Self {
         Self::with_read_bursts(2, cloud, runtime, Arc::default())
     }
@@ -145,7 +146,7 @@ impl Gateway {
     }
 
     /// Waits for room to make one change. Call it before reading the evidence for that change,
-    /// so that no permit ages in a queue.
+    /// so that no permit ages in a queue. The change may go to either source, so it draws on both.
     pub async fn reserve_change(&self) {
         self.volume_quota.changes.spend().await;
         if !self.cloud.is_one_platform() {

@@ -156,6 +156,7 @@ fn device_name(path: &str) -> String {
     printable(path.strip_prefix("/dev/").unwrap_or(path))
 }
 
+/// Whether a device is known, and has one of these names.
 fn is_among(device: &Option<String>, names: &[&str]) -> bool {
     device.as_deref().is_some_and(|it| names.contains(&it))
 }

@@ -46,7 +46,8 @@ pub trait VolumeSource: Source {
     /// `None` for a handle that is not this source's, whose calls pass through untouched.
     fn volume_id(&self, handle: &str) -> Option<VolumeId>;
 
-    /// The machine that the driver means by a CSI node ID. `None` for one that is not this source's.
+    /// The machine that the driver means by a CSI node ID. `None` for one that is not this
+    /// source's.
     fn instance_id(&self, node_id: &str) -> Option<InstanceId>;
 
     /// Learns from a call's secret `cloud` which of several configured clouds these are in.

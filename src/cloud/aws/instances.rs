@@ -141,7 +141,8 @@ fn may_be_an_outage(fault: &CloudFault) -> bool {
     matches!(fault.kind, FaultKind::Unanswered | FaultKind::Rejected)
 }
 
-/// An ID that has no record does not exist, unless the read that would prove it failed with `doubt`.
+/// An ID that has no record does not exist, unless the read that would prove it failed with
+/// `doubt`.
 async fn answers(
     client: &Client,
     ids: &[InstanceId],

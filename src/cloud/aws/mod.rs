@@ -98,7 +98,7 @@ impl Source for Aws {
             changes: Rate::new(20, Duration::from_millis(500)),
             sweep_period: Duration::from_secs(20),
             poll_multiplier: 1,
-            // Of the account's 5 a second. The rest is for healthy volumes.
+            // Of the account's 5 changes a second, this leaves a little for healthy volumes.
             detach_rate: Some(4.6),
         }
     }

@@ -16,7 +16,8 @@ pub fn filter<'a>(name: &str, ids: impl Iterator<Item = &'a str>) -> Filter {
         .build()
 }
 
-/// The items of every page. `page` is given a token, and gives that page's items and the next token.
+/// The items of every page. `page` is given a token, and gives that page's items and the next
+/// token.
 ///
 /// The SDK's paginator ends quietly on a repeated token, which would pass off half an answer as
 /// the whole.

@@ -12,7 +12,8 @@ const ACTION: &str = "ec2:DescribeSpotInstanceRequests";
 pub struct SpotRequests(Result<Vec<SpotInstanceRequest>>);
 
 impl SpotRequests {
-    /// Reads the requests of the Spot machines that are stopped or stopping. Usually there are none.
+    /// Reads the requests of the Spot machines that are stopped or stopping. Usually there are
+    /// none.
     pub async fn read(client: &Client, machines: &[ec2::Instance]) -> Self {
         let ids: Vec<_> = machines.iter().filter_map(needed_for).collect();
         Self(match ids.is_empty() {

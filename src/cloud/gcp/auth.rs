@@ -111,8 +111,8 @@ impl Auth {
         }
     }
 
-    /// Once a token has been had, a failure counts as throttling, so that the read is retried. Before
-    /// that it counts as bad configuration, since there may be no metadata server at all.
+    /// Once a token has been had, a failure counts as throttling, so that the read is retried.
+    /// Before that it counts as bad configuration, since there may be no metadata server at all.
     fn outage(&self, source: &TokenSource, cause: &str) -> CloudFault {
         let mut fault = source.failure(cause);
         if self.has_worked.load(Ordering::Relaxed) {

@@ -113,8 +113,8 @@ impl<'a> MachineChange<'a> {
     }
 
     /// Sends `request`, unless the last one like it is still running or has failed since we looked.
-    /// A second detach behind one that hangs could only land on a later attach, and a late failure
-    /// is heard in no other way.
+    /// A second detach that queued behind a hanging one could land on a later attach, and this is
+    /// our only chance to report an operation that failed after we stopped following it.
     async fn once(
         &self,
         unfinished: &Unfinished,

@@ -105,7 +105,8 @@ impl Defaults {
 
 type Parse = fn(&str) -> Option<&str>;
 
-/// Asks the metadata server. If that fails, the fault tells the user to configure `setting` instead.
+/// Asks the metadata server. If that fails, the fault tells the user to configure `setting`
+/// instead.
 async fn metadata(api: &Api, path: &str, setting: &str, parse: Parse) -> Result<String> {
     let host = env::var(METADATA_VARIABLE).unwrap_or_else(|_| METADATA_HOST.to_owned());
     let url = format!("http://{host}/computeMetadata/v1/{path}");

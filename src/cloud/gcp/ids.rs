@@ -7,7 +7,7 @@ use crate::safety::{InstanceId, VolumeId};
 /// Stands for the project or the zone in the handle of a volume from before CSI.
 pub const UNSPECIFIED: &str = "UNSPECIFIED";
 
-/// Stands for a different read-only disk in each zone, so no one record speaks for it.
+/// A handle with this zone means a different read-only disk in each zone, so we leave it alone.
 const MULTI_ZONE: &str = "multi-zone";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -53,7 +53,7 @@ impl Disk {
                 printable_status(&self.status)
             )));
         }
-        // A user that we cannot name may be the very machine in question.
+        // We must not skip a user that we cannot parse, since it may be the machine in question.
         let attachments = self.users.iter().map(|link| {
             Some(Attachment {
                 instance: Some(ids::instance(&Resource::of_link(link)?.to_string())?),

@@ -12,7 +12,8 @@ use super::wire::{self, Page, PageLink, Uuid};
 use crate::cloud::{Result, device_name};
 use crate::safety::{AttachState, Attachment, CloudFault, InstanceId, Now, Volume, VolumeId};
 
-/// Only an administrator is told a server's root device, so we take the first disk on each bus for one.
+/// Only an administrator is told a server's root device, so we take the first disk on each bus for
+/// one.
 const ROOT_DEVICES: [&str; 4] = ["vda", "sda", "xvda", "hda"];
 
 #[derive(Deserialize)]
@@ -92,7 +93,8 @@ impl Page for Attachments {
     }
 }
 
-/// Attachments are read before volumes, so that none is newer than its volume's `updated_at`.
+/// Attachments are read before volumes, so that no attachment is newer than its volume's
+/// `updated_at`.
 impl Readable for Volume {
     type Id = VolumeId;
 

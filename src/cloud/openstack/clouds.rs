@@ -78,8 +78,8 @@ impl ConfiguredClouds {
     }
 
     /// An ID that any cloud has is found. It is not found only if the cloud that last had it says
-    /// so, or else all clouds do. The word of the cloud that a secret names is not enough: the secret
-    /// says where the driver looks, which need not be where a pod's server is.
+    /// so, or else all clouds do. The word of the cloud that a secret names is not enough: the
+    /// secret says where the driver looks, which need not be where a pod's server is.
     pub async fn read<R: Readable>(&self, ids: &[R::Id]) -> Result<Answers<R::Id, R>> {
         // We keep a copy, since another read may change a location while we wait.
         let location = |id: &R::Id| lock(&self.locations).of(&id.to_string()).cloned();
@@ -112,8 +112,8 @@ impl ConfiguredClouds {
             }
         }
 
-        // Each cloud is asked in a task of its own, so that we need not wait for one that is down. A
-        // login that we no longer wait for then still finishes.
+        // Each cloud is asked in a task of its own, so that we need not wait for one that is down.
+        // A login that we no longer wait for then still finishes.
         let (sender, mut replies) = mpsc::unbounded_channel();
         for (session, share) in sessions.into_iter().zip(shares) {
             let sender = sender.clone();

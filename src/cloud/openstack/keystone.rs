@@ -59,7 +59,8 @@ impl Service {
 
 pub struct Token {
     pub secret: HeaderValue,
-    /// How long it lasts, by Keystone's own timestamps, so that it is right even if our clock is not.
+    /// How long it lasts, by Keystone's own timestamps, so that it is right even if our clock is
+    /// not.
     pub life: Duration,
     nova: String,
     cinder: String,

@@ -23,7 +23,7 @@ pub trait Readable: Clone + Send + Sync + 'static {
 }
 
 /// A list leaves out other projects and Nova's unreachable cells, so only a get can say not found.
-/// IDs for which no get is left have no answer.
+/// Once `MOST_GETS` are spent, the remaining IDs get no answer.
 pub async fn search<R: Readable>(session: &Session, ids: &[R::Id]) -> Result<Answers<R::Id, R>> {
     let listed = match ids.len() > MOST_GETS {
         true => R::list(session).await?,

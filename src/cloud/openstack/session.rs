@@ -19,7 +19,8 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15 * 60);
 /// Long enough that the requests which queued behind a failed login share its fate.
 const AFTER_OUTAGE: Duration = Duration::from_millis(150);
-/// A call that no access rule allows gets a 401 with any token, and must not cause a login each time.
+/// A call that no access rule allows gets a 401 with any token, and must not cause a login each
+/// time.
 const BETWEEN_REPLACEMENTS: Duration = Duration::from_secs(10);
 
 pub struct Call {

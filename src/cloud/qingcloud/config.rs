@@ -54,7 +54,8 @@ impl Config {
         };
         let key_id = required(|it| &it.qy_access_key_id, "qy_access_key_id")?;
         let secret = required(|it| &it.qy_secret_access_key, "qy_secret_access_key")?;
-        // The driver trims the values that it sends. It only signs with the secret, and leaves that whole.
+        // The driver trims the values that it sends. It only signs with the secret, and leaves that
+        // whole.
         Ok(Self {
             key_id: key_id.trim().to_owned(),
             secret: secret.to_owned(),

@@ -14,7 +14,8 @@ pub fn of(action: &'static str, is_change: bool, code: u32) -> CloudFault {
             Denied,
             "the time stamp has expired, so this machine's clock is probably off",
         ),
-        // For a change it may mean only a wrong state, which can end, so it must not count as lasting.
+        // For a change it may mean only a wrong state, which can end, so it must not count as
+        // lasting.
         1400 => (
             by_action(Denied, Rejected),
             "the key lacks this right, or the disk or machine is in the wrong state for it",

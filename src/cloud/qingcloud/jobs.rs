@@ -51,8 +51,8 @@ enum JobStatus {
     Unknown,
 }
 
-/// The job of each change that we did not see end, by the change's parameters. It is kept for longer
-/// than the longest pause between two requests for one change.
+/// The job of each change that we did not see end, by the change's parameters. It is kept for
+/// longer than the longest pause between two requests for one change.
 #[derive(Default)]
 pub struct Jobs(Recent<Query, String, { 15 * 60 }>);
 

@@ -62,7 +62,8 @@ impl Source for QingCloud {
             reads: Rate::new(100, Duration::from_secs(3)),
             changes: Rate::new(30, Duration::from_secs(15)),
             sweep_period: Duration::from_secs(120),
-            // With more, a silent node's polls would come further apart than `SIGHTING_GAP`.
+            // With more, the polls of a silent node's machine would be too far apart for the rules
+            // to take them as one unbroken observation.
             poll_multiplier: 3,
             detach_rate: None,
         }

@@ -16,18 +16,20 @@ use crate::safety::{Lookup, Volume, VolumeId};
 
 /// Enough to find two unknown IDs in a full batch, by halving it.
 const MOST_CALLS: usize = 32;
-/// How many of the IDs that were unknown before are asked for in one read, each by a call of its own.
+/// How many of the IDs that were unknown before are asked for in one read, each by a call of its
+/// own.
 const MOST_RECHECKS: usize = 2;
 const MOST_REMEMBERED: usize = 10_000;
 
 #[derive(Default)]
 pub struct VolumeReader {
-    /// The IDs that have failed a call. They are kept apart, so that each is searched for only once.
+    /// The IDs that have failed a call. We keep them out of later batches, which they would fail
+    /// too.
     unknown_ids: Mutex<BTreeSet<VolumeId>>,
 }
 
 impl VolumeReader {
-    /// IDs for which no call is left have no answer.
+    /// Once `MOST_CALLS` are spent, the remaining IDs get no answer.
     pub async fn volumes(
         &self,
         client: &Client,

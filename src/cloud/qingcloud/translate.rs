@@ -14,7 +14,8 @@ use crate::safety::{
 /// where it would be attached.
 const ROOT_DEVICES: [&str; 2] = ["sda", "vda"];
 
-/// Stands for a transition that the record leaves out. An empty one says that there is none.
+/// Stands in for a missing `transition_status`, which must not pass for an empty one: only that
+/// says that no transition is under way.
 const NO_TRANSITION_FIELD: &str = "transition untold";
 
 #[derive(Deserialize)]

@@ -79,7 +79,8 @@ impl<F: Front> Harness<F> {
         (learnt, self.proxy.take_answers())
     }
 
-    /// Reads with `stand_in` in the place of each answer of this shape. Gives whether there was one.
+    /// Reads with `stand_in` in the place of each answer of this shape. Gives whether there was
+    /// one.
     async fn assert_no_harm(
         &mut self,
         (read, truth): (&Read, &Learnt),
