@@ -79,7 +79,8 @@ impl World {
         };
         tokio::spawn(async move {
             let end = run.await;
-            tell!(port.sim.world(), "{port}  exits: {end:?}");
+            let world = port.sim.world();
+            tell!(world, "{port}  exits: {end:?}");
             port.runtime.stop();
         });
     }
