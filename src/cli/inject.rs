@@ -80,12 +80,10 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if !args.node && args.node_arg.iter().any(|it| !it.trim().is_empty()) {
         return Err(Failure::Usage("--node-arg needs --node".to_owned()));
     }
+    let node = args.node.then(|| node_options(&args.node_arg));
     let options = Options {
         controller: controller_options(&args.controller_arg)?,
-        node: args
-            .node
-            .then(|| node_options(&args.node_arg))
-            .transpose()?,
+        node: node.transpose()?,
         image: args.image,
         namespace: args.namespace,
     };
@@ -102,16 +100,14 @@ fn controller_options(given: &[String]) -> Result<ControllerOptions, Failure> {
     let cloud = parsed.get_raw("cloud").into_iter().flatten().next();
     let cloud = cloud.map(|it| it.to_string_lossy().to_ascii_lowercase());
     let cloud_config = parsed.get_many("cloud_config").into_iter().flatten();
+    let lease_namespace = parsed.get_one("lease_namespace").cloned();
     Ok(ControllerOptions {
         flags,
         cloud: cloud.filter(|it| it != "auto"),
         cloud_config: cloud_config.cloned().collect(),
         fence: parsed.get_flag("fence"),
         driver_name: parsed.get_one("driver_name").cloned(),
-        lease_namespace: parsed
-            .get_one("lease_namespace")
-            .cloned()
-            .unwrap_or_default(),
+        lease_namespace: lease_namespace.unwrap_or_default(),
     })
 }
 
@@ -119,10 +115,8 @@ fn node_options(given: &[String]) -> Result<NodeOptions, Failure> {
     let reserved = ["--listen", "--driver", "--state-dir", "--node-name"];
     let (flags, parsed) = check::<node::Args>("--node-arg", given, &reserved)?;
     let is_given = parsed.value_source("kubelet_dir") == Some(ValueSource::CommandLine);
-    let kubelet_dir = parsed
-        .get_one::<PathBuf>("kubelet_dir")
-        .filter(|_| is_given)
-        .cloned();
+    let kubelet_dir = parsed.get_one::<PathBuf>("kubelet_dir");
+    let kubelet_dir = kubelet_dir.filter(|_| is_given).cloned();
     if kubelet_dir.as_ref().is_some_and(|it| it.is_relative()) {
         return Err(Failure::Usage(
             "--node-arg: --kubelet-dir must be an absolute path".to_owned(),
@@ -141,11 +135,8 @@ fn check<Sidecar: clap::Args>(
     given: &[String],
     reserved: &[&str],
 ) -> Result<(Flags, ArgMatches), Failure> {
-    let words: Vec<_> = given
-        .iter()
-        .flat_map(|it| it.split_whitespace())
-        .map(str::to_owned)
-        .collect();
+    let words = given.iter().flat_map(|it| it.split_whitespace());
+    let words: Vec<_> = words.map(str::to_owned).collect();
     let mut names = words.iter().filter_map(|it| it.split('=').next());
     if let Some(name) = names.find(|it| reserved.contains(it)) {
         return Err(Failure::Usage(format!("{flag}: inject sets {name} itself")));
@@ -153,29 +144,25 @@ fn check<Sidecar: clap::Args>(
     let command = clap::Command::new("sidecar")
         .no_binary_name(true)
         .disable_help_flag(true);
-    // The pod will not have our environment.
+    // The pod will not have our environment, so its variables must not count here.
     let command = with_usual_spellings(Sidecar::augment_args(command)).mut_args(|it| it.env(None));
     let ours = reserved.iter().map(|it| format!("{it}=x"));
     let parsed = command.try_get_matches_from(ours.chain(words.clone()));
     let parsed = parsed
         .map_err(|error| Failure::Usage(format!("{flag}: {}", Failure::from_parser(&error))))?;
-    let http_endpoint = parsed.get_one("http_endpoint").cloned();
-    Ok((
-        Flags {
-            words,
-            http_endpoint,
-        },
-        parsed,
-    ))
+    let flags = Flags {
+        words,
+        http_endpoint: parsed.get_one("http_endpoint").cloned(),
+    };
+    Ok((flags, parsed))
 }
 
 pub fn image(text: &str) -> Result<String, String> {
+    let is_allowed = |it: char| it.is_ascii_alphanumeric() || "._-/:@[]".contains(it);
     let is_valid = text.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '[')
         && text.ends_with(|it: char| !":/@".contains(it))
         && !text.contains("//")
-        && text
-            .chars()
-            .all(|it| it.is_ascii_alphanumeric() || "._-/:@[]".contains(it));
+        && text.chars().all(is_allowed);
     is_valid
         .then(|| text.to_owned())
         .ok_or_else(|| "expected an image, as in REPOSITORY:TAG".to_owned())
@@ -189,18 +176,16 @@ impl Input {
                 "name a FILE, or pipe the manifests in".to_owned(),
             ));
         }
-        let name = if is_stdin {
-            "standard input".into()
-        } else {
-            self.file.to_string_lossy()
+        let name = match is_stdin {
+            true => "standard input".into(),
+            false => self.file.to_string_lossy(),
         };
         let failed = |cause: String| Failure::Failed(format!("cannot read {name}: {cause}"));
         let (limit, mut bytes) = (MAX_MIB << 20, Vec::new());
+        let mut read = |from: &mut dyn Read| from.take(limit + 1).read_to_end(&mut bytes);
         let size = match is_stdin {
-            true => io::stdin().take(limit + 1).read_to_end(&mut bytes),
-            false => {
-                File::open(&self.file).and_then(|it| it.take(limit + 1).read_to_end(&mut bytes))
-            }
+            true => read(&mut io::stdin()),
+            false => File::open(&self.file).and_then(|mut it| read(&mut it)),
         };
         if size.map_err(|error| failed(error.to_string()))? as u64 > limit {
             return Err(failed(format!("it is larger than {MAX_MIB} MiB")));
@@ -225,17 +210,12 @@ fn print(result: Result<Rewritten, impl ToString>) -> Result<(), Failure> {
     let Rewritten { text, notes } =
         result.map_err(|refusal| Failure::Failed(refusal.to_string()))?;
     let mut stdout = io::stdout().lock();
-    let written = stdout
-        .write_all(text.as_bytes())
-        .and_then(|()| stdout.flush());
+    let written = write!(stdout, "{text}").and_then(|()| stdout.flush());
     written.map_err(|error| Failure::Failed(format!("cannot write the manifests: {error}")))?;
     for note in notes {
-        // The manifests are out, so a closed standard error is no failure.
-        let _ = writeln!(
-            io::stderr(),
-            "note: {}",
-            note.replace(char::is_control, "?")
-        );
+        let note = note.replace(char::is_control, "?");
+        // The manifests are already written, so a closed standard error is not a failure.
+        let _ = writeln!(io::stderr(), "note: {note}");
     }
     Ok(())
 }

@@ -1,24 +1,13 @@
 //! The sidecar between the attacher and the driver.
 
-use std::path::PathBuf;
-
 use serde_json::{Value, json};
 
 use super::mounts::SidecarMounts;
+use super::options::ControllerOptions;
 use super::pod::{CSI_ADDRESS, Container, Pod, list, sidecar_socket};
-use super::refusal::Cause;
+use super::refusal::{Cause, InContainer};
 use super::settings::{COMPUTE_ENDPOINT, Settings};
-use super::sidecar::{Addition, Flags};
-
-pub struct ControllerOptions {
-    pub flags: Flags,
-    pub driver_name: Option<String>,
-    /// The value of `--cloud`, unless it is `auto`.
-    pub cloud: Option<String>,
-    pub cloud_config: Vec<PathBuf>,
-    pub lease_namespace: String,
-    pub fence: bool,
-}
+use super::sidecar::{Addition, node_name_variable};
 
 pub fn is_attacher(container: Container) -> bool {
     let name = container.name();
@@ -30,14 +19,11 @@ pub fn addition<'a>(
     image: &str,
     options: &ControllerOptions,
 ) -> Result<Addition<'a>, Cause> {
-    let attacher = pod
-        .only("the attacher", is_attacher)?
-        .ok_or(Cause::Missing("the attacher"))?;
-    if attacher
-        .flag("kubeconfig")?
-        .is_some_and(|it| !it.value.is_empty())
-    {
-        return Err(Cause::OtherCluster(attacher.name()));
+    let attacher = pod.only("the attacher", is_attacher)?;
+    let attacher = attacher.ok_or(Cause::Missing("the attacher"))?;
+    let kubeconfig = attacher.flag("kubeconfig")?;
+    if kubeconfig.is_some_and(|it| !it.value.is_empty()) {
+        return Err(attacher.error(InContainer::OtherCluster));
     }
     let socket = attacher.socket()?;
     let driver = pod.driver(&socket)?;
@@ -60,7 +46,7 @@ pub fn addition<'a>(
         format!("--driver={}", socket.path.display()),
     ];
     args.extend(settings.args());
-    let mut container = options.flags.container(pod, image, "64Mi", args)?;
+    let mut container = options.flags.container(pod, image, "64Mi", &args)?;
     let context = security_context(pod, attacher, driver);
     notes.extend(mounts.check_readable(&context, settings.family)?);
     let names_a_user = |it| !pod.security(it, "runAsUser").is_null();
@@ -71,27 +57,24 @@ pub fn addition<'a>(
     }
     container["securityContext"] = context;
     container["volumeMounts"] = mounts.into_json()?;
-    // Which variables matter differs by cloud, and one may be built from another.
-    for field in ["env", "envFrom"] {
-        let copies: Vec<_> = list(&driver.0[field])
-            .iter()
-            .filter(|it| it["name"] != "CSI_ENDPOINT")
-            .cloned()
-            .collect();
-        if !copies.is_empty() {
-            container[field] = copies.into();
+    // We copy all variables, since each cloud reads different ones and one may be built from another.
+    let mut env = list(&driver.0["env"]).to_vec();
+    env.retain(|it| it["name"] != "CSI_ENDPOINT");
+    let endpoint = settings.compute_endpoint;
+    let endpoint = endpoint.map(|url| json!({"name": COMPUTE_ENDPOINT, "value": url}));
+    // Before Kubernetes 1.30 the token does not name the pod's node, and nothing would be fenced.
+    let own_node = options
+        .fence
+        .then(|| node_name_variable("CSI_UNSTICK_NODE_NAME"));
+    // Ours come last, so that they can be built from the others.
+    for variable in endpoint.into_iter().chain(own_node) {
+        env.retain(|it| it["name"] != variable["name"]);
+        env.push(variable);
+    }
+    for (field, items) in [("env", &env[..]), ("envFrom", list(&driver.0["envFrom"]))] {
+        if !items.is_empty() {
+            container[field] = items.into();
         }
-    }
-    if let Some(url) = settings.compute_endpoint {
-        set_variable(
-            &mut container,
-            json!({"name": COMPUTE_ENDPOINT, "value": url}),
-        );
-    }
-    // Before Kubernetes 1.30 the token does not say, and then nothing would be fenced.
-    if options.fence {
-        let own_node = json!({"name": "CSI_UNSTICK_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}});
-        set_variable(&mut container, own_node);
     }
     Ok(Addition {
         container,
@@ -103,21 +86,11 @@ pub fn addition<'a>(
     })
 }
 
-/// It comes last, so that it can be built from the others.
-fn set_variable(container: &mut Value, variable: Value) {
-    let mut env = list(&container["env"]).to_vec();
-    env.retain(|it| it["name"] != variable["name"]);
-    env.push(variable);
-    container["env"] = env.into();
-}
-
-/// The attacher can open the driver's socket. As the same user so can we, and it can open ours.
+/// We run as the attacher's user, so that we can open the driver's socket and it can open ours.
 fn security_context<'a>(pod: Pod<'a>, attacher: Container<'a>, driver: Container<'a>) -> Value {
     let inherited = |field| {
-        [attacher, driver]
-            .into_iter()
-            .map(|it| pod.security(it, field))
-            .find(|it| !it.is_null())
+        let values = [attacher, driver].map(|it| pod.security(it, field));
+        values.into_iter().find(|it| !it.is_null())
     };
     let mut context = json!({"readOnlyRootFilesystem": true});
     for field in ["runAsUser", "runAsGroup", "seLinuxOptions"] {
@@ -125,13 +98,13 @@ fn security_context<'a>(pod: Pod<'a>, attacher: Container<'a>, driver: Container
             context[field] = value.clone();
         }
     }
-    // Where no user is named, the images' own apply: nearly always root, and ours is not.
+    // Where no user is named, each image's own applies. Theirs is nearly always root, and ours is not.
     if context["runAsUser"].is_null() && inherited("runAsNonRoot").is_none_or(|it| it != true) {
         context["runAsUser"] = 0.into();
     }
     let is_root = context["runAsUser"] == 0;
     context["runAsNonRoot"] = (!is_root).into();
-    // Under SELinux, only a privileged container can reach the socket of another such.
+    // Under SELinux, only a privileged container can reach another privileged container's socket.
     if attacher.0["securityContext"]["privileged"] == true {
         context["privileged"] = true.into();
         return context;

@@ -1,11 +1,9 @@
 //! An input as a series of Kubernetes objects, and the way back to text.
 
-use std::fmt;
-
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::refusal::{Cause, Refusal};
+use super::refusal::{Cause, Location, Refusal};
 use super::yaml::{self, Budget, Node};
 
 const BOM: char = '\u{feff}';
@@ -35,78 +33,57 @@ pub struct Object {
     document: usize,
 }
 
-/// Where something is, in words for a person.
-#[derive(Clone, Debug)]
-pub struct Location {
-    /// From 1, not counting empty documents.
-    number: usize,
-    item: Option<usize>,
-    line: usize,
-    title: Option<String>,
-}
-
-impl fmt::Display for Location {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "document {}", self.number)?;
-        match self.item {
-            Some(item) => write!(f, ", item {item}")?,
-            None => write!(f, ", line {}", self.line)?,
-        }
-        self.title.iter().try_for_each(|it| write!(f, " ({it})"))
-    }
-}
-
 impl Object {
     /// Such as `Deployment ebs-csi-controller`.
     pub fn title(&self) -> &str {
         self.location.title.as_deref().unwrap_or_default()
+    }
+
+    pub fn refusal(&self, cause: Cause) -> Refusal {
+        Refusal::At(self.location.clone(), cause)
     }
 }
 
 impl<'a> Manifest<'a> {
     pub fn read(text: &'a str) -> Result<Self, Refusal> {
         let json = split_json(text);
-        let is_crlf = text
-            .split_once('\n')
-            .is_some_and(|(line, _)| line.ends_with('\r'));
+        let is_crlf = text.find('\n').is_some_and(|it| text[..it].ends_with('\r'));
         let mut manifest = Self {
             documents: Vec::new(),
             is_json: json.is_some(),
             newline: if is_crlf { "\r\n" } else { "\n" },
             objects: Vec::new(),
         };
-        let (mut budget, mut number, mut line) = (Budget::default(), 1, 1);
+        let mut budget = Budget::default();
+        let mut location = Location {
+            number: 1,
+            item: None,
+            line: 1,
+            title: None,
+        };
         for (head, body) in json.unwrap_or_else(|| split_yaml(text)) {
-            line += head.matches('\n').count();
-            let location = Location {
-                number,
-                item: None,
-                line,
-                title: None,
-            };
+            location.line += head.matches('\n').count();
             let root = yaml::read(body, &mut budget).map_err(|error| {
-                let line = line + error.line.saturating_sub(1);
-                Refusal::At(
-                    Location {
-                        line,
-                        ..location.clone()
-                    },
-                    error.cause.into(),
-                )
+                location.line += error.line.saturating_sub(1);
+                Refusal::At(location.clone(), error.cause.into())
             })?;
             let value = root.as_ref().map_or(Value::Null, Node::value);
             let root = root.filter(|_| !value.is_null());
             if root.is_some() {
                 manifest.add_objects(value, &location)?;
-                number += 1;
+                location.number += 1;
             }
             manifest.documents.push(Document { head, body, root });
-            line += body.matches('\n').count();
+            location.line += body.matches('\n').count();
         }
-        match number {
+        match location.number {
             1 => Err(Refusal::Empty),
             _ => Ok(manifest),
         }
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Value> {
+        self.objects.iter().map(|it| &it.value)
     }
 
     fn add_objects(&mut self, document: Value, location: &Location) -> Result<(), Refusal> {
@@ -120,7 +97,7 @@ impl<'a> Manifest<'a> {
             let location = Location {
                 item,
                 title,
-                ..location.clone()
+                ..*location
             };
             if !value.is_object() {
                 return Err(Refusal::At(location, Cause::NotAnObject));
@@ -141,7 +118,8 @@ impl<'a> Manifest<'a> {
     pub fn write(self, notes: &mut Vec<String>) -> String {
         let separator = format!("{}{}", if self.is_json { "" } else { "---" }, self.newline);
         let (mut text, mut objects) = (String::new(), self.objects.iter().peekable());
-        // New documents go between a head and its body. So a removed one hands its head on.
+        // `inject` puts new documents between a head and its body. For `uninject` to restore every
+        // byte, a removed document must therefore hand its head on to the next.
         let mut spare_head = None;
         for (index, document) in self.documents.iter().enumerate() {
             let own = std::iter::from_fn(|| objects.next_if(|it| it.document == index));
@@ -158,6 +136,7 @@ impl<'a> Manifest<'a> {
         text
     }
 
+    /// The texts that take the place of `document`, whose objects are `objects`.
     fn bodies(
         &self,
         document: &Document,
@@ -167,22 +146,18 @@ impl<'a> Manifest<'a> {
         let Some(root) = &document.root else {
             return vec![document.body.to_owned()];
         };
-        let mut values: Vec<_> = objects
-            .iter()
-            .flat_map(|it| {
-                it.preceded_by
-                    .iter()
-                    .chain((!it.is_removed).then_some(&it.value))
-            })
-            .cloned()
-            .collect();
+        let mut values = Vec::new();
+        for object in objects {
+            values.extend_from_slice(&object.preceded_by);
+            values.extend((!object.is_removed).then(|| object.value.clone()));
+        }
         let original = root.value();
         if items(&original).is_some() {
             let mut list = original.clone();
             list["items"] = values.into();
             values = vec![list];
         } else if self.is_json && values.len() > 1 && self.objects.len() == 1 {
-            // One JSON value in, one out.
+            // A reader that gave us one JSON value expects one back, so several go into a List.
             let list = json!({"apiVersion": "v1", "kind": "List", "items": values});
             return vec![self.serialize(document, &list, None)];
         }
@@ -218,9 +193,7 @@ impl<'a> Manifest<'a> {
 }
 
 fn items(document: &Value) -> Option<&Vec<Value>> {
-    let is_list = document["kind"]
-        .as_str()
-        .is_some_and(|it| it.ends_with("List"));
+    let is_list = document["kind"].as_str()?.ends_with("List");
     document["items"].as_array().filter(|_| is_list)
 }
 
@@ -246,11 +219,8 @@ fn split_json(text: &str) -> Option<Vec<(&str, &str)>> {
 fn split_yaml(text: &str) -> Vec<(&str, &str)> {
     let (mut bounds, mut offset) = (vec![(0, 0)], 0);
     for line in text.split_inclusive('\n') {
-        let after = line
-            .trim_start_matches(BOM)
-            .strip_prefix("---")
-            .map(str::trim);
-        if after.is_some_and(|it| it.is_empty() || it.starts_with('#')) {
+        let after = line.trim_start_matches(BOM).strip_prefix("---");
+        if after.is_some_and(|it| it.trim().is_empty() || it.trim().starts_with('#')) {
             bounds.push((offset, offset + line.len()));
         }
         offset += line.len();

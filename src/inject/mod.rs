@@ -4,6 +4,7 @@ mod controller;
 mod manifest;
 mod mounts;
 mod node;
+mod options;
 mod pod;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
@@ -15,33 +16,27 @@ mod sidecar;
 mod workload;
 mod yaml;
 
-use serde_json::Value;
+use std::collections::BTreeSet;
+
 use sha2::{Digest, Sha256};
 
-pub use controller::{ControllerOptions, is_attacher};
-use manifest::{Manifest, Object};
-pub use node::{NodeOptions, REGISTRATION_PATH, is_registrar};
+pub use controller::is_attacher;
+use manifest::Manifest;
+pub use node::{REGISTRATION_PATH, is_registrar};
+pub use options::{ControllerOptions, Flags, NodeOptions, Options};
 pub use pod::{Container, Pod, Socket, expand, list, text};
 use record::InjectionRecord;
 pub use refusal::Cause;
 use refusal::Refusal;
-pub use sidecar::Flags;
-use workload::Side;
 
 pub const CONTAINER: &str = "csi-unstick";
 const SOCKET: &str = "unstick.sock";
 
-/// Each is looked up in the whole input.
-const MOST_WORKLOADS: usize = 100;
+/// It is on the pod template, so that `kubectl rollout undo` keeps it in step with the containers.
+const ANNOTATION: &str = "csi-unstick/injected";
 
-pub struct Options {
-    pub image: String,
-    /// For workloads that name none.
-    pub namespace: Option<String>,
-    pub controller: ControllerOptions,
-    /// `None` leaves the node's workloads as they are.
-    pub node: Option<NodeOptions>,
-}
+/// Each workload costs a search of the whole input, so without a limit a large one could take hours.
+const MOST_WORKLOADS: usize = 100;
 
 pub struct Rewritten {
     pub text: String,
@@ -51,48 +46,38 @@ pub struct Rewritten {
 
 pub fn inject(text: &str, options: &Options) -> Result<Rewritten, Refusal> {
     let mut manifest = Manifest::read(text)?;
-    let (mut notes, mut changes, mut sides) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut notes, mut changes) = (Vec::new(), Vec::new());
+    let (mut workloads, mut has_node_workload) = (0, false);
     for (index, object) in manifest.objects.iter().enumerate() {
         let Some(template) = workload::template(&object.value) else {
             continue;
         };
-        let is_node = options.node.is_some() && workload::has(Side::Node, template);
-        let is_windows = Pod(&template["spec"]).is_windows();
-        let side = match (workload::has(Side::Controller, template), is_node) {
-            (false, false) => continue,
-            (true, true) if !is_windows => {
-                return Err(Refusal::At(object.location.clone(), Cause::BothSides));
-            }
-            (true, _) => Side::Controller,
-            (false, true) => Side::Node,
-        };
-        sides.push(side);
-        if sides.len() > MOST_WORKLOADS {
-            return Err(Refusal::At(
-                object.location.clone(),
-                Cause::TooManyWorkloads,
-            ));
+        let (pod, title) = (Pod(&template["spec"]), object.title());
+        let has_registrar = pod.containers().any(is_registrar);
+        let for_node = options.node.as_ref().filter(|_| has_registrar);
+        match (workload::has_attacher(template), for_node) {
+            (false, None) => continue,
+            (true, Some(_)) if !pod.is_windows() => return Err(object.refusal(Cause::BothSides)),
+            (true, _) => {}
+            (false, Some(_)) => has_node_workload = true,
         }
-        if is_windows {
-            notes.push(format!(
-                "{}: runs on Windows, and is unchanged",
-                object.title()
-            ));
+        workloads += 1;
+        if workloads > MOST_WORKLOADS {
+            return Err(object.refusal(Cause::TooManyWorkloads));
+        }
+        if pod.is_windows() {
+            notes.push(format!("{title}: runs on Windows, and is unchanged"));
             continue;
         }
-        let injected = workload::inject(&manifest, object, template, side, options)?;
-        notes.extend(
-            injected
-                .notes
-                .iter()
-                .map(|it| format!("{}: {it}", object.title())),
-        );
+        let injected = workload::inject(&manifest, object, options, for_node);
+        let injected = injected.map_err(|cause| object.refusal(cause))?;
+        notes.extend(injected.notes.iter().map(|it| format!("{title}: {it}")));
         changes.push((index, injected));
     }
-    match (&options.node, sides.is_empty()) {
-        (None, true) => return Err(Refusal::NoAttacher),
-        (Some(_), true) => return Err(Refusal::NoDriver),
-        (Some(_), false) if !sides.contains(&Side::Node) => {
+    match (&options.node, workloads) {
+        (None, 0) => return Err(Refusal::NoAttacher),
+        (Some(_), 0) => return Err(Refusal::NoDriver),
+        (Some(_), _) if !has_node_workload => {
             notes.push("no workload has a node-driver-registrar, so --node did nothing".to_owned());
         }
         _ => {}
@@ -102,51 +87,45 @@ pub fn inject(text: &str, options: &Options) -> Result<Rewritten, Refusal> {
             object.is_removed |= rbac::owner(&object.value)
                 .is_some_and(|id| injected.supersedes.iter().any(|it| it == id));
         }
-        set_template(&mut manifest.objects[index], injected.template);
-        // Before the workload, so that its new pods start with their rights.
+        manifest.objects[index].value["spec"]["template"] = injected.template;
+        // The roles come before the workload, so that its new pods start with their rights.
         manifest.objects[index].preceded_by = injected.rbac;
     }
-    Ok(Rewritten {
-        text: manifest.write(&mut notes),
-        notes,
-    })
+    let text = manifest.write(&mut notes);
+    Ok(Rewritten { text, notes })
 }
 
 pub fn uninject(text: &str) -> Result<Rewritten, Refusal> {
     let mut manifest = Manifest::read(text)?;
-    let (mut notes, mut labels) = (Vec::new(), Vec::new());
+    let (mut notes, mut labels) = (Vec::new(), BTreeSet::new());
     for object in &mut manifest.objects {
         if let Some(id) = rbac::owner(&object.value) {
-            labels.push(id.to_owned());
+            labels.insert(id.to_owned());
             object.is_removed = true;
         }
         let Some(mut template) = workload::template(&object.value).cloned() else {
             continue;
         };
-        let at = |cause| Refusal::At(object.location.clone(), cause);
+        let at = |cause| object.refusal(cause);
+        let mut note = |text: &str| notes.push(format!("{}: {text}", object.title()));
         if let Some(record) = InjectionRecord::of(&template).map_err(at)? {
             record.undo(&mut template).map_err(at)?;
-            notes.push(format!("{}: the sidecar is removed", object.title()));
-            if !workload::has(Side::Controller, &template) {
-                notes.push(format!("{}: {}", object.title(), node::ROLL_WARNING));
+            note("the sidecar is removed");
+            if !workload::has_attacher(&template) {
+                note(node::ROLL_WARNING);
             }
             if workload::apply_keeps_sidecar(&object.value) {
-                notes.push(format!(
-                    "{}: use kubectl replace, since kubectl apply may leave the container in place",
-                    object.title()
-                ));
+                note("use kubectl replace, since kubectl apply may leave the container in place");
             }
-            labels.push(record.rbac);
-            set_template(object, template);
+            labels.insert(record.rbac);
+            object.value["spec"]["template"] = template;
         } else if record::has_sidecar(Pod(&template["spec"])) {
-            notes.push(format!(
-                "{}: its {CONTAINER} container is not from inject, and stays",
-                object.title()
+            note(&format!(
+                "its {CONTAINER} container is not from inject, and stays"
             ));
         }
     }
-    labels.sort();
-    labels.dedup();
+
     notes.push(match labels.is_empty() {
         true => "nothing in the input was injected".to_owned(),
         false => format!(
@@ -155,30 +134,15 @@ pub fn uninject(text: &str) -> Result<Rewritten, Refusal> {
             labels.iter().map(|it| it.replace('\'', "")).collect::<Vec<_>>().join(",")
         ),
     });
-    Ok(Rewritten {
-        text: manifest.write(&mut notes),
-        notes,
-    })
+    let text = manifest.write(&mut notes);
+    Ok(Rewritten { text, notes })
 }
 
-fn set_template(object: &mut Object, template: Value) {
-    if let Some(location) = object.value.pointer_mut(workload::TEMPLATE) {
-        *location = template;
-    }
-}
-
-/// Readable by `hint` and unique to `identity`; fit for a label, an object's name or a directory.
+/// A name that starts like `hint`, is unique to `identity`, and is valid for a label, an object or a directory.
 fn unique_name(hint: &str, identity: &str) -> String {
-    let tame = hint.chars().map(|it| {
-        if it.is_ascii_alphanumeric() || it == '.' {
-            it
-        } else {
-            '-'
-        }
-    });
-    let hint: String = tame.take(40).collect();
+    let mut hint = hint.replace(|it: char| !it.is_ascii_alphanumeric() && it != '.', "-");
+    hint.truncate(40);
     let digest = hex::encode(&Sha256::digest(identity)[..4]);
-    format!("{}-{digest}", hint.trim_end_matches(['-', '.']))
-        .trim_start_matches(['-', '.'])
-        .to_owned()
+    let name = format!("{}-{digest}", hint.trim_end_matches(['-', '.']));
+    name.trim_start_matches(['-', '.']).to_owned()
 }

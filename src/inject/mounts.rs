@@ -5,12 +5,12 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::Value;
 
 use super::pod::{Container, Pod, Socket, list, text};
-use super::refusal::Cause;
+use super::refusal::{Cause, InContainer};
 use super::settings::{Config, Family, Settings};
 use super::sidecar::socket_mount;
 use crate::cloud::PROVIDERS;
 
-/// Our image has this file too.
+/// Our image has this file too, so we do not need the driver's.
 const PUBLIC_ROOTS: &str = "/etc/ssl/certs/ca-certificates.crt";
 
 /// Volumes whose files kubelet writes, as root and with the modes in the manifest.
@@ -76,23 +76,15 @@ impl<'a> SidecarMounts<'a> {
 
     /// Makes the driver's file at `path` ours too.
     pub fn add(&mut self, path: &Path) -> Result<(), Cause> {
-        let (container, shown) = (self.driver.name(), path.display().to_string());
         let is_plain = !path.components().any(|it| it == Component::ParentDir);
         let Some((mount, _)) = self.driver.holder(path).filter(|_| is_plain) else {
-            return Err(Cause::FileNotShared {
-                container,
-                path: shown,
-            });
+            return Err(self.driver.error(InContainer::FileNotShared(path.into())));
         };
         let is_sockets_own = Path::new(text(&mount["mountPath"])) == self.socket_directory()
-            && ["name", "subPath"]
-                .iter()
-                .all(|it| mount[it] == self.socket.mount[it]);
+            && mount["name"] == self.socket.mount["name"]
+            && mount["subPath"] == self.socket.mount["subPath"];
         if self.covers_socket(mount) && !is_sockets_own {
-            return Err(Cause::FileUnderSocket {
-                container,
-                path: shown,
-            });
+            return Err(self.driver.error(InContainer::FileUnderSocket(path.into())));
         }
         if !is_sockets_own && !self.copied.contains(&mount) {
             self.copied.push(mount);
@@ -101,15 +93,13 @@ impl<'a> SidecarMounts<'a> {
         Ok(())
     }
 
-    /// A file whose path only kubelet knows is ours too if we leave none of the mounts out.
-    fn has_all(&self, variable: &str) -> Result<(), Cause> {
+    /// If a file's path is in a variable that we cannot read, we can be sure of having the file only
+    /// if we have all of the driver's mounts.
+    fn has_all(&self, name: &str) -> Result<(), Cause> {
         let is_ours = |it| self.copied.contains(&it) || it["name"] == self.socket.mount["name"];
         match self.driver.mounts().iter().all(is_ours) {
             true => Ok(()),
-            false => Err(Cause::FileInVariable {
-                container: self.driver.name(),
-                variable: variable.to_owned(),
-            }),
+            false => Err(self.driver.error(InContainer::FileInVariable(name.into()))),
         }
     }
 
@@ -123,14 +113,14 @@ impl<'a> SidecarMounts<'a> {
         let has_group = !self.pod.0["securityContext"]["fsGroup"].is_null();
         let mut notes = Vec::new();
         for (path, mount) in self.files.iter().filter(|_| family != Family::Other) {
-            let (path, volume) = (path.display().to_string(), self.pod.volume(mount));
+            let (shown, volume) = (path.display(), self.pod.volume(mount));
             let source = WRITTEN_BY_KUBELET.iter().find_map(|it| volume?.get(it));
             let is_private = source.map(|it| !has_group && has_private_mode(it));
             match is_private {
                 Some(false) => {}
-                Some(true) if family.needs_files() => return Err(Cause::FilePrivate(path)),
+                Some(true) if family.needs_files() => return Err(Cause::FilePrivate(path.clone())),
                 _ => notes.push(format!(
-                    "the sidecar runs as the attacher's user, not the driver's; see that it may read {path}"
+                    "the sidecar runs as the attacher's user, not the driver's; see that it may read {shown}"
                 )),
             }
         }
@@ -142,7 +132,7 @@ impl<'a> SidecarMounts<'a> {
         for mount in self.copied {
             let mut mount = mount.clone();
             mount["readOnly"] = true.into();
-            // Only a privileged container may have it.
+            // Only a privileged container may have Bidirectional propagation.
             if mount["mountPropagation"] == "Bidirectional" {
                 mount["mountPropagation"] = "HostToContainer".into();
             }
@@ -193,9 +183,7 @@ impl<'a> SidecarMounts<'a> {
 fn has_private_mode(source: &Value) -> bool {
     let projected = list(&source["sources"]).iter().filter_map(Value::as_object);
     let parts = projected.flat_map(|it| it.values()).chain([source]);
-    let modes = parts
-        .flat_map(|it| list(&it["items"]))
-        .map(|it| &it["mode"]);
-    let mut modes = modes.chain([&source["defaultMode"]]);
+    let items = parts.flat_map(|it| list(&it["items"]));
+    let mut modes = items.map(|it| &it["mode"]).chain([&source["defaultMode"]]);
     modes.any(|it| it.as_u64().is_some_and(|mode| mode & 0o004 == 0))
 }

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::pod::{Container, Pod, list, sidecar_socket, text};
-use super::refusal::Cause;
-use super::sidecar::{Addition, Flags, socket_mount};
+use super::options::NodeOptions;
+use super::pod::{Container, Pod, sidecar_socket, text};
+use super::refusal::{Cause, InContainer};
+use super::sidecar::{Addition, node_name_variable, socket_mount};
 use super::unique_name;
 
 pub const REGISTRATION_PATH: &str = "kubelet-registration-path";
@@ -18,13 +19,6 @@ const STATE_VOLUME: &str = "csi-unstick-state";
 pub const ROLL_WARNING: &str =
     "rolling it kills the FUSE clients that run in it, so drain each node first";
 
-pub struct NodeOptions {
-    pub flags: Flags,
-    /// If it is among the flags.
-    pub kubelet_dir: Option<PathBuf>,
-    pub evict_pods: bool,
-}
-
 pub fn is_registrar(container: Container) -> bool {
     container.mentions(REGISTRATION_PATH)
 }
@@ -34,37 +28,31 @@ pub fn addition<'a>(
     image: &str,
     options: &NodeOptions,
 ) -> Result<Addition<'a>, Cause> {
-    let registrar = pod
-        .only("the registrar", is_registrar)?
-        .ok_or(Cause::Missing("the registrar"))?;
-    let no_value = || Cause::NoValue {
-        container: registrar.name(),
-        flag: REGISTRATION_PATH,
-    };
-    let flag = registrar.flag(REGISTRATION_PATH)?.ok_or_else(no_value)?;
+    let registrar = pod.only("the registrar", is_registrar)?;
+    let registrar = registrar.ok_or(Cause::Missing("the registrar"))?;
+    let flag = registrar.flag(REGISTRATION_PATH)?;
+    let flag = flag.ok_or(registrar.error(InContainer::NoValue(REGISTRATION_PATH)))?;
     let (registered, socket) = (registrar.path(flag.value)?, registrar.socket()?);
     let is_on_host = pod
         .volume(socket.mount)
-        .is_some_and(|it| it["hostPath"].is_object());
-    // The directories may differ by a symlink on the host.
-    if !is_on_host || !registered.ends_with(&socket.relative) {
-        return Err(Cause::OtherSocket {
-            registered: registered.display().to_string(),
-            socket: socket.path.display().to_string(),
-        });
+        .map(|it| it["hostPath"].is_object());
+    // Only the ends of the paths are compared, since a symlink on the host may join the directories.
+    if is_on_host != Some(true) || !registered.ends_with(&socket.relative) {
+        let socket = socket.path;
+        return Err(Cause::OtherSocket { registered, socket });
     }
-    let kubelet = options
-        .kubelet_dir
-        .clone()
-        .or_else(|| kubelet_dir(pod, &registered));
-    let kubelet = kubelet.ok_or_else(|| Cause::NoKubeletDir(registered.display().to_string()))?;
+    let given = options.kubelet_dir.clone();
+    let Some(kubelet) = given.or_else(|| kubelet_dir(pod, &registered)) else {
+        return Err(Cause::NoKubeletDir(registered));
+    };
     let kubelet_text = kubelet.display().to_string();
 
     let mut mounts = vec![
         json!({"name": KUBELET_VOLUME, "mountPath": kubelet_text, "mountPropagation": "Bidirectional"}),
         json!({"name": STATE_VOLUME, "mountPath": STATE_DIR}),
     ];
-    // A second mount of a wider directory would hold on to the volumes that are mounted below it.
+    // If the socket's volume is a wider directory, a second mount of it would keep the volumes below
+    // it mounted. We then reach the socket through kubelet's directory.
     let driver = if socket.relative.components().count() > 1 && registered.starts_with(&kubelet) {
         registered.clone()
     } else {
@@ -81,17 +69,14 @@ pub fn addition<'a>(
     if options.kubelet_dir.is_none() {
         args.push(format!("--kubelet-dir={kubelet_text}"));
     }
-    let mut container = options.flags.container(pod, image, "32Mi", args)?;
-    container["env"] =
-        json!([{"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}]);
+    let mut container = options.flags.container(pod, image, "32Mi", &args)?;
+    container["env"] = json!([node_name_variable("NODE_NAME")]);
     container["securityContext"] = json!({"privileged": true, "runAsUser": 0, "runAsNonRoot": false, "readOnlyRootFilesystem": true});
     container["volumeMounts"] = mounts.into();
 
-    // No two drivers share a socket, and its path outlasts a renamed DaemonSet.
-    let plugin = registered
-        .parent()
-        .and_then(Path::file_name)
-        .unwrap_or_default();
+    // The journal's directory is named for the socket, which no two drivers share and which stays
+    // the same if the DaemonSet is renamed.
+    let plugin = registered.iter().nth_back(1).unwrap_or_default();
     let state = unique_name(&plugin.to_string_lossy(), &registered.to_string_lossy());
     let volumes = vec![
         json!({"name": KUBELET_VOLUME, "hostPath": {"path": kubelet_text, "type": "Directory"}}),
@@ -107,19 +92,14 @@ pub fn addition<'a>(
     })
 }
 
-/// The parent of a directory that kubelet keeps under a fixed name.
+/// Guesses kubelet's directory, as the parent of one that kubelet keeps under a fixed name.
 fn kubelet_dir(pod: Pod, registered: &Path) -> Option<PathBuf> {
-    let host_paths = || {
-        list(&pod.0["volumes"])
-            .iter()
-            .map(|it| Path::new(text(&it["hostPath"]["path"])))
-    };
+    let volumes = || pod.volumes().iter();
+    let host_paths = || volumes().map(|it| Path::new(text(&it["hostPath"]["path"])));
     let known = host_paths()
         .find(|it| it.ends_with("pods") && !it.ends_with("log/pods"))
         .or_else(|| registered.ancestors().find(|it| it.ends_with("plugins")))
         .or_else(|| host_paths().find(|it| it.ends_with("plugins_registry")))?;
-    known
-        .parent()
-        .filter(|it| it.is_absolute() && it.parent().is_some())
-        .map(Path::to_owned)
+    let parent = known.parent()?;
+    (parent.is_absolute() && parent.parent().is_some()).then(|| parent.to_owned())
 }

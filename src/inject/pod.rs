@@ -7,13 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::SOCKET;
-use super::refusal::Cause;
+use super::refusal::{Cause, InContainer};
 use crate::proxy::Address;
 
 /// What the Kubernetes sidecars use when they have no `--csi-address`.
 const DEFAULT_ADDRESS: &str = "/run/csi/socket";
 pub const CSI_ADDRESS: &str = "csi-address";
-/// More than any socket's path, so variables that double each other end early.
+/// Longer than any path. Without a limit, variables that each double the last would fill the memory.
 const MAX_EXPANSION: usize = 4096;
 
 /// Parts of the names and images of containers that use a driver's socket but do not serve it.
@@ -80,24 +80,23 @@ pub struct Socket<'a> {
 }
 
 impl<'a> Pod<'a> {
-    /// Init containers too, since those can be sidecars.
+    fn listed(self, field: &str) -> impl Iterator<Item = Container<'a>> + use<'a> {
+        list(&self.0[field]).iter().map(Container)
+    }
+
     pub fn all_containers(self) -> impl Iterator<Item = Container<'a>> {
-        list(&self.0["containers"])
-            .iter()
-            .chain(list(&self.0["initContainers"]))
-            .map(Container)
+        self.listed("containers")
+            .chain(self.listed("initContainers"))
     }
 
+    /// The containers that keep running, which includes init containers that are native sidecars.
     pub fn containers(self) -> impl Iterator<Item = Container<'a>> {
-        let sidecars = list(&self.0["initContainers"])
-            .iter()
-            .filter(|it| it["restartPolicy"] == "Always");
-        list(&self.0["containers"])
-            .iter()
-            .chain(sidecars)
-            .map(Container)
+        let init = self.listed("initContainers");
+        let sidecars = init.filter(|it| it.0["restartPolicy"] == "Always");
+        self.listed("containers").chain(sidecars)
     }
 
+    /// The one container that `matches`. `what` names it in the error if there are two.
     pub fn only(
         self,
         what: &'static str,
@@ -114,20 +113,13 @@ impl<'a> Pod<'a> {
     pub fn driver(self, socket: &Socket) -> Result<Container<'a>, Cause> {
         let volume = &socket.mount["name"];
         let is_candidate = |it: Container| {
+            let is_named = |part: &&str| it.name().contains(part) || it.image().contains(part);
             it.mounts().iter().any(|it| it["name"] == *volume)
-                && !USUAL_SIDECARS
-                    .iter()
-                    .any(|part| it.name().contains(part) || it.image().contains(part))
+                && !USUAL_SIDECARS.iter().any(is_named)
         };
-        let has_endpoint = |it: Container| {
-            let mut names = it
-                .words()
-                .map(|it| it.2)
-                .chain(list(&it.0["env"]).iter().map(|it| text(&it["name"])));
-            names.any(|it| {
-                it == "CSI_ENDPOINT" || it.trim_start_matches('-').starts_with("endpoint")
-            })
-        };
+        let is_endpoint =
+            |it: &str| it == "CSI_ENDPOINT" || it.trim_start_matches('-').starts_with("endpoint");
+        let has_endpoint = |it: Container| it.words_and_env("name").any(is_endpoint);
         let driver = match self.only("the driver", |it| is_candidate(it) && has_endpoint(it))? {
             None => self.only("the driver", is_candidate)?,
             found => found,
@@ -136,9 +128,11 @@ impl<'a> Pod<'a> {
     }
 
     pub fn volume(self, mount: &Value) -> Option<&'a Value> {
+        self.volumes().iter().find(|it| it["name"] == mount["name"])
+    }
+
+    pub fn volumes(self) -> &'a [Value] {
         list(&self.0["volumes"])
-            .iter()
-            .find(|it| it["name"] == mount["name"])
     }
 
     /// A field of a container's `securityContext`, or else of the pod's.
@@ -150,10 +144,8 @@ impl<'a> Pod<'a> {
     }
 
     pub fn service_account(self) -> Option<&'a str> {
-        ["serviceAccountName", "serviceAccount"]
-            .map(|it| text(&self.0[it]))
-            .into_iter()
-            .find(|it| !it.is_empty())
+        let names = ["serviceAccountName", "serviceAccount"].map(|it| text(&self.0[it]));
+        names.into_iter().find(|it| !it.is_empty())
     }
 
     pub fn is_windows(self) -> bool {
@@ -168,10 +160,9 @@ impl<'a> Pod<'a> {
         let required =
             &self.0["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
         let terms = list(&required["nodeSelectorTerms"]);
+        let selector = &self.0["nodeSelector"];
         self.0["os"]["name"] == "windows"
-            || LABELS
-                .iter()
-                .any(|it| self.0["nodeSelector"][it] == "windows")
+            || LABELS.iter().any(|it| selector[it] == "windows")
             || self.0["securityContext"]["windowsOptions"]["hostProcess"] == true
             || (!terms.is_empty() && terms.iter().all(selects_windows))
     }
@@ -182,12 +173,14 @@ impl<'a> Container<'a> {
         text(&self.0["name"]).to_owned()
     }
 
-    /// Without its registry and path.
+    pub fn error(self, problem: InContainer) -> Cause {
+        Cause::Container(self.name(), problem)
+    }
+
+    /// The image's name and tag, without its registry and path.
     pub fn image(self) -> &'a str {
-        text(&self.0["image"])
-            .rsplit('/')
-            .next()
-            .unwrap_or_default()
+        let image = text(&self.0["image"]);
+        image.rsplit_once('/').map_or(image, |(_, name)| name)
     }
 
     pub fn mounts(self) -> &'a [Value] {
@@ -196,20 +189,27 @@ impl<'a> Container<'a> {
 
     /// Whether its command line or its variables hold `part` anywhere.
     pub fn mentions(self, part: &str) -> bool {
-        let values = list(&self.0["env"]).iter().map(|it| text(&it["value"]));
-        self.words()
-            .map(|it| it.2)
-            .chain(values)
-            .any(|it| it.contains(part))
+        self.words_and_env("value").any(|it| it.contains(part))
     }
 
-    fn words(self) -> impl Iterator<Item = (Field, usize, &'a str)> {
-        [Field::Command, Field::Args]
-            .into_iter()
-            .flat_map(move |field| {
-                let words = list(&self.0[field.key()]).iter().enumerate();
-                words.map(move |(index, word)| (field, index, text(word)))
+    /// The words of its command line, and then `field` of each of its variables.
+    fn words_and_env(self, field: &'a str) -> impl Iterator<Item = &'a str> {
+        let env = list(&self.0["env"]).iter().map(move |it| text(&it[field]));
+        self.words().map(|it| it.value).chain(env)
+    }
+
+    /// Each word of its command line, as if it were the value of the flag before it.
+    fn words(self) -> impl Iterator<Item = Flag<'a>> {
+        let words_of = move |field: Field| {
+            let words = list(&self.0[field.key()]).iter().map(text).enumerate();
+            words.map(move |(index, value)| Flag {
+                field,
+                index,
+                prefix: "",
+                value,
             })
+        };
+        words_of(Field::Command).chain(words_of(Field::Args))
     }
 
     /// The last use of a flag, which is the one that counts.
@@ -219,35 +219,20 @@ impl<'a> Container<'a> {
 
     /// Every use of a flag, as Go reads them: one dash or two, and `=` or the next word.
     pub fn flags(self, flag: &'static str) -> Result<Vec<Flag<'a>>, Cause> {
-        let container = self.name();
         let (mut found, mut words) = (Vec::new(), self.words());
-        while let Some((field, index, word)) = words.next() {
+        while let Some(mut current) = words.next() {
+            let word = current.value;
             let name = word.strip_prefix("--").or_else(|| word.strip_prefix('-'));
             match name.and_then(|it| it.strip_prefix(flag)) {
-                Some("") => {
-                    let Some((field, index, value)) = words.next() else {
-                        return Err(Cause::NoValue { container, flag });
-                    };
-                    found.push(Flag {
-                        field,
-                        index,
-                        prefix: "",
-                        value,
-                    });
-                }
+                Some("") => found.push(words.next().ok_or(self.error(InContainer::NoValue(flag)))?),
                 Some(rest) if rest.starts_with('=') => {
-                    let (prefix, value) = word.split_at(word.len() - rest.len() + 1);
-                    found.push(Flag {
-                        field,
-                        index,
-                        prefix,
-                        value,
-                    });
+                    (current.prefix, current.value) = word.split_at(word.len() - rest.len() + 1);
+                    found.push(current);
                 }
                 None if word.contains(char::is_whitespace)
                     && word.contains(&format!("-{flag}")) =>
                 {
-                    return Err(Cause::InScript { container, flag });
+                    return Err(self.error(InContainer::InScript(flag)));
                 }
                 _ => {}
             }
@@ -260,10 +245,8 @@ impl<'a> Container<'a> {
         let container = self.name();
         let mut known = HashMap::<_, Option<String>>::new();
         for variable in list(&self.0["env"]) {
-            let literal = variable["valueFrom"]
-                .is_null()
-                .then(|| text(&variable["value"]));
-            let value = literal.and_then(|it| expand(it, |name| known.get(name).cloned()?).ok());
+            let value = expand(text(&variable["value"]), |name| known.get(name).cloned()?).ok();
+            let value = value.filter(|_| variable["valueFrom"].is_null());
             known.insert(text(&variable["name"]), value);
         }
         expand(word, |name| known.get(name).cloned()?).map_err(|variable| Cause::UnknownVariable {
@@ -274,7 +257,7 @@ impl<'a> Container<'a> {
 
     /// The path that an address such as `unix://$(DIR)/csi.sock` comes to.
     pub fn path(self, address: &str) -> Result<PathBuf, Cause> {
-        let (container, address) = (self.name(), self.expand(address)?);
+        let address = self.expand(address)?;
         let is_plain = |path: &Path| {
             path.is_absolute()
                 && path.file_name().is_some()
@@ -282,17 +265,14 @@ impl<'a> Container<'a> {
         };
         match address.parse::<Address>() {
             Ok(it) if is_plain(it.path()) => Ok(it.path().components().collect()),
-            _ => Err(Cause::NotASocket { container, address }),
+            _ => Err(self.error(InContainer::NotASocket(address))),
         }
     }
 
     /// The socket that its `--csi-address` names.
     pub fn socket(self) -> Result<Socket<'a>, Cause> {
-        let path = self.path(
-            self.flag(CSI_ADDRESS)?
-                .map_or(DEFAULT_ADDRESS, |it| it.value),
-        )?;
-        self.locate(path)
+        let flag = self.flag(CSI_ADDRESS)?;
+        self.locate(self.path(flag.map_or(DEFAULT_ADDRESS, |it| it.value))?)
     }
 
     /// The innermost mount that holds `path`, and the path below it.
@@ -312,15 +292,12 @@ impl<'a> Container<'a> {
                 mount,
                 relative,
             }),
-            _ => Err(Cause::NotShared {
-                container: self.name(),
-                path: path.display().to_string(),
-            }),
+            _ => Err(self.error(InContainer::NotShared(path))),
         }
     }
 }
 
-/// Our socket, beside the driver's.
+/// The path of our socket, which is beside the driver's.
 pub fn sidecar_socket(driver: &Path) -> Result<String, Cause> {
     if driver.ends_with(SOCKET) {
         return Err(Cause::AddedByHand);

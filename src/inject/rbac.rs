@@ -4,7 +4,6 @@ use serde_json::{Value, json};
 
 use super::manifest::Manifest;
 use super::pod::{list, text};
-use super::refusal::Refusal;
 
 const CONTROLLER: &str = include_str!("../../deploy/rbac.yaml");
 const NODE: &str = include_str!("../../deploy/node-rbac.yaml");
@@ -27,83 +26,64 @@ pub struct Grantee<'a> {
 /// The workload that we made this object for, if we did.
 pub fn owner(object: &Value) -> Option<&str> {
     let is_rbac = text(&object["apiVersion"]).starts_with("rbac.authorization.k8s.io/");
-    object["metadata"]["labels"][LABEL]
-        .as_str()
-        .filter(|_| is_rbac)
+    let label = object["metadata"]["labels"][LABEL].as_str();
+    label.filter(|_| is_rbac)
 }
 
 /// The namespace in which the driver's own bindings expect `account`, if they agree.
-pub fn namespace_of(account: &str, manifest: &Manifest) -> Option<String> {
-    let subjects = manifest
-        .objects
-        .iter()
-        .flat_map(|it| list(&it.value["subjects"]));
+pub fn namespace_of<'a>(account: &str, manifest: &'a Manifest) -> Option<&'a str> {
+    let subjects = manifest.values().flat_map(|it| list(&it["subjects"]));
     let mut namespaces = subjects
         .filter(|it| it["kind"] == "ServiceAccount" && it["name"] == account)
         .filter_map(|it| it["namespace"].as_str());
     let first = namespaces.next()?;
-    namespaces.all(|it| it == first).then(|| first.to_owned())
+    namespaces.all(|it| it == first).then_some(first)
 }
 
 impl Grantee<'_> {
     /// With no `driver`, the Lease's name is unknown and the right to it cannot be narrowed.
-    pub fn controller(
-        &self,
-        driver: Option<&str>,
-        lease_namespace: &str,
-    ) -> Result<Vec<Value>, Refusal> {
-        let mut objects = self.adapt(CONTROLLER, PREFIX)?;
+    pub fn controller(&self, driver: Option<&str>, lease_namespace: &str) -> Vec<Value> {
+        let mut objects = self.adapt(CONTROLLER, PREFIX);
+        let lease = driver.map(|it| format!("{PREFIX}-{}", it.to_ascii_lowercase()));
         for object in &mut objects {
             if object["metadata"]["namespace"] == LEASE_NAMESPACE {
-                // Our Lease may share a namespace with the kubelets'.
+                // Our Lease may be in the kubelets' namespace, where another of our roles has this name.
                 rename(object, |name| format!("{name}-lease"));
                 object["metadata"]["namespace"] = lease_namespace.into();
             }
-            let rules = object
-                .get_mut("rules")
-                .and_then(Value::as_array_mut)
-                .into_iter()
-                .flatten();
-            for rule in rules
-                .filter(|it| it["resources"] == json!(["leases"]))
-                .filter_map(Value::as_object_mut)
-            {
-                if let (Some(_), Some(driver)) = (rule.remove("resourceNames"), driver) {
-                    rule.insert(
-                        "resourceNames".to_owned(),
-                        json!([format!("{PREFIX}-{}", driver.to_ascii_lowercase())]),
-                    );
+            let rules = object.get_mut("rules").and_then(Value::as_array_mut);
+            for rule in rules.into_iter().flatten().filter_map(Value::as_object_mut) {
+                if rule.get("resources") == Some(&json!(["leases"]))
+                    && rule.remove("resourceNames").is_some()
+                    && let Some(lease) = &lease
+                {
+                    rule.insert("resourceNames".to_owned(), json!([lease]));
                 }
             }
         }
-        Ok(objects)
+        objects
     }
 
-    pub fn node(&self, evict_pods: bool) -> Result<Vec<Value>, Refusal> {
-        let mut objects = self.adapt(NODE, NODE_PREFIX)?;
+    pub fn node(&self, evict_pods: bool) -> Vec<Value> {
+        let mut objects = self.adapt(NODE, NODE_PREFIX);
         objects.retain(|it| evict_pods || !text(&it["metadata"]["name"]).ends_with("-evict"));
-        Ok(objects)
+        objects
     }
 
-    fn adapt(&self, shipped: &str, prefix: &str) -> Result<Vec<Value>, Refusal> {
-        let objects = Manifest::read(shipped)?
-            .objects
-            .into_iter()
-            .map(|it| it.value);
+    #[expect(clippy::expect_used, reason = "it is compiled in, not input")]
+    fn adapt(&self, shipped: &str, prefix: &str) -> Vec<Value> {
+        let shipped = Manifest::read(shipped).expect("our own manifest is valid YAML");
+        let ours = format!("{PREFIX}-{}", self.id);
         let adapt = |mut object: Value| {
-            rename(&mut object, |name| {
-                name.replacen(prefix, &format!("{PREFIX}-{}", self.id), 1)
-            });
+            rename(&mut object, |name| name.replacen(prefix, &ours, 1));
             object["metadata"]["labels"][LABEL] = self.id.into();
             if let Some(subjects) = object.get_mut("subjects") {
                 *subjects = json!([{"kind": "ServiceAccount", "name": self.account, "namespace": self.namespace}]);
             }
             object
         };
-        Ok(objects
-            .filter(|it| it["kind"] != "ServiceAccount")
-            .map(adapt)
-            .collect())
+        let rights = shipped.values().filter(|it| it["kind"] != "ServiceAccount");
+        rights.cloned().map(adapt).collect()
     }
 }
 

@@ -1,20 +1,18 @@
-//! Makes an addition to a pod template, and keeps in an annotation what it takes to undo it.
+//! Adds a sidecar to a pod template, and records in an annotation how to take it out again.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::pod::{CSI_ADDRESS, Container, Field, Pod, list, text};
-use super::refusal::Cause;
+use super::pod::{CSI_ADDRESS, Container, Field, Pod, text};
+use super::refusal::{Cause, InContainer};
 use super::sidecar::Addition;
-use super::{CONTAINER, SOCKET};
+use super::{ANNOTATION, CONTAINER, SOCKET};
 
-/// On the pod template, so that `kubectl rollout undo` keeps it in step with the containers.
-pub const ANNOTATION: &str = "csi-unstick/injected";
 const VERSION: u64 = 1;
 
-/// A stored format: running clusters hold it.
+/// The content of the annotation. Running clusters hold it, so its field names must not change.
 #[derive(Serialize, Deserialize)]
 pub struct InjectionRecord {
     version: u64,
@@ -51,94 +49,70 @@ impl InjectionRecord {
 
     /// `template` with the addition and its record.
     pub fn apply(template: &Value, addition: Addition, rbac: &str) -> Result<Value, Cause> {
-        let Addition {
-            container,
-            volumes,
-            client,
-            flag,
-            address,
-            ..
-        } = addition;
-        let pod = Pod(&template["spec"]);
+        let (pod, volumes, flag) = (Pod(&template["spec"]), addition.volumes, addition.flag);
         let is_ours = |it: &Value| volumes.iter().any(|ours| ours["name"] == it["name"]);
-        if has_sidecar(pod) || list(&pod.0["volumes"]).iter().any(is_ours) {
+        if has_sidecar(pod) || pod.volumes().iter().any(is_ours) {
             return Err(Cause::AddedByHand);
         }
+        let (client, address) = (addition.client.name(), addition.address);
+        let (field, to) = match &flag {
+            Some(it) => (it.field, format!("{}{address}", it.prefix)),
+            None => (Field::Args, format!("--{CSI_ADDRESS}={address}")),
+        };
         let mut record = Self {
             version: VERSION,
             rbac: rbac.to_owned(),
             moved: ChangedArgument {
-                container: client.name(),
-                field: flag.as_ref().map_or(Field::Args, |it| it.field),
+                container: client.clone(),
+                field,
                 from: flag.as_ref().map(|it| format!("{}{}", it.prefix, it.value)),
-                to: flag.as_ref().map_or_else(
-                    || format!("--{CSI_ADDRESS}={address}"),
-                    |it| format!("{}{address}", it.prefix),
-                ),
+                to: to.clone(),
             },
-            volumes: volumes
-                .iter()
-                .map(|it| text(&it["name"]).to_owned())
-                .collect(),
+            volumes: volumes.iter().map(|it| text(&it["name"]).into()).collect(),
             empty: BTreeMap::new(),
         };
         let mut template = template.clone();
-        let (name, field) = (record.moved.container.clone(), record.moved.field.key());
-        let client = container_mut(&mut template, &name)
-            .ok_or_else(|| Cause::Malformed("a container's name".to_owned(), "a string"))?;
-        let to = Value::from(record.moved.to.clone());
-        let words = record.open(client, field, json!([]))?;
+        let client = container_mut(&mut template, &client)
+            .ok_or(Cause::Malformed("a container's name", "a string"))?;
+        let words = record.open_list(client, field.key())?;
         match flag.and_then(|it| words.get_mut(it.index)) {
-            Some(word) => *word = to,
-            None => extend(words, [to]),
+            Some(word) => *word = to.into(),
+            None => words.push(to.into()),
         }
-        extend(
-            record.open(&mut template["spec"], "containers", json!([]))?,
-            [container],
-        );
+        let spec = &mut template["spec"];
+        record
+            .open_list(spec, "containers")?
+            .push(addition.container);
         if !volumes.is_empty() {
-            extend(
-                record.open(&mut template["spec"], "volumes", json!([]))?,
-                volumes,
-            );
+            record.open_list(spec, "volumes")?.extend(volumes);
         }
-        let metadata = record.open(&mut template, "metadata", json!({}))?;
-        let annotations = record.open(metadata, "annotations", json!({}))?;
-        annotations[ANNOTATION] = serde_json::to_string(&record)
-            .map_err(Cause::BadRecord)?
-            .into();
+        let metadata = record.open_mapping(&mut template, "metadata")?;
+        let annotations = record.open_mapping(metadata, "annotations")?;
+        let stored = serde_json::to_string(&record).map_err(Cause::BadRecord)?;
+        annotations[ANNOTATION] = stored.into();
         Ok(template)
     }
 
     /// Goes by names and values, never by position, so what others have changed since stays.
     pub fn undo(&self, template: &mut Value) -> Result<(), Cause> {
-        let ChangedArgument {
-            container,
-            field,
-            from,
-            to,
-        } = &self.moved;
-        if let Some(client) = container_mut(template, container)
-            && let Some(words) = client.get_mut(field.key()).and_then(Value::as_array_mut)
-            && let Some(index) = words.iter().rposition(|it| it == to)
+        let (moved, field) = (&self.moved, self.moved.field.key());
+        if let Some(client) = container_mut(template, &moved.container)
+            && let Some(words) = client.get_mut(field).and_then(Value::as_array_mut)
+            && let Some(index) = words.iter().rposition(|it| *it == moved.to)
         {
-            words.splice(index..=index, from.clone().map(Value::from));
-            self.close(client, field.key());
+            words.splice(index..=index, moved.from.clone().map(Value::from));
+            self.close(client, field);
         }
-        let mut remove = |field, is_ours: &dyn Fn(&str) -> bool| {
+        let mut remove = |field, names: &[String]| {
             if let Some(Value::Array(items)) = template.pointer_mut(field) {
-                items.retain(|it| !is_ours(text(&it["name"])));
+                items.retain(|it| !names.iter().any(|name| name == text(&it["name"])));
             }
         };
-        remove("/spec/containers", &|name| name == CONTAINER);
-        remove("/spec/volumes", &|name| {
-            self.volumes.iter().any(|it| it == name)
-        });
-        if let Some(stranded) = Pod(&template["spec"])
-            .all_containers()
-            .find(|it| it.mentions(SOCKET))
-        {
-            return Err(Cause::StillWired(stranded.name()));
+        remove("/spec/containers", &[CONTAINER.to_owned()]);
+        remove("/spec/volumes", &self.volumes);
+        let pod = Pod(&template["spec"]);
+        if let Some(client) = pod.all_containers().find(|it| it.mentions(SOCKET)) {
+            return Err(client.error(InContainer::StillWired));
         }
         if let Some(annotations) = template["metadata"]["annotations"].as_object_mut() {
             annotations.remove(ANNOTATION);
@@ -148,34 +122,32 @@ impl InjectionRecord {
         Ok(())
     }
 
-    /// The list or mapping at `field`, made if need be.
-    fn open<'a>(
+    fn open_list<'a>(
         &mut self,
         parent: &'a mut Value,
-        field: &str,
-        blank: Value,
+        field: &'static str,
+    ) -> Result<&'a mut Vec<Value>, Cause> {
+        let list = self.open(parent, field, json!([])).as_array_mut();
+        list.ok_or(Cause::Malformed(field, "a list"))
+    }
+
+    fn open_mapping<'a>(
+        &mut self,
+        parent: &'a mut Value,
+        field: &'static str,
     ) -> Result<&'a mut Value, Cause> {
-        match parent.get(field) {
-            None => parent[field] = blank,
-            Some(old) if old.is_null() || *old == blank => {
-                self.empty.insert(
-                    field.to_owned(),
-                    std::mem::replace(&mut parent[field], blank),
-                );
-            }
-            Some(old) if std::mem::discriminant(old) == std::mem::discriminant(&blank) => {}
-            Some(_) => {
-                return Err(Cause::Malformed(
-                    field.to_owned(),
-                    if blank.is_array() {
-                        "a list"
-                    } else {
-                        "a mapping"
-                    },
-                ));
-            }
+        let mapping = Some(self.open(parent, field, json!({}))).filter(|it| it.is_object());
+        mapping.ok_or(Cause::Malformed(field, "a mapping"))
+    }
+
+    /// The value at `field`. One that is absent or null becomes `blank`, and we record how it was.
+    fn open<'a>(&mut self, parent: &'a mut Value, field: &str, blank: Value) -> &'a mut Value {
+        let old = parent.get(field);
+        if old.is_none_or(|it| it.is_null() || *it == blank) {
+            self.empty.extend(old.map(|it| (field.into(), it.clone())));
+            parent[field] = blank;
         }
-        Ok(&mut parent[field])
+        &mut parent[field]
     }
 
     /// Puts `field` back as it was, if nothing is left in it.
@@ -192,12 +164,6 @@ impl InjectionRecord {
 
 pub fn has_sidecar(pod: Pod) -> bool {
     pod.all_containers().any(|it| it.name() == CONTAINER)
-}
-
-fn extend(list: &mut Value, items: impl IntoIterator<Item = Value>) {
-    if let Value::Array(list) = list {
-        list.extend(items);
-    }
 }
 
 fn container_mut<'a>(template: &'a mut Value, name: &str) -> Option<&'a mut Value> {

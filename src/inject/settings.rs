@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::controller::ControllerOptions;
+use super::options::ControllerOptions;
 use super::pod::{Container, text};
 use super::refusal::Cause;
 use crate::cloud::{DriverConfig, PROVIDERS, Provider};

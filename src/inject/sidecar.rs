@@ -5,22 +5,16 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::CONTAINER;
-use super::pod::{Container, Flag, Pod, Socket, list};
-use super::refusal::Cause;
-
-/// The flags that a person gave for a sidecar, and what they mean for its manifest.
-#[derive(Default)]
-pub struct Flags {
-    pub words: Vec<String>,
-    pub http_endpoint: Option<(String, u16)>,
-}
+use super::options::Flags;
+use super::pod::{Container, Flag, Pod, Socket, list, text};
+use super::refusal::{Cause, InContainer};
 
 pub struct Addition<'a> {
     pub container: Value,
     pub volumes: Vec<Value>,
     /// The container that is to use our socket.
     pub client: Container<'a>,
-    /// The flag that tells it so, if it has that flag yet.
+    /// The flag that is to give it our `address`, if it has that flag yet.
     pub flag: Option<Flag<'a>>,
     pub address: String,
     /// For the person who runs the command.
@@ -28,36 +22,30 @@ pub struct Addition<'a> {
 }
 
 impl Flags {
-    /// The container, with `args` before these flags.
+    /// The sidecar's container, with `args` before these flags.
     pub fn container(
         &self,
         pod: Pod,
         image: &str,
         memory: &str,
-        mut args: Vec<String>,
+        args: &[String],
     ) -> Result<Value, Cause> {
-        args.extend(self.words.iter().cloned());
         let mut container = json!({
             "name": CONTAINER,
             "image": image,
-            "args": args,
+            "args": Value::from_iter(args.iter().chain(&self.words).cloned()),
             "resources": {"requests": {"cpu": "10m", "memory": memory}},
         });
         let Some((host, port)) = self.http_endpoint.as_ref().filter(|(_, port)| *port != 0) else {
             return Ok(container);
         };
-        let uses_port = |it: &Container| {
-            list(&it.0["ports"])
-                .iter()
-                .any(|it| it["containerPort"] == *port)
-        };
-        if let Some(other) = pod.containers().find(uses_port) {
-            return Err(Cause::PortTaken {
-                container: other.name(),
-                port: *port,
-            });
+        for other in pod.containers() {
+            let mut ports = list(&other.0["ports"]).iter();
+            if ports.any(|it| it["containerPort"] == *port) {
+                return Err(other.error(InContainer::PortTaken(*port)));
+            }
         }
-        // Kubelet and Prometheus come by the pod's address.
+        // Kubelet and Prometheus connect to the pod's address, so they cannot reach any other host.
         if ["0.0.0.0", "::"].contains(&host.as_str()) {
             container["ports"] = json!([{"name": "unstick-http", "containerPort": port}]);
             container["livenessProbe"] =
@@ -67,12 +55,14 @@ impl Flags {
     }
 }
 
+/// An item of `env` that holds the name of the pod's node.
+pub fn node_name_variable(name: &str) -> Value {
+    json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
+}
+
 /// A writable mount of the directory that `socket`'s own mount shows.
 pub fn socket_mount(socket: &Socket, at: &Path) -> Result<Value, Cause> {
-    if socket.mount["subPathExpr"]
-        .as_str()
-        .is_some_and(|it| !it.is_empty())
-    {
+    if !text(&socket.mount["subPathExpr"]).is_empty() {
         return Err(Cause::SubPathExpr);
     }
     let mut mount = json!({"name": socket.mount["name"], "mountPath": at.display().to_string()});

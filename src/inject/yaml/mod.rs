@@ -11,11 +11,13 @@ mod write;
 use std::ops::Range;
 use std::rc::Rc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use read::{Budget, Unreadable, read};
 pub use splice::splice;
 pub use write::{to_json, to_yaml};
+
+type Mapping = serde_json::Map<String, Value>;
 
 /// Cheap to clone, so that an alias costs nothing until its size has been checked.
 #[derive(Clone, Debug)]
@@ -57,7 +59,7 @@ enum Style {
 }
 
 impl Node {
-    /// What Kubernetes reads.
+    /// The value as Kubernetes reads it.
     pub fn value(&self) -> Value {
         match &*self.shape {
             Shape::Scalar { value, .. } => value.clone(),
@@ -66,6 +68,13 @@ impl Node {
                 .iter()
                 .map(|it| (it.name.clone(), it.value.value()))
                 .collect(),
+        }
+    }
+
+    fn spelling(&self) -> Option<&str> {
+        match &*self.shape {
+            Shape::Scalar { spelling, .. } => spelling.as_deref(),
+            _ => None,
         }
     }
 
@@ -95,14 +104,8 @@ enum ItemChange<'a> {
 fn align<'a>(old: &'a [Node], new: &'a [Value]) -> Vec<ItemChange<'a>> {
     let identity = |item: &Value| match item {
         Value::Object(_) => {
-            let metadata = &item["metadata"];
-            let parts = [
-                &item["kind"],
-                &item["name"],
-                &metadata["name"],
-                &metadata["namespace"],
-            ];
-            parts.into_iter().cloned().collect()
+            let (kind, metadata) = (&item["kind"], &item["metadata"]);
+            json!([kind, item["name"], metadata["name"], metadata["namespace"]])
         }
         other => other.clone(),
     };

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use granit_parser::{Event, Parser, ScalarStyle, Span, StrInput, StructureStyle, Tag};
-use serde_json::Value;
 
 use super::{Entry, Node, Shape, Style, scalar};
 
@@ -64,17 +63,12 @@ pub fn read(text: &str, budget: &mut Budget) -> Result<Option<Node>, ReadError> 
     })
 }
 
-struct Anchored {
-    node: Node,
-    values: usize,
-    height: usize,
-}
-
 struct Reader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     text: &'a str,
     budget: &'a mut Budget,
-    anchors: HashMap<usize, Anchored>,
+    /// Each anchored node, with how many values it holds and how many levels deep it goes.
+    anchors: HashMap<usize, (Node, usize, usize)>,
     line: usize,
     /// The greatest depth reached within the node being read.
     deepest: usize,
@@ -131,9 +125,9 @@ impl<'a> Reader<'a> {
         let anchor = event.anchor_id();
         let (shape, style) = match event {
             Event::Alias(id) => {
-                let target = self.anchors.get(&id).ok_or(Unreadable::Cycle)?;
-                let shape = Rc::clone(&target.node.shape);
-                self.charge(target.values, depth + target.height)?;
+                let (node, values, height) = self.anchors.get(&id).ok_or(Unreadable::Cycle)?;
+                let shape = Rc::clone(&node.shape);
+                self.charge(*values, depth + height)?;
                 self.last_end = span.end;
                 (shape, Style::Opaque)
             }
@@ -141,10 +135,8 @@ impl<'a> Reader<'a> {
                 self.charge(text.len() / BYTES_PER_VALUE, depth)?;
                 let is_omitted = style == ScalarStyle::Plain && text.is_empty();
                 if !is_omitted {
-                    self.last_end = self
-                        .text
-                        .get(..span.end)
-                        .map_or(span.end, |it| it.trim_end().len());
+                    let so_far = self.text.get(..span.end);
+                    self.last_end = so_far.map_or(span.end, |it| it.trim_end().len());
                 }
                 let shape = Rc::new(scalar_shape(&text, style, tag.as_deref()));
                 match style {
@@ -168,14 +160,7 @@ impl<'a> Reader<'a> {
         let node = Node { shape, style, span };
         if let Some(id) = anchor {
             let (values, height) = (self.budget.spent - spent_before, self.deepest - depth);
-            self.anchors.insert(
-                id,
-                Anchored {
-                    node: node.clone(),
-                    values,
-                    height,
-                },
-            );
+            self.anchors.insert(id, (node.clone(), values, height));
         }
         self.deepest = self.deepest.max(deepest_before);
         Ok(node)
@@ -228,11 +213,9 @@ fn entries(children: &[Node]) -> Result<Vec<Entry>, Unreadable> {
     };
     for [key, value] in children.as_chunks().0 {
         let name = match &*key.shape {
-            Shape::Scalar {
-                value: Value::String(name),
-                ..
-            } => name.clone(),
-            Shape::Scalar { value, .. } => value.to_string(),
+            Shape::Scalar { value, .. } => value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned),
             _ => return Err(Unreadable::ComplexKey),
         };
         if name != "<<" || key.style != Style::Plain {

@@ -2,25 +2,21 @@
 
 use std::ops::Range;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::write::{Draft, new_entries};
-use super::{Budget, ItemChange, Node, Shape, Style, align, read, scalar};
+use super::{Budget, ItemChange, Mapping, Node, Shape, Style, align, read, scalar};
 
 /// `text`, edited to mean `wanted`. `None` if edits cannot do that, as when an anchor shares the
 /// changed value with another place: the result is read back before it is trusted.
 pub fn splice(text: &str, root: &Node, wanted: &Value, newline: &str) -> Option<String> {
-    // Every edit of a block is of whole lines.
+    // Blocks are edited by whole lines, so the last line needs its newline while we work.
     let is_open_ended = !text.ends_with('\n');
     let text = &format!("{text}{}", if is_open_ended { newline } else { "" });
-    let mut editor = Editor {
-        text,
-        edits: Vec::new(),
-    };
+    let edits = Vec::new();
+    let mut editor = Editor { text, edits };
     editor.node(root, wanted, false)?;
-    editor
-        .edits
-        .sort_by_key(|(range, _)| (range.start, range.end));
+    editor.edits.sort_by_key(|(it, _)| (it.start, it.end));
     let (mut result, mut done) = (String::new(), 0);
     for (range, replacement) in &editor.edits {
         result += text.get(done..range.start)?;
@@ -62,10 +58,7 @@ impl Editor<'_> {
             (Shape::Mapping(_), Value::Object(map), Style::Block) => self.mapping(node, map),
             (_, _, Style::Flow) => self.flow(node, wanted).or_else(|| {
                 self.edits.truncate(before);
-                let draft = Draft {
-                    value: wanted,
-                    origin: Some(node),
-                };
+                let draft = Draft::new(wanted, Some(node));
                 self.edits.push((node.span.clone(), draft.flow()));
                 Some(())
             }),
@@ -77,7 +70,7 @@ impl Editor<'_> {
         edited
     }
 
-    /// Only where nothing is added or removed.
+    /// Edits inside `[…]` or `{…}`, which works only if no item is added or removed.
     fn flow(&mut self, node: &Node, wanted: &Value) -> Option<()> {
         match (&*node.shape, wanted) {
             (Shape::Sequence(old), Value::Array(new)) if old.len() == new.len() => old
@@ -100,15 +93,12 @@ impl Editor<'_> {
         for change in align(node.items(), wanted) {
             match change {
                 ItemChange::Added(value) => {
-                    self.insert(next_line, column, &Draft::new(value).as_item(column))
+                    self.insert(next_line, column, &Draft::new(value, None).as_item(column))
                 }
                 ItemChange::Removed(item) => self.remove(self.dash(item)?..item.span.end)?,
                 ItemChange::Kept(item, value) => {
                     if self.node(item, value, false).is_none() {
-                        let draft = Draft {
-                            value,
-                            origin: Some(item),
-                        };
+                        let draft = Draft::new(value, Some(item));
                         self.replace(self.dash(item)?..item.span.end, draft.as_item(column))?;
                     }
                     next_line = self.line_after(item.span.end)?;
@@ -118,12 +108,9 @@ impl Editor<'_> {
         Some(())
     }
 
-    fn mapping(&mut self, node: &Node, wanted: &Map<String, Value>) -> Option<()> {
-        let own = node
-            .entries()
-            .iter()
-            .find(|it| !it.merged && !wanted.is_empty())?;
-        let column = self.column(own.key.span.start)?;
+    fn mapping(&mut self, node: &Node, wanted: &Mapping) -> Option<()> {
+        let own = node.entries().iter().find(|it| !it.merged);
+        let column = self.column(own.filter(|_| !wanted.is_empty())?.key.span.start)?;
         for entry in node.entries() {
             let span = entry.key.span.start..entry.value.span.end;
             match wanted.get(&entry.name) {
@@ -132,10 +119,7 @@ impl Editor<'_> {
                 None => self.remove(span)?,
                 Some(value) => {
                     if self.node(&entry.value, value, false).is_none() {
-                        let draft = Draft {
-                            value,
-                            origin: Some(&entry.value),
-                        };
+                        let draft = Draft::new(value, Some(&entry.value));
                         let key = self.text.get(entry.key.span.clone())?;
                         self.replace(span, draft.as_entry(key, column))?;
                     }
@@ -144,11 +128,8 @@ impl Editor<'_> {
         }
         let end = self.line_after(node.span.end)?;
         for (name, value) in new_entries(wanted, Some(node)) {
-            self.insert(
-                end,
-                column,
-                &Draft::new(value).as_entry(&scalar::string(name, false), column),
-            );
+            let key = scalar::string(name, false);
+            self.insert(end, column, &Draft::new(value, None).as_entry(&key, column));
         }
         Some(())
     }
@@ -158,14 +139,14 @@ impl Editor<'_> {
             .push((line..line, format!("{:column$}{text}\n", "")));
     }
 
-    /// To the end of the span's last line.
+    /// Replaces everything from the start of `span` to the end of its last line.
     fn replace(&mut self, span: Range<usize>, text: String) -> Option<()> {
         self.edits
             .push((span.start..self.line_after(span.end)?, text + "\n"));
         Some(())
     }
 
-    /// Whole lines, so only if nothing else begins on the first.
+    /// Removes whole lines, and so refuses if something else comes before `span` on its first.
     fn remove(&mut self, span: Range<usize>) -> Option<()> {
         let line = span.start - self.column(span.start)?;
         let lines = line..self.line_after(span.end)?;

@@ -1,10 +1,10 @@
-//! Writes a value afresh, with the key order and the spellings of the node that it came from.
+//! Writes a value as new text, with the key order and the spellings of the node that it came from.
 
 use std::collections::HashSet;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::{ItemChange, Node, Shape, align, scalar};
+use super::{ItemChange, Mapping, Node, align, scalar};
 
 /// New keys come in the order that people write them in, and then by the alphabet.
 const CUSTOMARY_ORDER: [&str; 11] = [
@@ -38,11 +38,8 @@ pub fn to_json(value: &Value, origin: Option<&Node>, indent: &str) -> String {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(value: &'a Value) -> Self {
-        Self {
-            value,
-            origin: None,
-        }
+    pub fn new(value: &'a Value, origin: Option<&'a Node>) -> Self {
+        Self { value, origin }
     }
 
     /// For a place whose first line is already indented to `column`.
@@ -52,10 +49,8 @@ impl<'a> Draft<'a> {
                 self.items(items).map(|it| it.as_item(column)).collect()
             }
             Value::Object(map) if !map.is_empty() => {
-                let entries = self.entries(map).into_iter();
-                entries
-                    .map(|(key, it)| it.as_entry(&key.yaml(false), column))
-                    .collect()
+                let entries = self.yaml_entries(map, false);
+                entries.map(|(key, it)| it.as_entry(&key, column)).collect()
             }
             Value::String(_) => return self.scalar(false),
             _ => return self.flow(),
@@ -87,10 +82,8 @@ impl<'a> Draft<'a> {
                 format!("[{}]", items.join(", "))
             }
             Value::Object(map) => {
-                let entries = self.entries(map).into_iter();
-                let entries: Vec<_> = entries
-                    .map(|(key, it)| format!("{}: {}", key.yaml(true), it.flow()))
-                    .collect();
+                let entry = |(key, it): (String, Self)| format!("{key}: {}", it.flow());
+                let entries: Vec<_> = self.yaml_entries(map, true).map(entry).collect();
                 format!("{{{}}}", entries.join(", "))
             }
             _ => self.scalar(true),
@@ -99,34 +92,21 @@ impl<'a> Draft<'a> {
 
     fn json(self, indent: &str, margin: &str) -> String {
         let inner = format!("{margin}{indent}");
+        let json = |it: Self| it.json(indent, &inner);
         let (open, close, parts): (_, _, Vec<_>) = match self.value {
-            Value::Array(items) => (
-                '[',
-                ']',
-                self.items(items)
-                    .map(|it| it.json(indent, &inner))
-                    .collect(),
-            ),
+            Value::Array(items) => ('[', ']', self.items(items).map(json).collect()),
             Value::Object(map) => {
                 let colon = if indent.is_empty() { ":" } else { ": " };
-                let entry = |(key, it): (Key, Self)| {
-                    format!(
-                        "{}{colon}{}",
-                        scalar::double_quoted(key.name),
-                        it.json(indent, &inner)
-                    )
-                };
-                ('{', '}', self.entries(map).into_iter().map(entry).collect())
+                let entry = |(name, _, it)| scalar::double_quoted(name) + colon + &json(it);
+                ('{', '}', self.entries(map).map(entry).collect())
             }
             Value::String(text) => return scalar::double_quoted(text),
             _ => return self.scalar(true),
         };
+        let parts = parts.join(&format!(",{inner}"));
         match parts.is_empty() {
             true => format!("{open}{close}"),
-            false => format!(
-                "{open}{inner}{}{margin}{close}",
-                parts.join(&format!(",{inner}"))
-            ),
+            false => format!("{open}{inner}{parts}{margin}{close}"),
         }
     }
 
@@ -139,78 +119,44 @@ impl<'a> Draft<'a> {
     }
 
     fn spelling(self) -> Option<&'a str> {
-        match &*self.origin?.shape {
-            Shape::Scalar { value, spelling } if value == self.value => spelling.as_deref(),
-            _ => None,
-        }
+        let origin = self.origin?;
+        origin.spelling().filter(|_| origin.value() == *self.value)
     }
 
     fn items(self, items: &'a [Value]) -> impl Iterator<Item = Self> {
         let changes = align(self.origin.map_or(&[], Node::items), items);
         changes.into_iter().filter_map(|change| match change {
-            ItemChange::Kept(node, value) => Some(Self {
-                value,
-                origin: Some(node),
-            }),
-            ItemChange::Added(value) => Some(Self::new(value)),
+            ItemChange::Kept(node, value) => Some(Self::new(value, Some(node))),
+            ItemChange::Added(value) => Some(Self::new(value, None)),
             ItemChange::Removed(_) => None,
         })
     }
 
-    fn entries(self, map: &'a Map<String, Value>) -> Vec<(Key<'a>, Self)> {
-        let kept = self
-            .origin
-            .map_or(&[][..], Node::entries)
-            .iter()
-            .filter_map(|entry| {
-                let key = Key {
-                    name: &entry.name,
-                    origin: Some(&entry.key),
-                };
-                Some((
-                    key,
-                    Self {
-                        value: map.get(&entry.name)?,
-                        origin: Some(&entry.value),
-                    },
-                ))
-            });
+    /// Each key, its spelling if that is special, and its value. Those of the origin come first.
+    fn entries(self, map: &'a Mapping) -> impl Iterator<Item = (&'a str, Option<&'a str>, Self)> {
+        let old = self.origin.into_iter().flat_map(Node::entries);
+        let kept = old.filter_map(|it| {
+            let draft = Self::new(map.get(&it.name)?, Some(&it.value));
+            Some((it.name.as_str(), it.key.spelling(), draft))
+        });
         let added = new_entries(map, self.origin).into_iter();
-        kept.chain(added.map(|(name, value)| (Key { name, origin: None }, Self::new(value))))
-            .collect()
+        kept.chain(added.map(|(name, value)| (name.as_str(), None, Self::new(value, None))))
+    }
+
+    fn yaml_entries(self, map: &'a Mapping, in_flow: bool) -> impl Iterator<Item = (String, Self)> {
+        self.entries(map).map(move |(name, spelling, value)| {
+            let key = spelling.map_or_else(|| scalar::string(name, in_flow), str::to_owned);
+            (key, value)
+        })
     }
 }
 
 /// The entries of `map` that `origin` lacks.
-pub fn new_entries<'a>(
-    map: &'a Map<String, Value>,
-    origin: Option<&Node>,
-) -> Vec<(&'a String, &'a Value)> {
+pub fn new_entries<'a>(map: &'a Mapping, origin: Option<&Node>) -> Vec<(&'a String, &'a Value)> {
     let old = origin.map_or(&[][..], Node::entries);
     let old: HashSet<_> = old.iter().map(|it| &it.name).collect();
     let mut added: Vec<_> = map.iter().filter(|(name, _)| !old.contains(name)).collect();
-    added.sort_by_key(|(name, _)| {
-        CUSTOMARY_ORDER
-            .iter()
-            .position(|it| it == name)
-            .unwrap_or(usize::MAX)
-    });
+    let rank = |name: &str| CUSTOMARY_ORDER.iter().position(|it| *it == name);
+    added.sort_by_key(|(name, _)| rank(name).unwrap_or(usize::MAX));
     added
-}
-
-struct Key<'a> {
-    name: &'a str,
-    origin: Option<&'a Node>,
-}
-
-impl Key<'_> {
-    fn yaml(&self, in_flow: bool) -> String {
-        match self.origin.map(|it| &*it.shape) {
-            Some(Shape::Scalar {
-                spelling: Some(spelling),
-                ..
-            }) => spelling.clone(),
-            _ => scalar::string(self.name, in_flow),
-        }
-    }
 }
