@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::mounts::SidecarMounts;
 use super::options::ControllerOptions;
 use super::pod::{CSI_ADDRESS, Container, Pod, list, sidecar_socket};
-use super::refusal::{Cause, InContainer};
+use super::refusal::{BadInput, InContainer};
 use super::settings::{COMPUTE_ENDPOINT, Settings};
 use super::sidecar::{Addition, node_name_variable};
 
@@ -18,9 +18,9 @@ pub fn addition<'a>(
     pod: Pod<'a>,
     image: &str,
     options: &ControllerOptions,
-) -> Result<Addition<'a>, Cause> {
+) -> Result<Addition<'a>, BadInput> {
     let attacher = pod.only("the attacher", is_attacher)?;
-    let attacher = attacher.ok_or(Cause::Missing("the attacher"))?;
+    let attacher = attacher.ok_or(BadInput::Missing("the attacher"))?;
     let kubeconfig = attacher.flag("kubeconfig")?;
     if kubeconfig.is_some_and(|it| !it.value.is_empty()) {
         return Err(attacher.error(InContainer::OtherCluster));

@@ -3,7 +3,7 @@
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::refusal::{Cause, Location, Refusal};
+use super::refusal::{BadInput, Location, Refusal};
 use super::yaml::{self, Budget, Node};
 
 const BOM: char = '\u{feff}';
@@ -39,7 +39,7 @@ impl Object {
         self.location.title.as_deref().unwrap_or_default()
     }
 
-    pub fn refusal(&self, cause: Cause) -> Refusal {
+    pub fn refusal(&self, cause: BadInput) -> Refusal {
         Refusal::At(self.location.clone(), cause)
     }
 }
@@ -100,7 +100,7 @@ impl<'a> Manifest<'a> {
                 ..*location
             };
             if !value.is_object() {
-                return Err(Refusal::At(location, Cause::NotAnObject));
+                return Err(Refusal::At(location, BadInput::NotAnObject));
             }
             let document = self.documents.len();
             self.objects.push(Object {

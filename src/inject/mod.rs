@@ -26,7 +26,7 @@ pub use node::{REGISTRATION_PATH, is_registrar};
 pub use options::{ControllerOptions, Flags, NodeOptions, Options};
 pub use pod::{Container, Pod, Socket, expand, list, text};
 use record::InjectionRecord;
-pub use refusal::Cause;
+pub use refusal::BadInput;
 use refusal::Refusal;
 
 pub const CONTAINER: &str = "csi-unstick";
@@ -57,13 +57,13 @@ pub fn inject(text: &str, options: &Options) -> Result<Rewritten, Refusal> {
         let for_node = options.node.as_ref().filter(|_| has_registrar);
         match (workload::has_attacher(template), for_node) {
             (false, None) => continue,
-            (true, Some(_)) if !pod.is_windows() => return Err(object.refusal(Cause::BothSides)),
+            (true, Some(_)) if !pod.is_windows() => return Err(object.refusal(BadInput::BothSides)),
             (true, _) => {}
             (false, Some(_)) => has_node_workload = true,
         }
         workloads += 1;
         if workloads > MOST_WORKLOADS {
-            return Err(object.refusal(Cause::TooManyWorkloads));
+            return Err(object.refusal(BadInput::TooManyWorkloads));
         }
         if pod.is_windows() {
             notes.push(format!("{title}: runs on Windows, and is unchanged"));

@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use serde_json::Value;
 
 use super::pod::{Container, Pod, Socket, list, text};
-use super::refusal::{Cause, InContainer};
+use super::refusal::{BadInput, InContainer};
 use super::settings::{Config, Family, Settings};
 use super::sidecar::socket_mount;
 use crate::cloud::PROVIDERS;
@@ -33,7 +33,7 @@ impl<'a> SidecarMounts<'a> {
         driver: Container<'a>,
         socket: &'a Socket<'a>,
         settings: &mut Settings,
-    ) -> Result<Self, Cause> {
+    ) -> Result<Self, BadInput> {
         let mut mounts = Self {
             pod,
             driver,
@@ -43,7 +43,7 @@ impl<'a> SidecarMounts<'a> {
         };
         let (family, all) = (settings.family, driver.mounts().iter());
         mounts.copied = (all.filter(|it| mounts.may_hold_config(it, family))).collect();
-        let is_kept = |outcome: Result<(), Cause>| match outcome {
+        let is_kept = |outcome: Result<(), BadInput>| match outcome {
             Err(cause) if family.needs_files() => Err(cause),
             outcome => Ok(outcome.is_ok()),
         };
@@ -75,7 +75,7 @@ impl<'a> SidecarMounts<'a> {
     }
 
     /// Makes the driver's file at `path` ours too.
-    pub fn add(&mut self, path: &Path) -> Result<(), Cause> {
+    pub fn add(&mut self, path: &Path) -> Result<(), BadInput> {
         let is_plain = !path.components().any(|it| it == Component::ParentDir);
         let Some((mount, _)) = self.driver.holder(path).filter(|_| is_plain) else {
             return Err(self.driver.error(InContainer::FileNotShared(path.into())));
@@ -95,7 +95,7 @@ impl<'a> SidecarMounts<'a> {
 
     /// If a file's path is in a variable that we cannot read, we can be sure of having the file only
     /// if we have all of the driver's mounts.
-    fn has_all(&self, name: &str) -> Result<(), Cause> {
+    fn has_all(&self, name: &str) -> Result<(), BadInput> {
         let is_ours = |it| self.copied.contains(&it) || it["name"] == self.socket.mount["name"];
         match self.driver.mounts().iter().all(is_ours) {
             true => Ok(()),
@@ -104,7 +104,7 @@ impl<'a> SidecarMounts<'a> {
     }
 
     /// Refuses what the user of `context` surely cannot read, and notes what it may not.
-    pub fn check_readable(&self, context: &Value, family: Family) -> Result<Vec<String>, Cause> {
+    pub fn check_readable(&self, context: &Value, family: Family) -> Result<Vec<String>, BadInput> {
         let is_as_driver = |field| context[field] == *self.pod.security(self.driver, field);
         let user = &context["runAsUser"];
         if *user == 0 || ["runAsUser", "runAsGroup"].into_iter().all(is_as_driver) {
@@ -118,7 +118,7 @@ impl<'a> SidecarMounts<'a> {
             let is_private = source.map(|it| !has_group && has_private_mode(it));
             match is_private {
                 Some(false) => {}
-                Some(true) if family.needs_files() => return Err(Cause::FilePrivate(path.clone())),
+                Some(true) if family.needs_files() => return Err(BadInput::FilePrivate(path.clone())),
                 _ => notes.push(format!(
                     "the sidecar runs as the attacher's user, not the driver's; see that it may read {shown}"
                 )),
@@ -127,7 +127,7 @@ impl<'a> SidecarMounts<'a> {
         Ok(notes)
     }
 
-    pub fn into_json(self) -> Result<Value, Cause> {
+    pub fn into_json(self) -> Result<Value, BadInput> {
         let mut mounts = vec![socket_mount(self.socket, self.socket_directory())?];
         for mount in self.copied {
             let mut mount = mount.clone();

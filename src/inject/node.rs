@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::options::NodeOptions;
 use super::pod::{Container, Pod, sidecar_socket, text};
-use super::refusal::{Cause, InContainer};
+use super::refusal::{BadInput, InContainer};
 use super::sidecar::{Addition, node_name_variable, socket_mount};
 use super::unique_name;
 
@@ -27,9 +27,9 @@ pub fn addition<'a>(
     pod: Pod<'a>,
     image: &str,
     options: &NodeOptions,
-) -> Result<Addition<'a>, Cause> {
+) -> Result<Addition<'a>, BadInput> {
     let registrar = pod.only("the registrar", is_registrar)?;
-    let registrar = registrar.ok_or(Cause::Missing("the registrar"))?;
+    let registrar = registrar.ok_or(BadInput::Missing("the registrar"))?;
     let flag = registrar.flag(REGISTRATION_PATH)?;
     let flag = flag.ok_or(registrar.error(InContainer::NoValue(REGISTRATION_PATH)))?;
     let (registered, socket) = (registrar.path(flag.value)?, registrar.socket()?);
@@ -39,11 +39,11 @@ pub fn addition<'a>(
     // Only the ends of the paths are compared, since a symlink on the host may join the directories.
     if is_on_host != Some(true) || !registered.ends_with(&socket.relative) {
         let socket = socket.path;
-        return Err(Cause::OtherSocket { registered, socket });
+        return Err(BadInput::OtherSocket { registered, socket });
     }
     let given = options.kubelet_dir.clone();
     let Some(kubelet) = given.or_else(|| kubelet_dir(pod, &registered)) else {
-        return Err(Cause::NoKubeletDir(registered));
+        return Err(BadInput::NoKubeletDir(registered));
     };
     let kubelet_text = kubelet.display().to_string();
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::SOCKET;
-use super::refusal::{Cause, InContainer};
+use super::refusal::{BadInput, InContainer};
 use crate::proxy::Address;
 
 /// What the Kubernetes sidecars use when they have no `--csi-address`.
@@ -101,16 +101,16 @@ impl<'a> Pod<'a> {
         self,
         what: &'static str,
         matches: impl Fn(Container) -> bool,
-    ) -> Result<Option<Container<'a>>, Cause> {
+    ) -> Result<Option<Container<'a>>, BadInput> {
         let mut found = self.containers().filter(|it| matches(*it));
         match (found.next(), found.next()) {
-            (Some(one), Some(other)) => Err(Cause::Ambiguous(one.name(), other.name(), what)),
+            (Some(one), Some(other)) => Err(BadInput::Ambiguous(one.name(), other.name(), what)),
             (one, _) => Ok(one),
         }
     }
 
     /// The container that serves `socket`.
-    pub fn driver(self, socket: &Socket) -> Result<Container<'a>, Cause> {
+    pub fn driver(self, socket: &Socket) -> Result<Container<'a>, BadInput> {
         let volume = &socket.mount["name"];
         let is_candidate = |it: Container| {
             let is_named = |part: &&str| it.name().contains(part) || it.image().contains(part);
@@ -124,7 +124,7 @@ impl<'a> Pod<'a> {
             None => self.only("the driver", is_candidate)?,
             found => found,
         };
-        driver.ok_or_else(|| Cause::NoDriverContainer(text(volume).to_owned()))
+        driver.ok_or_else(|| BadInput::NoDriverContainer(text(volume).to_owned()))
     }
 
     pub fn volume(self, mount: &Value) -> Option<&'a Value> {
@@ -173,8 +173,8 @@ impl<'a> Container<'a> {
         text(&self.0["name"]).to_owned()
     }
 
-    pub fn error(self, problem: InContainer) -> Cause {
-        Cause::Container(self.name(), problem)
+    pub fn error(self, problem: InContainer) -> BadInput {
+        BadInput::Container(self.name(), problem)
     }
 
     /// The image's name and tag, without its registry and path.
@@ -213,12 +213,12 @@ impl<'a> Container<'a> {
     }
 
     /// The last use of a flag, which is the one that counts.
-    pub fn flag(self, flag: &'static str) -> Result<Option<Flag<'a>>, Cause> {
+    pub fn flag(self, flag: &'static str) -> Result<Option<Flag<'a>>, BadInput> {
         Ok(self.flags(flag)?.pop())
     }
 
     /// Every use of a flag, as Go reads them: one dash or two, and `=` or the next word.
-    pub fn flags(self, flag: &'static str) -> Result<Vec<Flag<'a>>, Cause> {
+    pub fn flags(self, flag: &'static str) -> Result<Vec<Flag<'a>>, BadInput> {
         let (mut found, mut words) = (Vec::new(), self.words());
         while let Some(mut current) = words.next() {
             let word = current.value;
@@ -241,7 +241,7 @@ impl<'a> Container<'a> {
     }
 
     /// `word` with the values of its variables filled in.
-    pub fn expand(self, word: &str) -> Result<String, Cause> {
+    pub fn expand(self, word: &str) -> Result<String, BadInput> {
         let container = self.name();
         let mut known = HashMap::<_, Option<String>>::new();
         for variable in list(&self.0["env"]) {
@@ -249,14 +249,16 @@ impl<'a> Container<'a> {
             let value = value.filter(|_| variable["valueFrom"].is_null());
             known.insert(text(&variable["name"]), value);
         }
-        expand(word, |name| known.get(name).cloned()?).map_err(|variable| Cause::UnknownVariable {
-            container,
-            variable,
+        expand(word, |name| known.get(name).cloned()?).map_err(|variable| {
+            BadInput::UnknownVariable {
+                container,
+                variable,
+            }
         })
     }
 
     /// The path that an address such as `unix://$(DIR)/csi.sock` comes to.
-    pub fn path(self, address: &str) -> Result<PathBuf, Cause> {
+    pub fn path(self, address: &str) -> Result<PathBuf, BadInput> {
         let address = self.expand(address)?;
         let is_plain = |path: &Path| {
             path.is_absolute()
@@ -270,7 +272,7 @@ impl<'a> Container<'a> {
     }
 
     /// The socket that its `--csi-address` names.
-    pub fn socket(self) -> Result<Socket<'a>, Cause> {
+    pub fn socket(self) -> Result<Socket<'a>, BadInput> {
         let flag = self.flag(CSI_ADDRESS)?;
         self.locate(self.path(flag.map_or(DEFAULT_ADDRESS, |it| it.value))?)
     }
@@ -284,7 +286,7 @@ impl<'a> Container<'a> {
         holders.min_by_key(|(_, relative)| relative.components().count())
     }
 
-    pub fn locate(self, path: PathBuf) -> Result<Socket<'a>, Cause> {
+    pub fn locate(self, path: PathBuf) -> Result<Socket<'a>, BadInput> {
         match self.holder(&path) {
             // A mount of the socket alone has no room for ours beside it.
             Some((mount, relative)) if relative.file_name().is_some() => Ok(Socket {
@@ -298,14 +300,14 @@ impl<'a> Container<'a> {
 }
 
 /// The path of our socket, which is beside the driver's.
-pub fn sidecar_socket(driver: &Path) -> Result<String, Cause> {
+pub fn sidecar_socket(driver: &Path) -> Result<String, BadInput> {
     if driver.ends_with(SOCKET) {
-        return Err(Cause::AddedByHand);
+        return Err(BadInput::AddedByHand);
     }
     let ours = driver.with_file_name(SOCKET).display().to_string();
     match ours.parse::<Address>() {
         Ok(_) => Ok(ours),
-        Err(_) => Err(Cause::TooLong(ours)),
+        Err(_) => Err(BadInput::TooLong(ours)),
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::pod::{CSI_ADDRESS, Container, Field, Pod, text};
-use super::refusal::{Cause, InContainer};
+use super::refusal::{BadInput, InContainer};
 use super::sidecar::Addition;
 use super::{ANNOTATION, CONTAINER, SOCKET};
 
@@ -36,23 +36,23 @@ struct ChangedArgument {
 }
 
 impl InjectionRecord {
-    pub fn of(template: &Value) -> Result<Option<Self>, Cause> {
+    pub fn of(template: &Value) -> Result<Option<Self>, BadInput> {
         let Some(stored) = template["metadata"]["annotations"].get(ANNOTATION) else {
             return Ok(None);
         };
-        let stored: Value = serde_json::from_str(text(stored)).map_err(Cause::BadRecord)?;
+        let stored: Value = serde_json::from_str(text(stored)).map_err(BadInput::BadRecord)?;
         match stored["version"].as_u64() {
-            Some(version) if version != VERSION => Err(Cause::OtherVersion(version)),
-            _ => serde_json::from_value(stored).map_err(Cause::BadRecord),
+            Some(version) if version != VERSION => Err(BadInput::OtherVersion(version)),
+            _ => serde_json::from_value(stored).map_err(BadInput::BadRecord),
         }
     }
 
     /// `template` with the addition and its record.
-    pub fn apply(template: &Value, addition: Addition, rbac: &str) -> Result<Value, Cause> {
+    pub fn apply(template: &Value, addition: Addition, rbac: &str) -> Result<Value, BadInput> {
         let (pod, volumes, flag) = (Pod(&template["spec"]), addition.volumes, addition.flag);
         let is_ours = |it: &Value| volumes.iter().any(|ours| ours["name"] == it["name"]);
         if has_sidecar(pod) || pod.volumes().iter().any(is_ours) {
-            return Err(Cause::AddedByHand);
+            return Err(BadInput::AddedByHand);
         }
         let (client, address) = (addition.client.name(), addition.address);
         let (field, to) = match &flag {
@@ -73,7 +73,7 @@ impl InjectionRecord {
         };
         let mut template = template.clone();
         let client = container_mut(&mut template, &client)
-            .ok_or(Cause::Malformed("a container's name", "a string"))?;
+            .ok_or(BadInput::Malformed("a container's name", "a string"))?;
         let words = record.open_list(client, field.key())?;
         match flag.and_then(|it| words.get_mut(it.index)) {
             Some(word) => *word = to.into(),
@@ -88,13 +88,13 @@ impl InjectionRecord {
         }
         let metadata = record.open_mapping(&mut template, "metadata")?;
         let annotations = record.open_mapping(metadata, "annotations")?;
-        let stored = serde_json::to_string(&record).map_err(Cause::BadRecord)?;
+        let stored = serde_json::to_string(&record).map_err(BadInput::BadRecord)?;
         annotations[ANNOTATION] = stored.into();
         Ok(template)
     }
 
     /// Goes by names and values, never by position, so what others have changed since stays.
-    pub fn undo(&self, template: &mut Value) -> Result<(), Cause> {
+    pub fn undo(&self, template: &mut Value) -> Result<(), BadInput> {
         let (moved, field) = (&self.moved, self.moved.field.key());
         if let Some(client) = container_mut(template, &moved.container)
             && let Some(words) = client.get_mut(field).and_then(Value::as_array_mut)
@@ -126,18 +126,18 @@ impl InjectionRecord {
         &mut self,
         parent: &'a mut Value,
         field: &'static str,
-    ) -> Result<&'a mut Vec<Value>, Cause> {
+    ) -> Result<&'a mut Vec<Value>, BadInput> {
         let list = self.open(parent, field, json!([])).as_array_mut();
-        list.ok_or(Cause::Malformed(field, "a list"))
+        list.ok_or(BadInput::Malformed(field, "a list"))
     }
 
     fn open_mapping<'a>(
         &mut self,
         parent: &'a mut Value,
         field: &'static str,
-    ) -> Result<&'a mut Value, Cause> {
+    ) -> Result<&'a mut Value, BadInput> {
         let mapping = Some(self.open(parent, field, json!({}))).filter(|it| it.is_object());
-        mapping.ok_or(Cause::Malformed(field, "a mapping"))
+        mapping.ok_or(BadInput::Malformed(field, "a mapping"))
     }
 
     /// The value at `field`. One that is absent or null becomes `blank`, and we record how it was.

@@ -30,7 +30,7 @@ impl fmt::Display for Location {
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("{0}: {1}")]
-    At(Location, Cause),
+    At(Location, BadInput),
     #[error("the input holds no documents")]
     Empty,
     #[error(
@@ -45,7 +45,7 @@ pub enum Refusal {
 
 /// What is wrong with one document or workload.
 #[derive(Debug, thiserror::Error)]
-pub enum Cause {
+pub enum BadInput {
     #[error(transparent)]
     Unreadable(#[from] Unreadable),
     #[error("it is not a Kubernetes object")]

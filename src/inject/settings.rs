@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::options::ControllerOptions;
 use super::pod::{Container, text};
-use super::refusal::Cause;
+use super::refusal::BadInput;
 use crate::cloud::{DriverConfig, PROVIDERS, Provider};
 
 pub const COMPUTE_ENDPOINT: &str = "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE";
@@ -78,7 +78,7 @@ impl Family {
 }
 
 impl Settings {
-    pub fn of(driver: Container, options: &ControllerOptions) -> Result<Self, Cause> {
+    pub fn of(driver: Container, options: &ControllerOptions) -> Result<Self, BadInput> {
         let family = Family::of(driver, options);
         let config = family.config();
         let configs = match config {
@@ -125,7 +125,7 @@ fn own_name(driver: Container) -> Option<String> {
     driver.expand(driver.flag("drivername").ok()??.value).ok()
 }
 
-fn configs(driver: Container, config: &DriverConfig) -> Result<Vec<Config>, Cause> {
+fn configs(driver: Container, config: &DriverConfig) -> Result<Vec<Config>, BadInput> {
     let mut words: Vec<_> = match config.flag_is_list {
         true => driver
             .flags(config.flag)?
@@ -146,7 +146,7 @@ fn configs(driver: Container, config: &DriverConfig) -> Result<Vec<Config>, Caus
                 let files = files.filter(|it| !it.is_empty());
                 configs.extend(files.map(|it| Config::File(directory.join(it))));
             }
-            Err(Cause::UnknownVariable { variable, .. }) => configs.push(Config::Variable {
+            Err(BadInput::UnknownVariable { variable, .. }) => configs.push(Config::Variable {
                 word: word.to_owned(),
                 variable,
             }),
@@ -157,7 +157,7 @@ fn configs(driver: Container, config: &DriverConfig) -> Result<Vec<Config>, Caus
 }
 
 /// The driver keeps only the scheme and host of its flag, while the variable is the API's whole base.
-fn compute_endpoint(driver: Container) -> Result<Option<String>, Cause> {
+fn compute_endpoint(driver: Container) -> Result<Option<String>, BadInput> {
     let Some(flag) = driver.flag("compute-endpoint")? else {
         return Ok(None);
     };

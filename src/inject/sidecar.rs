@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::CONTAINER;
 use super::options::Flags;
 use super::pod::{Container, Flag, Pod, Socket, list, text};
-use super::refusal::{Cause, InContainer};
+use super::refusal::{BadInput, InContainer};
 
 pub struct Addition<'a> {
     pub container: Value,
@@ -29,7 +29,7 @@ impl Flags {
         image: &str,
         memory: &str,
         args: &[String],
-    ) -> Result<Value, Cause> {
+    ) -> Result<Value, BadInput> {
         let mut container = json!({
             "name": CONTAINER,
             "image": image,
@@ -61,9 +61,9 @@ pub fn node_name_variable(name: &str) -> Value {
 }
 
 /// A writable mount of the directory that `socket`'s own mount shows.
-pub fn socket_mount(socket: &Socket, at: &Path) -> Result<Value, Cause> {
+pub fn socket_mount(socket: &Socket, at: &Path) -> Result<Value, BadInput> {
     if !text(&socket.mount["subPathExpr"]).is_empty() {
-        return Err(Cause::SubPathExpr);
+        return Err(BadInput::SubPathExpr);
     }
     let mut mount = json!({"name": socket.mount["name"], "mountPath": at.display().to_string()});
     if let Some(sub_path) = socket.mount["subPath"].as_str() {

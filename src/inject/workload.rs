@@ -7,7 +7,7 @@ use super::options::{NodeOptions, Options};
 use super::pod::{Pod, text};
 use super::rbac::{self, Grantee};
 use super::record::InjectionRecord;
-use super::refusal::Cause;
+use super::refusal::BadInput;
 use super::{ANNOTATION, controller, node, unique_name};
 
 pub struct Injected {
@@ -36,7 +36,7 @@ pub fn inject(
     object: &Object,
     options: &Options,
     for_node: Option<&NodeOptions>,
-) -> Result<Injected, Cause> {
+) -> Result<Injected, BadInput> {
     let (metadata, current) = (&object.value["metadata"], &object.value["spec"]["template"]);
     // An upgrade starts from the template as it was before the last injection.
     let (mut original, mut supersedes) = (current.clone(), Vec::new());
@@ -54,7 +54,7 @@ pub fn inject(
     let own_namespace = metadata["namespace"].as_str().filter(|it| !it.is_empty());
     let namespace = own_namespace.or(options.namespace.as_deref());
     let namespace = namespace.or_else(|| rbac::namespace_of(account, manifest));
-    let namespace = namespace.ok_or(Cause::NoNamespace)?;
+    let namespace = namespace.ok_or(BadInput::NoNamespace)?;
     let identity = format!("{namespace}/{}", object.title());
     let id = &unique_name(text(&metadata["name"]), &identity);
     let grantee = Grantee {

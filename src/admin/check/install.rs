@@ -9,7 +9,7 @@ use super::workloads::Workload;
 use crate::cloud::{CloudChoice, Trust};
 use crate::cluster::kube::review::ServiceAccount;
 use crate::cluster::{driver_name, object_name};
-use crate::inject::{CONTAINER, Cause, Container, Pod, expand, list, text};
+use crate::inject::{BadInput, CONTAINER, Container, Pod, expand, list, text};
 
 /// Which of our two long-running commands a container runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +57,7 @@ impl<'a> Install<'a> {
     }
 
     /// The value of one of our flags, or else of its variable.
-    pub fn setting(self, flag: &'static str) -> Result<Option<String>, Cause> {
+    pub fn setting(self, flag: &'static str) -> Result<Option<String>, BadInput> {
         match self.container.flag(flag)? {
             Some(found) => self.container.expand(found.value).map(Some),
             None => Ok(self.variable(flag)),

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::findings::Finding;
 use super::install::{Component, Install};
-use crate::inject::{Cause, Pod, REGISTRATION_PATH, Socket, is_attacher, is_registrar, text};
+use crate::inject::{BadInput, Pod, REGISTRATION_PATH, Socket, is_attacher, is_registrar, text};
 use crate::safety::printable;
 
 const WIRED: &str = "wired";
@@ -15,7 +15,7 @@ const REINJECT: &str = "take our container out, and let csi-unstick inject add i
 
 pub fn check(install: Install) -> Vec<Finding> {
     let unreadable =
-        |test, cause: Cause| Finding::failed(test, printable(&cause.to_string()), REINJECT);
+        |test, cause: BadInput| Finding::failed(test, printable(&cause.to_string()), REINJECT);
     let mut findings = vec![sockets(install).unwrap_or_else(|it| unreadable(WIRED, it))];
     if install.component == Component::Node {
         findings.extend([
@@ -26,9 +26,9 @@ pub fn check(install: Install) -> Vec<Finding> {
     findings
 }
 
-fn sockets(install: Install) -> Result<Finding, Cause> {
+fn sockets(install: Install) -> Result<Finding, BadInput> {
     let ours = install.container;
-    let socket = |flag| -> Result<_, Cause> {
+    let socket = |flag| -> Result<_, BadInput> {
         let address = install.setting(flag)?;
         address.map(|it| ours.locate(ours.path(&it)?)).transpose()
     };
@@ -45,11 +45,11 @@ fn sockets(install: Install) -> Result<Finding, Cause> {
     }
 }
 
-fn miswired(message: impl Display, remedy: impl Display) -> Result<Finding, Cause> {
+fn miswired(message: impl Display, remedy: impl Display) -> Result<Finding, BadInput> {
     Ok(Finding::failed(WIRED, message, remedy))
 }
 
-fn attacher(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
+fn attacher(pod: Pod, listen: &Socket) -> Result<Finding, BadInput> {
     let Some(attacher) = pod.only("the attacher", is_attacher)? else {
         let remedy = "put our container in the driver's controller pod, or run it standalone";
         return miswired("the pod has no csi-attacher", remedy);
@@ -66,7 +66,7 @@ fn attacher(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
     )
 }
 
-fn registrar(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
+fn registrar(pod: Pod, listen: &Socket) -> Result<Finding, BadInput> {
     let registrar = pod.only("the registrar", is_registrar)?;
     let flag = registrar.map(|it| it.flag(REGISTRATION_PATH)).transpose()?;
     let Some((registrar, flag)) = registrar.zip(flag.flatten()) else {
@@ -95,7 +95,7 @@ fn registrar(pod: Pod, listen: &Socket) -> Result<Finding, Cause> {
     miswired(message, remedy)
 }
 
-fn kubelet_dir(install: Install) -> Result<Finding, Cause> {
+fn kubelet_dir(install: Install) -> Result<Finding, BadInput> {
     let dir = directory(install, "kubelet-dir", "/var/lib/kubelet")?;
     let (pods, dir) = (dir.join("pods"), shown(&dir));
     let is_shared = install.container.locate(pods.clone()).is_ok_and(|it| {
@@ -115,7 +115,7 @@ fn kubelet_dir(install: Install) -> Result<Finding, Cause> {
     ))
 }
 
-fn state_dir(install: Install) -> Result<Finding, Cause> {
+fn state_dir(install: Install) -> Result<Finding, BadInput> {
     let dir = directory(install, "state-dir", "/run/csi-unstick")?;
     let (journal, dir) = (install.container.locate(dir.join("journal")), shown(&dir));
     Ok(match journal.map(|it| Location::of(install.pod, &it)) {
@@ -128,7 +128,7 @@ fn state_dir(install: Install) -> Result<Finding, Cause> {
     })
 }
 
-fn directory(install: Install, flag: &'static str, default: &str) -> Result<PathBuf, Cause> {
+fn directory(install: Install, flag: &'static str, default: &str) -> Result<PathBuf, BadInput> {
     Ok(install.setting(flag)?.as_deref().unwrap_or(default).into())
 }
 
