@@ -2,13 +2,16 @@
 //!
 //! A repair leaves a pod's dead mount in place as a *floor*, and puts a working *layer* on top.
 //! `src/safety/mount` explains those two terms, and holds the rules. The files here gather the
-//! evidence and act, and each uses only those in the rows below its own:
+//! evidence and act. None uses a file in a row above its own:
 //!
 //! | Files | Job |
 //! |---|---|
 //! | `sidecar` | routes kubelet's calls, and starts the two loops |
 //! | `setup`, `teardown`; `watchdog`, `pods` | the intercepted calls; the loops |
-//! | `repair`, then `replay`, then `unmount`, then `volume` | work on one locked volume |
+//! | `repair` | one try at repairing a volume |
+//! | `replay` | our own calls to the driver |
+//! | `unmount` | removing dead and silent mounts |
+//! | `volume` | a locked volume, and the reads that the rows above share |
 //! | the rest | the journal, the mount table, probes and system calls |
 
 mod affected;

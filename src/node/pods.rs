@@ -1,7 +1,6 @@
 //! Tells pods what happened to their mounts, and evicts those that cannot see the repair.
 
 use std::collections::{BTreeMap, BTreeSet};
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 

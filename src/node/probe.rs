@@ -115,7 +115,7 @@ impl Prober {
         lock(&self.readings).values().any(is_at_path)
     }
 
-    /// Probes many in turn on one thread, which costs far less than waking one for each.
+    /// Probes many mounts one after another on one thread, which costs far less than waking one for each.
     pub async fn probe_all(self: &Arc<Self>, mounts: impl Iterator<Item = &Mount>) {
         let queue: VecDeque<_> = mounts.filter(|it| self.claim(it)).cloned().collect();
         let queue = Arc::new(Mutex::new(queue));

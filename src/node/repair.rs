@@ -45,11 +45,9 @@ impl<'a> Repair<'a> {
     /// target's lock held.
     pub async fn target(&mut self, path: &Path) {
         let (volume, result) = (self.volume, self.repair_target(path).await);
+        let repaired = self.record(path).and_then(|it| it.repaired);
         let status = match result.clone() {
-            Ok(()) => self
-                .record(path)
-                .and_then(|it| it.repaired)
-                .map(TargetStatus::Repaired),
+            Ok(()) => repaired.map(TargetStatus::Repaired),
             Err(error) => Some(TargetStatus::Broken {
                 error,
                 since: volume.context.runtime.now().wall,
@@ -113,10 +111,10 @@ impl<'a> Repair<'a> {
         // we put our layer back in between, the pod would never end.
         let layered = self.record(target).map(|it| it.layered_sub_paths);
         let mut stacks = layered.iter().flatten().map(|it| table.stack(it));
-        let stripped = stacks.find(|it| it.len() == 1).and_then(<[_]>::first);
+        let bare_floor = stacks.find(|it| it.len() == 1).and_then(<[_]>::first);
         let mut result = Ok(());
         for path in &volume.context.kubelet.sub_paths(target, &table) {
-            result = result.and(match stripped {
+            result = result.and(match bare_floor {
                 None => self.repair_path(target, path).await,
                 Some(floor) => {
                     let (state, policy) = (volume.mounts_at(path)?, &volume.context.policy);
@@ -142,10 +140,8 @@ impl<'a> Repair<'a> {
             let is_ours = path == target || state.top().is_some();
             let record = record.as_ref().filter(|_| is_ours);
             let recorded = record.map(Target::recorded);
-            match (
-                decide_target(&state, recorded, shared, &context.policy)?,
-                record,
-            ) {
+            let step = decide_target(&state, recorded, shared, &context.policy)?;
+            match (step, record) {
                 (RepairStep::Unmount(permit), _) => {
                     self.remove_layer(target, permit).await?;
                     has_removed_layer = true;

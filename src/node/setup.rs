@@ -11,8 +11,8 @@ use super::volume::LockedVolume;
 use crate::driver::code_of;
 use crate::proxy::UnaryCall;
 use crate::safety::{
-    Medium, Mount, MountFault, PublishDecision, RepairError, RepairResult, decide_publish,
-    decide_rebind,
+    BareBindDecision, Medium, Mount, MountFault, PublishDecision, RepairError, RepairResult,
+    decide_bare_bind, decide_publish, decide_rebind,
 };
 
 /// A NodePublish, with its paths as the mount table spells them.
@@ -82,12 +82,15 @@ impl LockedVolume<'_> {
             && table.is_bind_of_bare(top, staging)
             && staging.read_dir().is_ok_and(|mut it| it.next().is_none())
         {
-            if policy.dry_run {
-                tracing::warn!(volume = %self.id, reason = "no_entry", "the pod was given a bare directory");
-                return Ok(reply);
-            }
-            if was_mounted.is_none() {
-                self.undo_publish(publish.named_target).await?;
+            match decide_bare_bind(was_mounted.is_some(), policy) {
+                BareBindDecision::Report => {
+                    tracing::warn!(volume = %self.id, reason = "no_entry", "the pod was given a bare directory");
+                    return Ok(reply);
+                }
+                BareBindDecision::Refuse => {}
+                BareBindDecision::UnpublishAndRefuse => {
+                    self.undo_publish(publish.named_target).await?
+                }
             }
             return Err(RepairError::NoEntry(MountFault::Missing).into());
         }
@@ -121,14 +124,14 @@ impl LockedVolume<'_> {
             self.record_target(publish, top)?;
             repair.target(publish.target).await;
         }
-        let Some(error) = repair.end().err().filter(|_| !self.context.policy.dry_run) else {
+        let Err(error) = repair.end() else {
             return Ok(None);
         };
         let (state, table) = (self.observe(publish.target).await?, self.table()?);
         let host = publish.staging.and_then(|it| table.holder(it.parent()?));
-        let is_hosts =
-            host.is_some_and(|host| state.top().is_some_and(|it| it.device == host.device));
-        match decide_publish(&state, is_hosts, &error) {
+        let both = host.zip(state.top());
+        let is_hosts = both.is_some_and(|(host, top)| host.device == top.device);
+        match decide_publish(&state, is_hosts, &error, &self.context.policy) {
             PublishDecision::Forward => Ok(None),
             PublishDecision::Try => Ok(Some(error)),
             PublishDecision::Refuse => Err(error),
@@ -138,23 +141,19 @@ impl LockedVolume<'_> {
     fn record_target(&self, publish: &PublishCall<'_>, top: &Mount) -> RepairResult<()> {
         let table = self.table()?;
         let staged = publish.staging.and_then(|it| table.top(it));
-        let bound = staged.filter(|it| it.device == top.device);
+        let is_bind = staged.is_some_and(|it| it.device == top.device);
+        let bound_root = top.root.clone().filter(|_| is_bind);
+        let request = (top.medium == Medium::Remote).then(|| SavedRequest(publish.call.message()));
         self.update(|entry| {
             if let Some(mount) = staged.filter(|it| entry.stage_at(&it.path).is_none()) {
                 entry.stage = Some(Stage::found(&mount.path, Some(mount.medium)));
             }
             let old = entry.targets.remove(publish.target);
-            let origin = match (
-                old.as_ref().map(|it| &it.origin),
-                bound.and(top.root.clone()),
-            ) {
+            let origin = match (old.as_ref().map(|it| &it.origin), bound_root) {
                 (Some(kept @ Origin::Staging { .. }), _) => kept.clone(),
                 (None, Some(root)) => Origin::Staging { root },
                 // We keep the latest request, since the tokens in an older one expire.
-                (Some(Origin::Publish { .. }), _) | (None, None) => Origin::Publish {
-                    request: (top.medium == Medium::Remote)
-                        .then(|| SavedRequest(publish.call.message())),
-                },
+                (Some(Origin::Publish { .. }), _) | (None, None) => Origin::Publish { request },
             };
             let record = Target {
                 medium: top.medium,

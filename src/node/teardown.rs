@@ -27,7 +27,7 @@ enum PathKind {
 
 /// What the journal says that our repairs have done at a target.
 enum RepairHistory {
-    /// Nothing is known, as when kubelet repeats the call. A layer or spare mount may be in use.
+    /// The journal has no record, as when kubelet repeats the call, so no mount is known to be ours.
     Unknown,
     NeverRepaired,
     Repaired,
@@ -96,9 +96,8 @@ impl LockedVolume<'_> {
             let medium = record.as_ref().map(|it| it.medium).or(mounted);
             if medium.is_some() && !entry.has_staging_mount() {
                 let is_disk = medium == Some(Medium::Local);
-                entry
-                    .unpublishing
-                    .insert(target.to_owned(), Unpublishing { is_disk });
+                let pending = Unpublishing { is_disk };
+                entry.unpublishing.insert(target.to_owned(), pending);
             }
             record
         });
@@ -181,22 +180,20 @@ impl LockedVolume<'_> {
     fn is_clear(&self, kind: PathKind, path: &Path) -> RepairResult<bool> {
         let (table, entry) = (self.table()?, self.entry());
         let has_mounts = table.top(path).is_some() || table.beneath(path).next().is_some();
+        let is_disk = entry.unpublishing.get(path).map(|it| it.is_disk);
+        // A disk behind a staging mount stays attached until the Unstage, whatever becomes of a target.
+        let is_disk = is_disk.or(entry.has_staging_mount().then_some(false));
         let evidence = TeardownEvidence {
             has_mounts,
             // A look into a mount could hang.
             is_empty: !has_mounts && is_empty_or_absent(path),
             sees_host_mounts: table.is_shared(path),
-            last_use: match (kind, entry.stage_at(path), entry.unpublishing.get(path)) {
+            last_use: match (kind, entry.stage_at(path), is_disk) {
                 (PathKind::Staging, Some(stage), _) => LastUse::Staging {
                     medium: stage.medium,
                     under_repair: stage.under_repair,
                 },
-                (PathKind::Target, _, Some(&Unpublishing { is_disk })) => {
-                    LastUse::Target { is_disk }
-                }
-                (PathKind::Target, ..) if entry.has_staging_mount() => {
-                    LastUse::Target { is_disk: false }
-                }
+                (PathKind::Target, _, Some(is_disk)) => LastUse::Target { is_disk },
                 _ => LastUse::Unknown {
                     before_this_boot: is_from_an_earlier_boot(path),
                 },

@@ -44,9 +44,8 @@ impl LockedVolume<'_> {
     }
 
     pub fn is_under_repair(&self, staging: &Path) -> bool {
-        self.entry()
-            .stage_at(staging)
-            .is_some_and(|it| it.under_repair)
+        let entry = self.entry();
+        entry.stage_at(staging).is_some_and(|it| it.under_repair)
     }
 
     /// Does nothing unless `path` is the volume's staging path.

@@ -141,10 +141,8 @@ pub fn decide_unmount_dead(state: &PathState, policy: &Policy) -> Option<Permit<
 
 /// For a target or subPath that has our layer on it, and that kubelet is tearing down.
 pub fn decide_remove_layer(state: &PathState, policy: &Policy) -> Option<Permit<Unmount>> {
-    let top = state
-        .top()
-        .filter(|_| state.has_floor() && !policy.dry_run)?;
-    Some(state.permit_unmount(top))
+    let top = state.top()?;
+    (state.has_floor() && !policy.dry_run).then(|| state.permit_unmount(top))
 }
 
 /// For a subPath of a pod in which kubelet has removed the layer from `outer`, another subPath's floor.
@@ -209,7 +207,7 @@ pub fn decide_unmount_silent(
     (is_silent && !is_shown && !policy.dry_run).then(|| state.permit_unmount(top))
 }
 
-/// What becomes of a Publish although a mount of its volume is broken.
+/// What becomes of a Publish when a mount of its volume is broken and could not be repaired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PublishDecision {
     Forward,
@@ -219,13 +217,37 @@ pub enum PublishDecision {
 }
 
 /// `is_hosts`: what is mounted at the target is of the file system that kubelet's directories are on.
-pub fn decide_publish(target: &PathState, is_hosts: bool, error: &RepairError) -> PublishDecision {
+pub fn decide_publish(
+    target: &PathState,
+    is_hosts: bool,
+    error: &RepairError,
+    policy: &Policy,
+) -> PublishDecision {
     match (target.top(), error) {
+        _ if policy.dry_run => PublishDecision::Forward,
         // A driver would unmount a dead target, and could leave the host's directory in its place.
         (Some(_), _) if is_hosts || target.dead_top().is_some() => PublishDecision::Refuse,
         (Some(_), _) => PublishDecision::Forward,
         // Some drivers stage again by themselves, with the secrets of this very call.
         (None, RepairError::NoEntry(_) | RepairError::Rejected(_)) => PublishDecision::Try,
         (None, _) => PublishDecision::Refuse,
+    }
+}
+
+/// What becomes of a Publish in which the driver has bound the empty staging directory itself, so
+/// that the pod would write to the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BareBindDecision {
+    Report,
+    Refuse,
+    UnpublishAndRefuse,
+}
+
+/// `was_mounted`: the target had a mount before the call, so a running pod may be using it.
+pub fn decide_bare_bind(was_mounted: bool, policy: &Policy) -> BareBindDecision {
+    match was_mounted {
+        _ if policy.dry_run => BareBindDecision::Report,
+        true => BareBindDecision::Refuse,
+        false => BareBindDecision::UnpublishAndRefuse,
     }
 }

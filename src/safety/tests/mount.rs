@@ -256,8 +256,9 @@ fn a_publish_is_refused_only_where_the_driver_could_not_give_the_pod_its_volume(
     use PublishDecision::{Forward, Refuse, Try};
     table! {
         let it = (dead(), false, RepairError::NoEntry(DEAD));
-        check decide_publish(&it.0.state, it.1, &it.2);
+        check decide_publish(&it.0.state, it.1, &it.2, &it.0.policy);
         => Refuse;
+        it.0.policy.dry_run = true => Forward;
         it.0.state.health = Some(Health::Healthy) => Forward;
         it.0.state.health = Some(Health::Hung) => Forward;
         it.0.state.health = Some(Health::Healthy), it.1 = true => Refuse;
@@ -266,6 +267,16 @@ fn a_publish_is_refused_only_where_the_driver_could_not_give_the_pod_its_volume(
         it.0.bare(), it.2 = RepairError::DeadDevice(DEAD) => Refuse;
         it.0.bare(), it.2 = RepairError::Unanswered => Refuse;
         it.0.bare(), it.2 = RepairError::Failed(String::new()) => Refuse;
+    }
+}
+
+#[test]
+fn a_bind_of_an_empty_staging_directory_is_undone_only_if_no_pod_has_it_yet() {
+    table! {
+        let it = (false, policy()); check decide_bare_bind(it.0, &it.1);
+        => BareBindDecision::UnpublishAndRefuse;
+        it.0 = true => BareBindDecision::Refuse;
+        it.1.dry_run = true => BareBindDecision::Report;
     }
 }
 

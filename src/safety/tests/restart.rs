@@ -18,7 +18,7 @@ enum Expected {
     Evicted,
 }
 
-/// An ordinary container has run for an hour, and its mount was covered a minute ago.
+/// An ordinary container has run for an hour, and its mount got a layer a minute ago.
 fn stale() -> Affected {
     let container = RunningContainer {
         started: ago(HOUR).wall,
@@ -41,12 +41,12 @@ fn stale() -> Affected {
         policy: policy(),
     };
     it.policy.evict_pods = true;
-    it.covered(MIN, Some(MIN));
+    it.layered(MIN, Some(MIN));
     it
 }
 
 impl Affected {
-    fn covered(&mut self, last: Duration, first: Option<Duration>) {
+    fn layered(&mut self, last: Duration, first: Option<Duration>) {
         self.status = TargetStatus::Repaired(RepairTimes {
             at: ago(last).wall,
             first_layer_at: first.map(|it| ago(it).wall),
@@ -91,10 +91,10 @@ fn only_a_container_that_cannot_see_the_repair_needs_a_restart() {
         => Evicted;
         it.container().started = ago(MIN + SEC).wall => Evicted;
         it.container().started = ago(MIN).wall => Unneeded;
-        it.container().started = ago(MIN).wall, it.covered(MIN - 900 * MS, Some(MIN)) => Unneeded;
+        it.container().started = ago(MIN).wall, it.layered(MIN - 900 * MS, Some(MIN)) => Unneeded;
         it.container().follows_host = true => Unneeded;
         it.add_container(), it.container().follows_host = true => Evicted;
-        it.container().follows_host = true, it.covered(MIN, Some(2 * HOUR)) => Evicted;
+        it.container().follows_host = true, it.layered(MIN, Some(2 * HOUR)) => Evicted;
         it.consumer.containers.clear() => Unneeded;
         it.consumer.pod.stage = PodStage::Terminating => Unneeded;
         it.consumer.pod.stage = PodStage::Finished => Unneeded;
@@ -105,10 +105,10 @@ fn only_a_container_that_cannot_see_the_repair_needs_a_restart() {
 fn kubelet_gets_time_to_restart_a_container_by_itself() {
     table! {
         let it = stale(); check it.decision();
-        it.covered(5 * SEC - MS, Some(MIN)) => NotYet;
-        it.covered(5 * SEC, Some(MIN)) => Evicted;
-        it.covered(5 * SEC - MS, Some(MIN)), it.consumer.containers.clear() => NotYet;
-        it.covered(5 * SEC, Some(MIN)), it.consumer.containers.clear() => Unneeded;
+        it.layered(5 * SEC - MS, Some(MIN)) => NotYet;
+        it.layered(5 * SEC, Some(MIN)) => Evicted;
+        it.layered(5 * SEC - MS, Some(MIN)), it.consumer.containers.clear() => NotYet;
+        it.layered(5 * SEC, Some(MIN)), it.consumer.containers.clear() => Unneeded;
         it.container().liveness = Some(55 * SEC + MS) => NotYet;
         it.container().liveness = Some(55 * SEC) => Evicted;
         it.add_container(), it.container().liveness = Some(HOUR) => Evicted;
@@ -134,7 +134,7 @@ fn an_eviction_needs_leave_proof_and_a_controller() {
         it.policy.dry_run = true => Needed;
         it.consumer.opted_out = true => Needed;
         it.consumer.pod.has_controller = false => Needed;
-        it.covered(MIN, None) => Needed;
+        it.layered(MIN, None) => Needed;
         it.broken(RepairError::NoEntry(MountFault::Missing), MIN) => Needed;
     }
 }
