@@ -78,7 +78,9 @@ fn list(manager: &MountManager, table: &MountTable, entries: &Entries) -> Volume
         let never_mounted = stage.filter(|it| it.medium.is_none()).map(|it| &it.path);
         for path in watched.staging.iter().chain(&watched.targets) {
             let Some(top) = table.top(path) else {
-                watched.looks_broken |= Some(path) != never_mounted;
+                // With no target left, no change of the table would tell us that kubelet has
+                // unstaged a never-mounted path without us, so a repair must check for that.
+                watched.looks_broken |= Some(path) != never_mounted || watched.targets.is_empty();
                 continue;
             };
             let is_stale = |it: &PathBuf| table.top(it).is_some_and(|it| it.device != top.device);

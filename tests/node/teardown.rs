@@ -27,6 +27,7 @@ tests![
     so_does_a_publish_that_we_never_saw,
     a_teardown_that_kubelet_repeats_succeeds_again,
     a_teardown_that_ends_without_us_leaves_no_journal,
+    a_late_unstage_without_us_leaves_no_journal,
     a_driver_that_mounts_nothing_at_stage_is_believed_at_unstage,
     a_dry_run_passes_on_a_failure_for_a_clear_path,
     a_pod_whose_teardown_failed_is_not_repaired,
@@ -340,6 +341,22 @@ async fn a_teardown_that_ends_without_us_leaves_no_journal() {
     node.kubelet_without_sidecar().delete_last_pod(&pod).await;
 
     let journal = node.journal_file(&pod.volume);
+    eventually("the journal forgets the volume", || !journal.exists()).await;
+}
+
+async fn a_late_unstage_without_us_leaves_no_journal() {
+    let node = setup().start().await;
+    let pod = node.running("v", Backend::HostDirectory).await;
+    node.kubelet.delete_pod(&pod).await;
+    let (volume, journal) = (&pod.volume, node.journal_file(&pod.volume));
+    assert!(journal.exists());
+
+    node.kubelet_without_sidecar()
+        .unstage(volume)
+        .await
+        .unwrap();
+    fs::remove_dir_all(volume.staging.parent().unwrap()).unwrap();
+
     eventually("the journal forgets the volume", || !journal.exists()).await;
 }
 
