@@ -133,7 +133,7 @@ impl Cluster for Port {
             }
             world.precondition(permit.action())?;
             tell!(world, "{self}  does {}", permit.action().code());
-            world.judge_change(permit.action(), self.replica.is_none());
+            world.judge_change(permit.action(), self.command);
             world.change(permit.action());
             Ok(())
         })

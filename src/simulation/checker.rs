@@ -96,15 +96,15 @@ impl World {
         disk: usize,
         machine: usize,
         force: bool,
-        by_a_person: bool,
+        command: Option<Command>,
     ) {
         self.tally
             .count(if force { "force_detach" } else { "detach" });
         self.forbid(self.disks[disk].root, "a detach of a root disk");
-        if by_a_person {
+        if command.is_some() {
             self.tally.count("cli_detach");
         }
-        self.judge_restraints(disk == 0, by_a_person);
+        self.judge_restraints(disk == 0, command);
         self.forbid(
             disk == 0 && self.detach_deletes(machine),
             "a detach that deletes the disk",
@@ -239,10 +239,10 @@ impl World {
         self.forbid(writers > 1, "two writers");
     }
 
-    pub fn judge_change(&mut self, change: &Change, by_a_person: bool) {
+    pub fn judge_change(&mut self, change: &Change, command: Option<Command>) {
         self.tally.count(change.code());
         match change {
-            _ if !by_a_person => {}
+            _ if command.is_none() => {}
             Change::Taint(..) => self.tally.count("cli_taint"),
             Change::DeletePod(_) => self.tally.count("cli_delete_pod"),
             Change::DeleteAttachment(_) => self.tally.count("cli_delete_attachment"),
@@ -255,7 +255,7 @@ impl World {
                     .store
                     .attachments_of(0)
                     .any(|it| it.node == node.name && it.is_established());
-                self.judge_restraints(holds_first, by_a_person);
+                self.judge_restraints(holds_first, command);
                 let machine = self.machine_named(&node.name);
                 self.forbid(
                     holds_first && machine.is_some_and(|it| self.detach_deletes(it)),
@@ -268,7 +268,7 @@ impl World {
             }
             Change::DeletePod(pod) | Change::EvictPod(pod) => {
                 let disk = self.disk_of_pod(pod).expect("the precondition held");
-                self.judge_restraints(disk == 0, by_a_person);
+                self.judge_restraints(disk == 0, command);
                 self.forbid(
                     self.settings.bare_pod && disk == 0,
                     "a pod with no controller was deleted",
@@ -299,12 +299,14 @@ impl World {
             }
             Change::DeleteAttachment(it) | Change::MarkDetached(it) | Change::DropFinalizer(it) => {
                 let disk = self.store.disk_of(it);
-                self.judge_restraints(disk == 0, by_a_person);
+                self.judge_restraints(disk == 0, command);
                 let Some(machine) = it.published_to.id().map(|id| self.machine_of(id)) else {
                     return;
                 };
                 match change {
                     Change::DropFinalizer(_) => self.judge_ok(disk, machine, false),
+                    Change::DeleteAttachment(_)
+                        if command.is_some() && self.may_be_asked_to_detach(machine) => {}
                     _ => self.forbid(
                         self.writes(machine, disk),
                         "an attachment in use was given up",
@@ -314,14 +316,25 @@ impl World {
         }
     }
 
-    pub fn judge_stop(&mut self, machine: usize, by_a_person: bool) {
-        self.tally
-            .count(if by_a_person { "cli_stop" } else { "fence" });
-        self.judge_restraints(false, by_a_person);
+    /// A person may have a plain detach sent to a Dying machine. Where that does not wait for the
+    /// guest, the machine first gets its grace.
+    fn may_be_asked_to_detach(&self, machine: usize) -> bool {
+        let it = &self.machines[machine];
+        let has_had_grace = lasted(Some(it.since), FORCE_AFTER - Duration::from_secs(1));
+        it.power.is_dying() && (!self.settings.no_force || has_had_grace)
+    }
+
+    pub fn judge_stop(&mut self, machine: usize, command: Option<Command>) {
+        self.tally.count(if command.is_some() {
+            "cli_stop"
+        } else {
+            "fence"
+        });
+        self.judge_restraints(false, command);
         let node = self.machines[machine].node.as_ref();
-        let is_allowed = match by_a_person {
-            true => self.settings.command == Command::ReleaseAndStop,
-            false => self.settings.fence && node.is_some_and(|it| it.as_str() != OWN_NODE),
+        let is_allowed = match command {
+            Some(command) => command == Command::ReleaseAndStop,
+            None => self.settings.fence && node.is_some_and(|it| it.as_str() != OWN_NODE),
         };
         // A heartbeat from the last moments may have come after the reads behind the stop.
         let renewed = node.and_then(|it| self.store.leases.get(it));
@@ -332,7 +345,7 @@ impl World {
             "a machine was stopped that must not be",
         );
         self.forbid(
-            is_early && !by_a_person,
+            is_early && command.is_none(),
             "a machine was stopped before its time",
         );
         let is_ours = self
@@ -346,17 +359,14 @@ impl World {
     }
 
     /// No pause stops a person, and no opt-out stops one who names the volume itself.
-    fn judge_restraints(&mut self, first_volume: bool, by_a_person: bool) {
+    fn judge_restraints(&mut self, first_volume: bool, command: Option<Command>) {
         self.forbid(
-            !by_a_person && lasted(self.store.paused, SLACK),
+            command.is_none() && lasted(self.store.paused, SLACK),
             "an action while paused",
         );
-        let names_it = matches!(
-            self.settings.command,
-            Command::DetachHandle | Command::DetachClaim
-        );
+        let names_it = matches!(command, Some(Command::DetachHandle | Command::DetachClaim));
         self.forbid(
-            first_volume && !(by_a_person && names_it) && lasted(self.store.opted_out, SLACK),
+            first_volume && !names_it && lasted(self.store.opted_out, SLACK),
             "an action on a volume that is opted out",
         );
     }

@@ -163,7 +163,7 @@ impl VolumeSource for Port {
                 world,
                 "{self}  sends a {step:?} detach of {volume} from {instance}"
             );
-            world.judge_detach_sent(disk, machine, force, self.replica.is_none());
+            world.judge_detach_sent(disk, machine, force, self.command);
             world.spite(machine, Some(disk));
             if world.chance(world.odds.late_detach) {
                 let lateness = world.lateness(self, disk, machine);
@@ -230,7 +230,7 @@ impl MachineSource for Port {
                 return fault(FaultKind::Rejected);
             }
             tell!(world, "{self}  stops i-{machine}");
-            world.judge_stop(machine, self.replica.is_none());
+            world.judge_stop(machine, self.command);
             if matches!(
                 world.machines[machine].power,
                 Power::Running | Power::Booting

@@ -32,7 +32,7 @@ impl World {
             }
             command => command,
         };
-        let port = self.port(None);
+        let port = self.port(None, Some(command));
         tell!(
             self,
             "{port}  is run as {command:?} for vol-{disk} on i-{}",

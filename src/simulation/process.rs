@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use jiff::SignedDuration;
 use tokio_util::sync::CancellationToken;
 
-use super::settings::FORCE_AFTER;
+use super::settings::{Command, FORCE_AFTER};
 use super::world::{Sim, World, tell, wall_clock};
 use crate::cloud::Cloud;
 use crate::cluster::{ClusterClient, Kind, Role, Update, View};
@@ -34,6 +34,8 @@ pub struct Port {
     pub runtime: Runtime,
     /// `None` for the CLI.
     pub replica: Option<usize>,
+    /// `None` for a replica.
+    pub command: Option<Command>,
     pub wrong_account: bool,
     pub capabilities: Capabilities,
     dead: CancellationToken,
@@ -88,7 +90,7 @@ impl Port {
 }
 
 impl World {
-    pub fn port(&mut self, replica: Option<usize>) -> Arc<Port> {
+    pub fn port(&mut self, replica: Option<usize>, command: Option<Command>) -> Arc<Port> {
         let (epoch, skew) = (
             self.epoch,
             SignedDuration::from_millis(self.rng.i64(-5000..5000)),
@@ -97,6 +99,7 @@ impl World {
             sim: self.sim(),
             runtime: Runtime::with_wall_clock(move || wall_clock(epoch) + skew),
             replica,
+            command,
             // A driver has no account of ours that could be wrong.
             wrong_account: !self.settings.stale_taint && self.chance(self.odds.wrong_account),
             capabilities: self.settings.capabilities(),
@@ -105,7 +108,7 @@ impl World {
     }
 
     pub fn start_replica(&mut self, replica: usize) {
-        let port = self.port(Some(replica));
+        let port = self.port(Some(replica), None);
         tell!(
             self,
             "{port}  starts{}",
