@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use super::Failure;
-use super::flags::{CloudFlags, driver_name, object_name};
+use super::flags::CloudFlags;
 use super::person::{KubeFlags, OutputFlag, Tone};
 use crate::admin::check::{Check, Finding, Status};
+use crate::cluster::{driver_name, object_name};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -17,11 +18,11 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Only this driver. Default: every driver that is registered on a node
-    #[arg(long, env = "CSI_UNSTICK_DRIVER_NAME", value_name = "NAME", value_parser = driver_name)]
+    #[arg(long, value_name = "NAME", value_parser = driver_name)]
     driver_name: Option<String>,
 
     /// Look for our workloads only in this namespace. Default: in all
-    #[arg(long, short, env = "CSI_UNSTICK_NAMESPACE", value_parser = object_name)]
+    #[arg(long, short, value_parser = object_name)]
     namespace: Option<String>,
 
     #[command(flatten)]

@@ -1,13 +1,12 @@
 //! `csi-unstick cleanup`: takes what we wrote out of the cluster, after an uninstall.
 
-use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
 use super::Failure;
-use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, Tone, consents};
 use super::record::on_record;
 use crate::admin::cleanup::{Cleaned, Cleanup, CleanupError};
+use crate::cluster::driver_name;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,15 +18,15 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Only what this driver's controllers wrote. Default: every driver's
-    #[arg(long, env = "CSI_UNSTICK_DRIVER_NAME", value_name = "NAME", value_parser = driver_name)]
+    #[arg(long, value_name = "NAME", value_parser = driver_name)]
     driver_name: Option<String>,
 
     /// Show the plan, and change nothing
-    #[arg(long, env = "CSI_UNSTICK_DRY_RUN", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     dry_run: bool,
 
     /// Do not ask
-    #[arg(long, short, env = "CSI_UNSTICK_YES", value_parser = BoolishValueParser::new())]
+    #[arg(long, short)]
     yes: bool,
 
     #[command(flatten)]

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
 use super::flags::{CloudFlags, PolicyFlags, duration};
@@ -38,25 +37,25 @@ pub struct Args {
     volume: Subject,
 
     /// The machine to detach it from; needed only if several hold it
-    #[arg(long, env = "CSI_UNSTICK_INSTANCE", value_name = "ID")]
+    #[arg(long, value_name = "ID")]
     instance: Option<String>,
 
     #[command(flatten)]
     cloud: CloudFlags,
 
     /// Do not ask before acting; required when there is no terminal
-    #[arg(long, short, env = "CSI_UNSTICK_YES", value_parser = BoolishValueParser::new())]
+    #[arg(long, short)]
     yes: bool,
 
     /// Detach even from a machine that is running, which can lose what it has not yet flushed
-    #[arg(long, env = "CSI_UNSTICK_FORCE", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     force: bool,
 
     #[command(flatten)]
     policy: PolicyFlags,
 
     /// Give up after this long, not counting the time that you take to answer
-    #[arg(long, env = "CSI_UNSTICK_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     timeout: Duration,
 
     #[command(flatten)]

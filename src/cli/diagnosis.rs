@@ -19,11 +19,11 @@ pub struct DiagnosisFlags {
     cloud: CloudFlags,
 
     /// How long an attach or detach that reports no error may take before it counts as stuck
-    #[arg(long, env = "CSI_UNSTICK_STUCK_AFTER", value_name = "DURATION", default_value = "30s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
     pub stuck_after: Duration,
 
     /// The controller's --force-after, which its verdicts depend on
-    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = FORCE_AFTER, value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = FORCE_AFTER, value_parser = duration)]
     force_after: Duration,
 
     #[command(flatten)]

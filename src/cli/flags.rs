@@ -8,9 +8,7 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgAction, Command};
 use jiff::SignedDuration;
 
-use crate::cloud::{Cloud, Provider, Settings};
-pub use crate::cloud::{CloudChoice, Trust};
-pub use crate::cluster::{driver_name, object_name};
+use crate::cloud::{Cloud, CloudChoice, Provider, Settings, Trust};
 use crate::runtime::Runtime;
 use crate::safety::Policy;
 
@@ -21,11 +19,11 @@ pub const LEASE_NAMESPACE: &str = "kube-system";
 #[derive(clap::Args)]
 pub struct PolicyFlags {
     /// Decide and report, but change nothing
-    #[arg(long, env = "CSI_UNSTICK_DRY_RUN", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     pub dry_run: bool,
 
     /// How long a machine that may still write gets before a force, or before a detach that is as abrupt
-    #[arg(long, env = "CSI_UNSTICK_FORCE_AFTER", value_name = "DURATION", default_value = FORCE_AFTER, value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = FORCE_AFTER, value_parser = duration)]
     pub force_after: Duration,
 }
 
@@ -42,20 +40,15 @@ impl PolicyFlags {
 #[derive(Clone, clap::Args)]
 pub struct CloudFlags {
     /// The cloud that the volumes are in
-    #[arg(long, env = "CSI_UNSTICK_CLOUD", default_value = "auto")]
+    #[arg(long, default_value = "auto")]
     pub cloud: CloudChoice,
 
     /// The driver's own configuration file; may be repeated. Default: where the driver looks
-    #[arg(long, env = "CSI_UNSTICK_CLOUD_CONFIG", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub cloud_config: Vec<PathBuf>,
 
     /// Take as proof of a machine's death what does not prove it
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_TRUST",
-        value_name = "WHAT",
-        value_delimiter = ','
-    )]
+    #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub trust: Vec<Trust>,
 }
 
@@ -83,6 +76,7 @@ impl CloudFlags {
 pub fn with_usual_spellings(command: Command) -> Command {
     let command = command.mut_args(|flag| match flag.get_action() {
         ArgAction::SetTrue => flag
+            .value_parser(BoolishValueParser::new())
             .num_args(0..=1)
             .require_equals(true)
             .value_name("BOOL")

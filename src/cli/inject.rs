@@ -5,11 +5,11 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
 use clap::ArgMatches;
-use clap::builder::BoolishValueParser;
 use clap::parser::ValueSource;
 
-use super::flags::{object_name, with_usual_spellings};
+use super::flags::with_usual_spellings;
 use super::{Failure, controller, node};
+use crate::cluster::object_name;
 use crate::inject::{self, ControllerOptions, Flags, NodeOptions, Options, Rewritten};
 
 const MAX_MIB: u64 = 16;
@@ -39,33 +39,23 @@ pub struct Args {
     input: Input,
 
     /// The csi-unstick image that the sidecars run
-    #[arg(long, env = "CSI_UNSTICK_IMAGE", value_parser = image)]
+    #[arg(long, value_parser = image)]
     image: String,
 
     /// Do the node DaemonSet too. Rolling it kills the FUSE clients that run in it: drain nodes first
-    #[arg(long, env = "CSI_UNSTICK_NODE", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     node: bool,
 
     /// The namespace of workloads that name none. Default: the one in the driver's own role bindings
-    #[arg(short, long, env = "CSI_UNSTICK_NAMESPACE", value_parser = object_name)]
+    #[arg(short, long, value_parser = object_name)]
     namespace: Option<String>,
 
     /// A flag for `csi-unstick controller`; repeat it, or put spaces between flags
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_CONTROLLER_ARG",
-        value_name = "FLAG",
-        allow_hyphen_values = true
-    )]
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
     controller_arg: Vec<String>,
 
     /// A flag for `csi-unstick node`, likewise
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_NODE_ARG",
-        value_name = "FLAG",
-        allow_hyphen_values = true
-    )]
+    #[arg(long, value_name = "FLAG", allow_hyphen_values = true)]
     node_arg: Vec<String>,
 }
 
@@ -144,8 +134,8 @@ fn check<Sidecar: clap::Args>(
     let command = clap::Command::new("sidecar")
         .no_binary_name(true)
         .disable_help_flag(true);
-    // The pod will not have our environment, so its variables must not count here.
-    let command = with_usual_spellings(Sidecar::augment_args(command)).mut_args(|it| it.env(None));
+    // The pod will not have our environment, so these flags get no variables.
+    let command = with_usual_spellings(Sidecar::augment_args(command));
     let ours = reserved.iter().map(|it| format!("{it}=x"));
     let parsed = command.try_get_matches_from(ours.chain(words.clone()));
     let parsed = parsed

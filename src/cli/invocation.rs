@@ -37,9 +37,9 @@ pub fn program() -> &'static str {
     }
 }
 
-pub fn parse<C: clap::Parser>() -> Result<C, clap::Error> {
+pub fn parse<C: clap::Parser>(command: clap::Command) -> Result<C, clap::Error> {
     let arguments = command_first(env::args_os().collect());
-    let command = with_usual_spellings(C::command()).bin_name(program());
+    let command = with_usual_spellings(command).bin_name(program());
     C::from_arg_matches(&command.try_get_matches_from(arguments)?)
 }
 

@@ -52,7 +52,7 @@ enum Command {
     Node(node::Args),
     /// List every stuck volume, why it is stuck, and what happens next
     Status(status::Args),
-    /// Follow a volume from its pod down to its disk, and say where the accounts disagree
+    /// Follow a volume from its pod down to its disk, and say where Kubernetes and the cloud disagree
     Explain(explain::Args),
     /// Detach a volume from a dead machine through the cloud's API
     Detach(detach::Args),
@@ -83,8 +83,9 @@ enum Command {
 
 pub fn run() -> ExitCode {
     panics::end_the_process();
-    let result = match invocation::parse::<Cli>() {
-        Ok(cli) => variables::check(&Cli::command()).and_then(|()| execute(cli.command)),
+    let definition = || variables::with_variables(Cli::command());
+    let result = match invocation::parse::<Cli>(definition()) {
+        Ok(cli) => variables::check(&definition()).and_then(|()| execute(cli.command)),
         Err(error) => Err(Failure::from_parser(&error)),
     };
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

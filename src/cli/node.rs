@@ -4,12 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
-
-use super::flags::{duration, object_name};
+use super::flags::duration;
 use super::serving::{ServingFlags, require_two_sockets};
 use super::{Failure, panics};
-use crate::cluster::{Access, PodClient};
+use crate::cluster::{Access, PodClient, object_name};
 use crate::node::{Context, KubeletDir, MountInfo, Sidecar, StateDir};
 use crate::proxy::{self, Address};
 use crate::runtime::Runtime;
@@ -27,61 +25,46 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Our socket, which the registrar points kubelet at: a path, unix:/path or unix:///path
-    #[arg(long, env = "CSI_UNSTICK_LISTEN", value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR")]
     listen: Address,
 
     /// The driver's socket
-    #[arg(long, env = "CSI_UNSTICK_DRIVER", value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR")]
     driver: Address,
 
     /// Kubelet's root directory, at the same path as on the host. Nothing outside it is touched
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_KUBELET_DIR",
-        value_name = "DIR",
-        default_value = "/var/lib/kubelet"
-    )]
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
 
     /// Where the journal is kept: a directory on a tmpfs of the host
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_STATE_DIR",
-        value_name = "DIR",
-        default_value = "/run/csi-unstick"
-    )]
+    #[arg(long, value_name = "DIR", default_value = "/run/csi-unstick")]
     state_dir: PathBuf,
 
     /// How often each mount is probed
-    #[arg(long, env = "CSI_UNSTICK_PROBE_INTERVAL", value_name = "DURATION", default_value = "2s", value_parser = interval)]
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = interval)]
     probe_interval: Duration,
 
     /// How long a probe may go unanswered before its mount is reported as hung
-    #[arg(long, env = "CSI_UNSTICK_HUNG_AFTER", value_name = "DURATION", default_value = "10s", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     hung_after: Duration,
 
     /// Decide and report, but change nothing
-    #[arg(long, env = "CSI_UNSTICK_DRY_RUN", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     dry_run: bool,
 
     #[command(flatten)]
     serving: ServingFlags,
 
     /// Default: $KUBECONFIG, then the pod's service account, then no cluster
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_KUBECONFIG",
-        value_name = "FILE",
-        help_heading = "Cluster"
-    )]
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
     kubeconfig: Option<PathBuf>,
 
     /// Evict a pod that only a restart can cure, if it has a controller
-    #[arg(long, env = "CSI_UNSTICK_EVICT_PODS", value_parser = BoolishValueParser::new(), help_heading = "Cluster")]
+    #[arg(long, help_heading = "Cluster")]
     evict_pods: bool,
 
     /// The node that we run on. Default: the one that kubelet has written beside the mounts
-    #[arg(long, env = "CSI_UNSTICK_NODE_NAME", value_name = "NAME", value_parser = object_name, help_heading = "Cluster")]
+    #[arg(long, value_name = "NAME", value_parser = object_name, help_heading = "Cluster")]
     node_name: Option<String>,
 }
 
@@ -97,8 +80,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let unreadable = |error| Failure::Failed(format!("cannot read the mount table: {error}"));
     let mounts = MountInfo::open().map_err(unreadable)?;
     let table = mounts.read().map_err(unreadable)?;
-    let access = Access::find(args.kubeconfig.as_deref()).await;
-    let access = access.map_err(|error| Failure::Usage(error.to_string()))?;
+    let access = Access::find(args.kubeconfig.as_deref()).await?;
 
     let stop = args.serving.start()?;
     let (runtime, metrics) = (Runtime::system(), MountMetrics::default());

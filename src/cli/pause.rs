@@ -3,11 +3,10 @@
 use serde::Serialize;
 
 use super::Failure;
-use super::flags::driver_name;
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
 use crate::admin::pause::{PauseChange, set_paused};
-use crate::cluster::LeaseName;
+use crate::cluster::{LeaseName, driver_name};
 
 pub const PAUSE_EXAMPLES: &str = "\
 Examples:
@@ -22,7 +21,7 @@ Examples:
 #[derive(clap::Args)]
 pub struct Args {
     /// Only this driver's controllers. Default: those of every driver
-    #[arg(long, env = "CSI_UNSTICK_DRIVER_NAME", value_name = "NAME", value_parser = driver_name)]
+    #[arg(long, value_name = "NAME", value_parser = driver_name)]
     driver_name: Option<String>,
 
     #[command(flatten)]

@@ -8,23 +8,23 @@ use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
 use super::Failure;
-use super::flags::{LEASE_NAMESPACE, object_name};
+use super::flags::LEASE_NAMESPACE;
 use crate::admin::Progress;
-use crate::cluster::Access;
+use crate::cluster::{Access, object_name};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
 pub struct KubeFlags {
     /// Default: $KUBECONFIG, then ~/.kube/config, then the pod's service account
-    #[arg(long, env = "CSI_UNSTICK_KUBECONFIG", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
 
     /// The kubeconfig's context to use
-    #[arg(long, env = "CSI_UNSTICK_CONTEXT", value_name = "NAME")]
+    #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
 
     /// Where the controller keeps its Lease
-    #[arg(long, env = "CSI_UNSTICK_LEASE_NAMESPACE", value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name)]
+    #[arg(long, value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name)]
     pub lease_namespace: String,
 }
 
@@ -44,13 +44,7 @@ pub enum Format {
 #[derive(Clone, Copy, clap::Args)]
 pub struct OutputFlag {
     /// With json, one object goes to standard output and any progress to standard error
-    #[arg(
-        long,
-        short,
-        env = "CSI_UNSTICK_OUTPUT",
-        value_name = "FORMAT",
-        default_value = "text"
-    )]
+    #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
 }
 

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use super::flags::{driver_name, duration, object_name};
+use super::flags::duration;
 use super::inject::image;
 use super::serving::http_endpoint;
 use super::subject::{self, Subject};
 use crate::admin::wait_detached::host;
+use crate::cluster::{driver_name, object_name};
 use crate::properties::{Property, dice, is_inert, owned};
 use crate::safety::Span;
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
 use super::flags::{CloudFlags, PolicyFlags, duration};
@@ -31,25 +30,25 @@ pub struct Args {
     node: NodeName,
 
     /// Cut the machine's power first, if it runs while its kubelet is silent
-    #[arg(long, env = "CSI_UNSTICK_STOP", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     stop: bool,
 
     /// Stop even a machine with local disks, which a stop wipes
-    #[arg(long, env = "CSI_UNSTICK_FENCE_LOCAL_DISKS", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     fence_local_disks: bool,
 
     #[command(flatten)]
     cloud: CloudFlags,
 
     /// Do not ask before acting; required when there is no terminal
-    #[arg(long, short, env = "CSI_UNSTICK_YES", value_parser = BoolishValueParser::new())]
+    #[arg(long, short)]
     yes: bool,
 
     #[command(flatten)]
     policy: PolicyFlags,
 
     /// Give up after this long, not counting the time that you take to answer
-    #[arg(long, env = "CSI_UNSTICK_TIMEOUT", value_name = "DURATION", default_value = "10m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     timeout: Duration,
 
     #[command(flatten)]

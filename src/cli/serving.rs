@@ -13,25 +13,15 @@ use crate::telemetry::{self, LogFormat, LogLevel};
 #[derive(clap::Args)]
 pub struct ServingFlags {
     /// Serve /metrics, /healthz and /readyz here; ":PORT" means every IPv4 address
-    #[arg(long, env = "CSI_UNSTICK_HTTP_ENDPOINT", value_name = "HOST:PORT", value_parser = http_endpoint)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = http_endpoint)]
     http_endpoint: Option<(String, u16)>,
 
     /// The least severe lines to log
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_LOG_LEVEL",
-        value_name = "LEVEL",
-        default_value = "info"
-    )]
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LogLevel,
 
     /// How to write each line
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_LOG_FORMAT",
-        value_name = "FORMAT",
-        default_value = "text"
-    )]
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
 }
 

@@ -1,14 +1,12 @@
 //! `csi-unstick status`: every stuck volume, and what happens next.
 
-use clap::builder::BoolishValueParser;
 use serde::Serialize;
 
 use super::diagnosis::{DiagnosisFlags, VolumeReport, warnings};
-use super::flags::object_name;
 use super::person::Tone;
 use super::table::aligned;
 use super::{Failure, program};
-use crate::cluster::PodScope;
+use crate::cluster::{PodScope, object_name};
 use crate::diagnose::VolumeKey;
 use crate::safety::{Now, Span, printable};
 
@@ -26,11 +24,11 @@ pub struct Args {
     flags: DiagnosisFlags,
 
     /// Only the volumes that are claimed in this namespace
-    #[arg(long, short, env = "CSI_UNSTICK_NAMESPACE", value_name = "NAMESPACE", value_parser = object_name, help_heading = "Cluster")]
+    #[arg(long, short, value_name = "NAMESPACE", value_parser = object_name, help_heading = "Cluster")]
     namespace: Option<String>,
 
     /// Every namespace, even if one is named. This is the default
-    #[arg(long, short = 'A', env = "CSI_UNSTICK_ALL_NAMESPACES", value_parser = BoolishValueParser::new(), help_heading = "Cluster")]
+    #[arg(long, short = 'A', help_heading = "Cluster")]
     all_namespaces: bool,
 }
 

@@ -1,8 +1,7 @@
 //! What a person names on the command line, as kubectl writes it: `pvc/data`.
 
 use super::Failure;
-use super::flags::object_name;
-use crate::cluster::{Access, Listing};
+use crate::cluster::{Access, Listing, object_name};
 use crate::safety::{ClaimName, NodeName, PvName};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +41,7 @@ pub fn node(text: &str) -> Result<NodeName, String> {
 #[derive(Clone, clap::Args)]
 pub struct NamespaceFlag {
     /// The namespace of the pod or claim. Default: the context's
-    #[arg(long, short, env = "CSI_UNSTICK_NAMESPACE", value_name = "NAMESPACE", value_parser = object_name, help_heading = "Cluster")]
+    #[arg(long, short, value_name = "NAMESPACE", value_parser = object_name, help_heading = "Cluster")]
     namespace: Option<String>,
 }
 

@@ -1,10 +1,11 @@
-//! Refuses a mistyped variable of ours. If `CSI_UNSTICK_DRYRUN` were ignored, we would make changes
-//! that the user meant only to see.
+//! Gives every flag an environment variable, and refuses a mistyped one. If `CSI_UNSTICK_DRYRUN` were
+//! ignored, we would make changes that the user meant only to see.
 
 use std::collections::BTreeSet;
 use std::env;
 
-use super::{Failure, program};
+use super::Failure;
+use super::invocation::program;
 
 const PREFIX: &str = "CSI_UNSTICK_";
 
@@ -14,14 +15,27 @@ const OF_THE_TESTS: [&str; 2] = ["BIN", "STATIC_BIN"];
 /// A name that is less alike than this is no help as a suggestion.
 const ALIKE: f64 = 0.6;
 
+/// `--dry-run` can also be given as `CSI_UNSTICK_DRY_RUN`, and so on.
+pub fn with_variables(command: clap::Command) -> clap::Command {
+    let command = command.mut_args(|flag| match flag.get_long().map(in_capitals) {
+        Some(name) => flag.env(format!("{PREFIX}{name}")),
+        None => flag,
+    });
+    command.mut_subcommands(with_variables)
+}
+
+fn in_capitals(name: &str) -> String {
+    name.to_ascii_uppercase().replace('-', "_")
+}
+
 /// One shell or pod may run any of our commands, so the variables of all of them are known.
 pub fn check(cli: &clap::Command) -> Result<(), Failure> {
     let flags = cli.get_subcommands().flat_map(clap::Command::get_arguments);
     let known = BTreeSet::from_iter(flags.filter_map(|it| it.get_env()?.to_str()));
     for (name, _) in env::vars_os() {
         let name = name.to_string_lossy();
-        let in_capitals = name.to_ascii_uppercase().replace('-', "_");
-        let Some(rest) = in_capitals.strip_prefix(PREFIX) else {
+        let normal = in_capitals(&name);
+        let Some(rest) = normal.strip_prefix(PREFIX) else {
             continue;
         };
         if known.contains(&*name) || OF_THE_TESTS.contains(&rest) || is_of_a_service(rest) {

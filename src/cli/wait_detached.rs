@@ -6,13 +6,11 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
-
 use super::Failure;
-use super::flags::{duration, object_name};
+use super::flags::duration;
 use super::person::{KubeFlags, OutputFlag, warn};
 use crate::admin::wait_detached::{self, Options, host};
-use crate::cluster::{Access, AccessError};
+use crate::cluster::{Access, AccessError, object_name};
 use crate::safety::{NodeName, printable};
 
 const EXAMPLES: &str = "\
@@ -32,29 +30,19 @@ pub struct Args {
     node: NodeName,
 
     /// How long to wait, and to retry if the API server fails
-    #[arg(long, env = "CSI_UNSTICK_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     timeout: Duration,
 
     /// What to do if the volumes are not known to be detached by then
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_ON_TIMEOUT",
-        value_name = "ACTION",
-        default_value = "fail"
-    )]
+    #[arg(long, value_name = "ACTION", default_value = "fail")]
     on_timeout: OnTimeout,
 
     /// Do not wait unless the node is cordoned, as a drained one is
-    #[arg(long, env = "CSI_UNSTICK_ONLY_IF_CORDONED", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     only_if_cordoned: bool,
 
     /// Where the host's /sys and kubelet's kubeconfig are looked for
-    #[arg(
-        long,
-        env = "CSI_UNSTICK_HOST_ROOT",
-        value_name = "DIR",
-        default_value = "/"
-    )]
+    #[arg(long, value_name = "DIR", default_value = "/")]
     host_root: PathBuf,
 
     /// What to run afterwards, in place of this process

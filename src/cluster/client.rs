@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use futures::future::try_join_all;
 use tokio::sync::Notify;
 
-use super::election::LeaderState;
+use super::leader::LeaderState;
 use super::{Cluster, Feature, LeaderLease, NamedTarget, Outcome, Role, Update, View};
 use crate::runtime::{self, lock};
 use crate::safety::{
@@ -49,6 +49,20 @@ impl ClusterClient {
 
     pub fn can(&self, feature: Feature) -> bool {
         self.view.read().lacks(&[feature]).is_none()
+    }
+
+    pub fn leads(&self) -> bool {
+        !self.role.contends()
+            || lock(&self.leader_state)
+                .leading_until
+                .is_some_and(|it| runtime::instant() < it)
+    }
+
+    /// Reads the Lease past the cache.
+    pub async fn lease(&self) -> Outcome<Option<LeaderLease>> {
+        let lease = self.api.lease().await?;
+        lock(&self.leader_state).saw(lease.clone());
+        Ok(lease)
     }
 
     /// Our Lease, as last read.

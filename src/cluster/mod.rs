@@ -4,6 +4,7 @@ mod client;
 mod election;
 mod index;
 pub mod kube;
+mod leader;
 mod names;
 mod rights;
 mod snapshot;
@@ -21,11 +22,11 @@ use crate::safety::{
 };
 
 pub use client::{Affected, ClusterClient, Read};
-pub use election::{LEASE_LIFE, LeaderLease, NamedTarget, Role};
 pub use kube::AccessError;
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
 pub use kube::{Access, Kube, LeaseName, Listing, NodePods, PodClient};
+pub use leader::{LEASE_LIFE, LeaderLease, NamedTarget, Role};
 pub use names::{driver_name, object_name};
 pub use rights::{Feature, NODE_RIGHTS, RIGHTS, Right, RightScope};
 pub use snapshot::*;

@@ -24,7 +24,7 @@ impl Feature {
             Self::Observe => "every repair",
             Self::Detach => "detaching through the cloud",
             Self::Heartbeats => "whatever rests on a kubelet's heartbeat",
-            Self::Lead => "the cluster loop",
+            Self::Lead => "the reconciler",
             Self::Pods => "releasing nodes, fencing, and naming pods that need a restart",
             Self::Taint => "releasing nodes that still exist",
             Self::DeletePods => "releasing nodes",

@@ -54,7 +54,7 @@ impl Metrics {
         registry.register("recovery_seconds", help, self.recovery.clone());
         registry.register(
             "leader",
-            "Whether this replica runs the cluster loop",
+            "Whether this replica runs the reconciler",
             self.leader.clone(),
         );
         registry.register(

@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::BoolishValueParser;
-
 use crate::cli::Failure;
-use crate::cli::flags::{
-    CloudFlags, LEASE_NAMESPACE, PolicyFlags, driver_name, duration, object_name,
-};
+use crate::cli::flags::{CloudFlags, LEASE_NAMESPACE, PolicyFlags, duration};
 use crate::cli::serving::ServingFlags;
+use crate::cluster::{driver_name, object_name};
 use crate::proxy::Address;
 use crate::safety::{Fencing, NodeName, OwnNode, Policy};
 
@@ -24,7 +21,6 @@ pub struct Args {
     /// Our socket, for csi-attacher's --csi-address: a path, unix:/path or unix:///path
     #[arg(
         long,
-        env = "CSI_UNSTICK_LISTEN",
         value_name = "ADDR",
         requires = "driver",
         required_unless_present = "driver_name"
@@ -34,7 +30,6 @@ pub struct Args {
     /// The driver's socket
     #[arg(
         long,
-        env = "CSI_UNSTICK_DRIVER",
         value_name = "ADDR",
         requires = "listen",
         required_unless_present = "driver_name"
@@ -42,7 +37,7 @@ pub struct Args {
     pub driver: Option<Address>,
 
     /// The driver's name. With no sockets, run standalone; a sidecar asks the driver if this is not given
-    #[arg(long, env = "CSI_UNSTICK_DRIVER_NAME", value_name = "NAME", value_parser = driver_name)]
+    #[arg(long, value_name = "NAME", value_parser = driver_name)]
     pub driver_name: Option<String>,
 
     #[command(flatten)]
@@ -62,47 +57,47 @@ pub struct Args {
 #[command(next_help_heading = "Cluster")]
 pub struct ClusterFlags {
     /// Default: $KUBECONFIG, then the pod's service account, then no cluster
-    #[arg(long, env = "CSI_UNSTICK_KUBECONFIG", value_name = "FILE")]
+    #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
 
     /// Where our Lease is; every controller of one driver must use the same
-    #[arg(long, env = "CSI_UNSTICK_LEASE_NAMESPACE", value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name)]
+    #[arg(long, value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name)]
     pub lease_namespace: String,
 
     /// Touch only volumes that are claimed in these namespaces
-    #[arg(long, env = "CSI_UNSTICK_NAMESPACES", value_name = "A,B", value_delimiter = ',', value_parser = object_name)]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = object_name)]
     namespaces: Vec<String>,
 
     /// Touch only volumes of these storage classes
-    #[arg(long, env = "CSI_UNSTICK_STORAGE_CLASSES", value_name = "A,B", value_delimiter = ',', value_parser = object_name)]
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = object_name)]
     storage_classes: Vec<String>,
 
     /// Release this many volumes a second from dead nodes, after a burst. Default: 4.6 on AWS, and no limit elsewhere
-    #[arg(long, env = "CSI_UNSTICK_RELEASE_RATE", value_name = "NUMBER", value_parser = rate)]
+    #[arg(long, value_name = "NUMBER", value_parser = rate)]
     release_rate: Option<f64>,
 
     /// Evict a pod whose disk was detached from under it, if it has a controller
-    #[arg(long, env = "CSI_UNSTICK_EVICT_PODS", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     evict_pods: bool,
 
     /// On AWS and QingCloud, detach, never by force, from a live node that Kubernetes has no record of the volume on
-    #[arg(long, env = "CSI_UNSTICK_RECLAIM_FORGOTTEN", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     reclaim_forgotten: bool,
 
     /// Stop a running machine that holds volumes while its kubelet is silent
-    #[arg(long, env = "CSI_UNSTICK_FENCE", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     pub fence: bool,
 
     /// How long the kubelet must have been silent
-    #[arg(long, env = "CSI_UNSTICK_FENCE_AFTER", value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     fence_after: Duration,
 
     /// Fence even a machine with local disks, which a stop wipes
-    #[arg(long, env = "CSI_UNSTICK_FENCE_LOCAL_DISKS", value_parser = BoolishValueParser::new())]
+    #[arg(long)]
     fence_local_disks: bool,
 
     /// The node that we run on, which is never fenced. Default: the one in the pod's token
-    #[arg(long, env = "CSI_UNSTICK_NODE_NAME", value_name = "NAME", value_parser = object_name)]
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
     node_name: Option<String>,
 }
 

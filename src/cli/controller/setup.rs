@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::args::Args;
 use crate::cli::Failure;
-use crate::cli::flags::{CloudChoice, CloudFlags, Trust, driver_name};
-use crate::cloud::{Cloud, DriverVolumes, NodeTaints, Unusable};
-use crate::cluster::{Access, ClusterClient, Kube, Role, View};
+use crate::cli::flags::CloudFlags;
+use crate::cloud::{Cloud, CloudChoice, DriverVolumes, NodeTaints, Trust, Unusable};
+use crate::cluster::{Access, ClusterClient, Kube, Role, View, driver_name};
 use crate::controller::reconcile;
 use crate::driver::{self, Silence};
 use crate::proxy::Upstream;
@@ -33,8 +33,7 @@ pub struct Setup {
 impl Setup {
     pub async fn new(args: &Args) -> Result<Arc<Self>, Failure> {
         let flags = &args.cluster;
-        let access = Access::find(flags.kubeconfig.as_deref()).await;
-        let access = access.map_err(|error| Failure::Usage(error.to_string()))?;
+        let access = Access::find(flags.kubeconfig.as_deref()).await?;
         let standalone = args.listen.is_none();
         let own_node = match (&access, flags.named_node()) {
             (None, _) if standalone || flags.is_limited() => {
