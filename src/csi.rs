@@ -2,7 +2,7 @@
 
 use prost::Message;
 
-use crate::safety::Access;
+use crate::safety::AccessMode;
 use volume_capability::access_mode::Mode;
 
 include!(concat!(env!("OUT_DIR"), "/csi.v1.rs"));
@@ -37,17 +37,17 @@ impl ProbeResponse {
 }
 
 impl ControllerPublishVolumeRequest {
-    pub fn access(&self) -> Access {
+    pub fn access(&self) -> AccessMode {
         let access_mode = self.volume_capability.and_then(|it| it.access_mode);
         match access_mode.map_or(Mode::Unknown, |it| it.mode()) {
             Mode::SingleNodeWriter
             | Mode::SingleNodeReaderOnly
             | Mode::SingleNodeSingleWriter
-            | Mode::SingleNodeMultiWriter => Access::SingleNode,
+            | Mode::SingleNodeMultiWriter => AccessMode::SingleNode,
             Mode::MultiNodeReaderOnly
             | Mode::MultiNodeSingleWriter
-            | Mode::MultiNodeMultiWriter => Access::MultiNode,
-            Mode::Unknown => Access::Unknown,
+            | Mode::MultiNodeMultiWriter => AccessMode::MultiNode,
+            Mode::Unknown => AccessMode::Unknown,
         }
     }
 }

@@ -54,7 +54,7 @@ pub async fn readiness(driver: &Upstream) -> Result<(), String> {
 
 /// Why a call of our own to the driver gave us no message.
 #[derive(Debug, thiserror::Error)]
-pub enum Silence {
+pub enum NoAnswer {
     #[error(transparent)]
     Down(#[from] Failure),
     #[error("the driver answered {0:?}")]
@@ -65,12 +65,12 @@ pub enum Silence {
     TimedOut,
 }
 
-pub async fn name(driver: &Upstream) -> Result<String, Silence> {
+pub async fn name(driver: &Upstream) -> Result<String, NoAnswer> {
     let info: csi::GetPluginInfoResponse = ask(driver, csi::GET_PLUGIN_INFO, &(), TIMEOUT).await?;
     Ok(info.name)
 }
 
-pub async fn capabilities(driver: &Upstream) -> Result<Vec<Capability>, Silence> {
+pub async fn capabilities(driver: &Upstream) -> Result<Vec<Capability>, NoAnswer> {
     let answer: csi::ControllerGetCapabilitiesResponse =
         ask(driver, csi::CONTROLLER_CAPABILITIES, &(), TIMEOUT).await?;
     let offered = answer.capabilities.into_iter().filter_map(|it| it.rpc);
@@ -83,13 +83,13 @@ pub async fn ask<M: Message + Default>(
     path: &'static str,
     request: &impl Message,
     timeout: Duration,
-) -> Result<M, Silence> {
+) -> Result<M, NoAnswer> {
     let call = UnaryCall::to(path, &request.encode_to_vec());
     let deadline = Some(runtime::instant() + timeout);
     let reply = runtime::before(deadline, call.send(driver, deadline)).await;
-    let reply = reply.ok_or(Silence::TimedOut)??;
+    let reply = reply.ok_or(NoAnswer::TimedOut)??;
     match reply.code() {
-        Some(code) if code != Code::Ok => Err(Silence::Status(code)),
-        _ => reply.decode().ok_or(Silence::Unreadable),
+        Some(code) if code != Code::Ok => Err(NoAnswer::Status(code)),
+        _ => reply.decode().ok_or(NoAnswer::Unreadable),
     }
 }

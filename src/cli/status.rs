@@ -50,8 +50,13 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         keys.retain(|it| claim(it).is_some_and(|it| it.namespace == *namespace));
     }
     let checked = keys.len();
-    let first_pods = namespace.map_or(PodScope::Pending, |it| PodScope::In(it.clone()));
-    diagnoser.read_pods([first_pods].into()).await?;
+    let broken = diagnoser.restart_events.iter();
+    let broken = broken.map(|it| PodScope::In(it.namespace.clone()));
+    let first_pods = match namespace {
+        Some(it) => [PodScope::In(it.clone())].into(),
+        None => broken.chain([PodScope::Pending]).collect(),
+    };
+    diagnoser.read_pods(first_pods).await?;
     let mut all = diagnoser.infos(&keys);
     (diagnoser.read_disks(&mut all, |it| !it.attachments.is_empty())).await;
 
@@ -61,9 +66,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         .unzip();
     if namespace.is_none() {
         let attachments = suspects.iter().flat_map(|it| &it.attachments);
-        let restart_events = suspects.iter().flat_map(|it| &it.restart_events);
-        let scopes = (attachments.map(|it| PodScope::On(it.details.node.clone())))
-            .chain(restart_events.map(|it| PodScope::In(it.namespace.clone())));
+        let scopes = attachments.map(|it| PodScope::On(it.details.node.clone()));
         diagnoser.read_pods(scopes.collect()).await?;
         suspects = diagnoser.infos(&keys);
     }

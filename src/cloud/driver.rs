@@ -13,7 +13,7 @@ use tonic::Code;
 
 use super::{Answers, Limits, Rate, Result, Source, VolumeSource};
 use crate::csi::{self, controller_capability::rpc::Type as Capability};
-use crate::driver::{self, Silence};
+use crate::driver::{self, NoAnswer};
 use crate::proxy::{Failure, Upstream};
 use crate::runtime::Runtime;
 use crate::safety::{
@@ -47,14 +47,14 @@ pub struct DriverVolumes {
 pub enum Unusable {
     /// The capability without which the driver cannot say where a volume is.
     Lacks(&'static str),
-    Silent(Silence),
+    Silent(NoAnswer),
 }
 
 impl DriverVolumes {
     /// Asks the driver whether it can say where its volumes are published.
     pub async fn open(driver: &Arc<Upstream>, runtime: &Runtime) -> Result<Self, Unusable> {
         let offered = match driver::capabilities(driver).await {
-            Err(Silence::Status(Code::Unimplemented)) => Vec::new(),
+            Err(NoAnswer::Status(Code::Unimplemented)) => Vec::new(),
             answer => answer.map_err(Unusable::Silent)?,
         };
         let has = |capability| offered.contains(&capability);
@@ -80,7 +80,7 @@ impl DriverVolumes {
         timeout: Duration,
     ) -> Result<M> {
         let answer = driver::ask(&self.driver, path, request, timeout).await;
-        answer.map_err(|silence| fault(csi::method_name(path), &silence))
+        answer.map_err(|no_answer| fault(csi::method_name(path), &no_answer))
     }
 
     /// Drivers answer NOT_FOUND for errors of every kind, so we take it for a failure, not for
@@ -229,18 +229,18 @@ fn volume(id: &VolumeId, nodes: Vec<String>) -> Result<Volume> {
 }
 
 /// The driver's message is left out, since it can quote credentials.
-fn fault(action: &'static str, silence: &Silence) -> CloudFault {
-    let kind = match silence {
-        Silence::Status(Code::PermissionDenied | Code::Unauthenticated) => FaultKind::Denied,
-        Silence::Status(Code::ResourceExhausted) | Silence::Down(Failure::Unreachable(_)) => {
+fn fault(action: &'static str, no_answer: &NoAnswer) -> CloudFault {
+    let kind = match no_answer {
+        NoAnswer::Status(Code::PermissionDenied | Code::Unauthenticated) => FaultKind::Denied,
+        NoAnswer::Status(Code::ResourceExhausted) | NoAnswer::Down(Failure::Unreachable(_)) => {
             FaultKind::Throttled
         }
-        Silence::Status(
+        NoAnswer::Status(
             Code::InvalidArgument | Code::NotFound | Code::FailedPrecondition | Code::Unimplemented,
         ) => FaultKind::Rejected,
         _ => FaultKind::Unanswered,
     };
-    CloudFault::new(action, kind, silence.to_string())
+    CloudFault::new(action, kind, no_answer.to_string())
 }
 
 #[cfg(test)]

@@ -38,7 +38,7 @@ impl Gateway {
     }
 
     /// For a command that reads once and exits, and so may use twice the usual burst of reads.
-    pub fn for_one_look(cloud: Arc<Cloud>, runtime: &Runtime) -> Self {
+    pub fn for_command(cloud: Arc<Cloud>, runtime: &Runtime) -> Self {
         Self::with_read_bursts(2, cloud, runtime, Arc::default())
     }
 
@@ -107,7 +107,7 @@ impl Gateway {
     }
 
     /// One request and no retry, so that a sweep which fails cannot crowd out urgent reads.
-    pub async fn survey(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
+    pub async fn read_volumes_once(&self, ids: &[VolumeId]) -> Result<Answers<VolumeId, Volume>> {
         self.volume_quota.reads.spend().await;
         let result = self.cloud.volumes.volumes(ids).await;
         self.volume_quota.reads.observe(&result);

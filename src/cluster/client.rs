@@ -188,7 +188,7 @@ impl ClusterClient {
             let claim = claims.iter().zip(marks).find(|(_, marked)| *marked);
             opted_out = opted_out.or(claim.map(|(it, _)| format!("PersistentVolumeClaim {it}")));
         }
-        let (missing_right, deposed) = (self.view.read().lacks(needs), !self.leads());
+        let (missing_right, lost_leadership) = (self.view.read().lacks(needs), !self.leads());
         let leader_state = lock(&self.leader_state);
         Ok(Restraints {
             missing_right,
@@ -197,7 +197,7 @@ impl ClusterClient {
                 && leader_state
                     .rival(&self.role.identity)
                     .is_some_and(|it| it.standalone),
-            deposed: deposed && needs.contains(&Feature::Lead),
+            lost_leadership: lost_leadership && needs.contains(&Feature::Lead),
             opted_out: opted_out.filter(|_| self.role.named_target != Some(NamedTarget::Volume)),
             volumes,
         })

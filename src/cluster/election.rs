@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{ClusterClient, Entry, Feature, LeaderLease, Outcome};
+use super::{Annotation, ClusterClient, Feature, LeaderLease, Outcome};
 use crate::runtime::{self, before, lock, sleep_until};
 
 /// A leader that cannot renew stops this long after its last renewal began.
@@ -27,7 +27,7 @@ impl ClusterClient {
                 tracing::info!(dry_run = self.role.dry_run, "leading");
                 tokio::select! {
                     biased;
-                    () = self.deposed() => tracing::warn!("no longer leading"),
+                    () = self.until_not_leading() => tracing::warn!("no longer leading"),
                     () = work() => return,
                 }
             }
@@ -39,7 +39,7 @@ impl ClusterClient {
         }
     }
 
-    async fn deposed(&self) {
+    async fn until_not_leading(&self) {
         while self.leads() {
             let until = lock(&self.leader_state).leading_until;
             before(until, self.leader_state_changed.notified()).await;
@@ -102,7 +102,7 @@ impl ClusterClient {
     async fn hold(&self, lease: Option<LeaderLease>, holder: Option<String>) -> Outcome<()> {
         let version = lease.map(|it| it.version);
         self.api
-            .keep(Entry::Lead {
+            .annotate(Annotation::Lead {
                 version,
                 holder,
                 standalone: self.role.standalone,

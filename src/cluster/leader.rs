@@ -44,7 +44,7 @@ pub enum NamedTarget {
 
 impl Role {
     /// Judges as the controller does, and changes nothing.
-    pub fn onlooker() -> Self {
+    pub fn read_only() -> Self {
         Self {
             identity: String::new(),
             standalone: false,
@@ -57,7 +57,7 @@ impl Role {
         Self {
             dry_run: false,
             named_target: Some(named_target),
-            ..Self::onlooker()
+            ..Self::read_only()
         }
     }
 

@@ -34,8 +34,8 @@ pub use view::{Cache, Kind, Update, View};
 
 pub type Outcome<T> = Result<T, ClusterFault>;
 
-/// Once we have begun, a fault that may pass is waited out. `None` stands for one.
-pub fn unless_passing<T>(result: Outcome<T>) -> Outcome<Option<T>> {
+/// Gives `None` for a fault that a retry may mend, so that a command which has begun can wait it out.
+pub fn none_if_transient<T>(result: Outcome<T>) -> Outcome<Option<T>> {
     match result {
         Err(fault) if fault.is_lasting() => Err(fault),
         other => Ok(other.ok()),
@@ -67,7 +67,7 @@ pub trait Cluster: Send + Sync {
     /// Our Lease.
     async fn lease(&self) -> Outcome<Option<LeaderLease>>;
 
-    async fn keep(&self, entry: Entry) -> Outcome<()>;
+    async fn annotate(&self, entry: Annotation) -> Outcome<()>;
 
     /// Retries nothing, and sends no write after the permit has expired.
     async fn change(&self, permit: Permit<Change>) -> Outcome<()>;
@@ -76,10 +76,10 @@ pub trait Cluster: Send + Sync {
     fn event(&self, event: Event);
 }
 
-/// Our own bookkeeping, which needs no permit because it moves no pod and no disk. An entry that
-/// carries a version is written only if the object still has it.
+/// A write of one of our annotations, which needs no permit because it moves no pod and no disk. One
+/// that carries a version is written only if the object still has it.
 #[derive(Clone, Debug)]
-pub enum Entry {
+pub enum Annotation {
     DetachIntent(PvName, Version, Option<DetachIntent>),
     LateDetaches(PvName, Version, Vec<LateDetach>),
     Forced(PvName, Stamp),
@@ -97,7 +97,7 @@ pub enum Entry {
     Fenced(Version, Option<Stamp>),
 }
 
-impl Entry {
+impl Annotation {
     /// The annotation, without its prefix, and the object that carries it.
     pub fn describe(&self) -> (&'static str, String) {
         match self {
@@ -116,7 +116,7 @@ impl Entry {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Event {
-    pub subject: Subject,
+    pub subject: EventSubject,
     /// The volume that it is about. It is stored on the Event, where `status` reads it.
     pub volume: Option<VolumeId>,
     /// A reason's code.
@@ -126,7 +126,7 @@ pub struct Event {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Subject {
+pub enum EventSubject {
     Node(NodeName),
     Claim(ClaimName, Uid),
     Pod {
@@ -136,7 +136,7 @@ pub enum Subject {
     },
 }
 
-impl From<&Pod> for Subject {
+impl From<&Pod> for EventSubject {
     fn from(pod: &Pod) -> Self {
         Self::Pod {
             namespace: pod.namespace.clone(),

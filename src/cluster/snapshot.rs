@@ -100,8 +100,9 @@ pub struct PodDetails {
 pub struct RestartEvent {
     pub pod: Uid,
     pub namespace: String,
-    /// A node sidecar gives the volume's handle, and a controller its ID in the cloud.
-    pub volume: String,
+    /// A node sidecar gives the volume's handle, and a controller its ID in the cloud. An Event that
+    /// names none is taken to be about all of its pod's volumes.
+    pub volume: Option<String>,
     pub message: String,
     pub first: Timestamp,
     /// When it was last refreshed, since the same Event is used if the mount breaks again.

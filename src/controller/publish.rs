@@ -9,8 +9,8 @@ use crate::cluster::Feature;
 use crate::repair::{About, Decision, Deduplicator, Pair, Phase, Repair};
 use crate::runtime::{self, before};
 use crate::safety::{
-    Access, CallHistory, CallResult, ClusterFault, InstanceId, LateDetach, Reason, UnreadIntents,
-    VolumeId, WaitFor,
+    AccessMode, CallHistory, CallResult, ClusterFault, InstanceId, LateDetach, Reason,
+    UnreadIntents, VolumeId, WaitFor,
 };
 
 /// How long an attach waits for the API server, where our watches show no cause to hold it.
@@ -19,7 +19,7 @@ const READ_PATIENCE: Duration = Duration::from_secs(1);
 pub async fn publish<C: Call>(
     repair: &Arc<Repair>,
     (volume, target): (&VolumeId, &InstanceId),
-    access: Access,
+    access: AccessMode,
     call: &C,
     deadline: Option<Instant>,
 ) -> Answer<C::Reply> {

@@ -12,7 +12,7 @@ use super::call::{Answer, Call};
 use super::publish::publish;
 use super::unpublish::unpublish;
 use crate::csi;
-use crate::driver::{self, DISCOVERY_PAUSE, Silence};
+use crate::driver::{self, DISCOVERY_PAUSE, NoAnswer};
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall, Upstream};
 use crate::repair::Repair;
 use crate::safety::CallResult;
@@ -20,7 +20,7 @@ use crate::telemetry::Metrics;
 
 /// Sets up the repair workflows, which may take questions to the driver. `None` means that we only forward.
 type Setup =
-    Box<dyn Fn() -> BoxFuture<'static, Result<Option<Arc<Repair>>, Silence>> + Send + Sync>;
+    Box<dyn Fn() -> BoxFuture<'static, Result<Option<Arc<Repair>>, NoAnswer>> + Send + Sync>;
 
 type DriverAnswer = Answer<Result<Reply, Failure>>;
 
@@ -97,12 +97,12 @@ impl Sidecar {
         let repair = match self.repair().await {
             Ok(repair) => repair,
             // The driver may come up just now, and must not get a call that we have not looked at.
-            Err(Silence::Down(failure)) => return Answer::Driver(Err(failure)),
+            Err(NoAnswer::Down(failure)) => return Answer::Driver(Err(failure)),
             // Without its name we cannot look for another replica's detach intent.
-            Err(silence) if self.has_cluster && matches!(method, Method::Publish) => {
+            Err(no_answer) if self.has_cluster && matches!(method, Method::Publish) => {
                 return Answer::Driver(Ok(Reply::error(
                     Code::Unavailable,
-                    &format!("the driver has not told us its name, or what it can do: {silence}"),
+                    &format!("the driver has not told us its name, or what it can do: {no_answer}"),
                 )));
             }
             Err(_) => None,
@@ -118,7 +118,7 @@ impl Sidecar {
         }
     }
 
-    async fn repair(&self) -> Result<Option<&Arc<Repair>>, Silence> {
+    async fn repair(&self) -> Result<Option<&Arc<Repair>>, NoAnswer> {
         Ok(self.repair.get_or_try_init(&self.setup).await?.as_ref())
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 
 use super::call::{Answer, Call, HOLD_POLL, InFlight, answer_by};
-use crate::repair::{Decision, Pair, Phase, Repair, Replay, Request};
+use crate::repair::{Decision, Pair, Phase, Repair, Request, ResendUnpublish};
 use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::{LATE_LANDING, PLAIN_GRACE, TOO_QUICK_TO_DETACH};
 use crate::safety::{
@@ -18,7 +18,7 @@ use crate::safety::{
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
 
 /// After this long an attacher's retries are minutes apart, and the driver can afford them.
-const SPARED_FOR: Duration = Duration::from_secs(10 * 60);
+const RETRIES_HELD_FOR: Duration = Duration::from_secs(10 * 60);
 
 /// Kept back from a call's time, to announce the driver's late detach before our own OK.
 const TIME_TO_ANNOUNCE: Duration = Duration::from_secs(1);
@@ -66,7 +66,7 @@ impl<C: Call> Unpublish<'_, C> {
         self.repair.observer.memory.calls(&self.pair, update)
     }
 
-    fn replay(&self) -> Option<Replay> {
+    fn resend(&self) -> Option<ResendUnpublish> {
         let call = Arc::clone(&self.call);
         let send = move |deadline| async move { call.send(Some(deadline)).await.0 }.boxed();
         Some(Box::new(send))
@@ -80,7 +80,7 @@ impl<C: Call> Unpublish<'_, C> {
     /// Also says whether the answer is an OK.
     async fn answer(&self) -> (Answer<C::Reply>, bool) {
         let (repair, request, cloud) = (self.repair, &self.request, &self.repair.observer.cloud);
-        if let Some(reason) = self.spare_driver().await {
+        if let Some(reason) = self.hold_retry_while_detaching().await {
             return (Answer::Busy(reason), false);
         }
         let in_flight = InFlight::new(repair, &self.pair, CallHistory::unpublish_ended);
@@ -99,20 +99,20 @@ impl<C: Call> Unpublish<'_, C> {
             let was_quick = now < request.asked_at + TOO_QUICK_TO_DETACH;
             let found_it_done = was_quick && cloud.behaviour().slow_detach.is_some();
             self.history(|it, _| it.driver_detached(found_it_done));
-            repair.operations.forget_replay(&request.case);
+            repair.operations.forget_resend(&request.case);
             repair.executor.metrics.stuck.clear(&self.pair.0);
             return (Answer::Driver(reply), true);
         }
         if !result.is_failure() {
             // The driver is stuck in an earlier call, and a forced detach may free it.
             if result == CallResult::ABORTED && now >= self.overdue_at() {
-                repair.start_detach(request.clone(), self.replay());
+                repair.start_detach(request.clone(), self.resend());
             }
             return (Answer::Driver(reply), false);
         }
         let (request, failing_for) = (request.clone(), now - request.asked_since());
         let Decision { phase, reason, .. } =
-            (repair.detach_for_failed_call(request, self.replay(), failing_for, self.answer_by))
+            (repair.detach_for_failed_call(request, self.resend(), failing_for, self.answer_by))
                 .await;
         match phase {
             Phase::Done if !repair.policy.dry_run => (Answer::Detached, true),
@@ -126,10 +126,10 @@ impl<C: Call> Unpublish<'_, C> {
 
     /// A driver that counts its failures gets no retry while our own detach is under way. Returns
     /// why, if that outlasts the call.
-    async fn spare_driver(&self) -> Option<Reason> {
+    async fn hold_retry_while_detaching(&self) -> Option<Reason> {
         let (repair, request) = (self.repair, &self.request);
         let spares = repair.observer.cloud.behaviour().counts_failures && !repair.policy.dry_run;
-        let is_recent = request.asked_at < request.asked_since() + SPARED_FOR;
+        let is_recent = request.asked_at < request.asked_since() + RETRIES_HELD_FOR;
         if !(spares && is_recent && repair.operations.is_detaching(&request.case)) {
             return None;
         }
@@ -157,7 +157,7 @@ impl<C: Call> Unpublish<'_, C> {
             sleep_until(look_at).await;
             let limits = (None, self.answer_by);
             let latest =
-                (repair.follow_detach(request.clone(), self.replay(), limits, |_| false)).await;
+                (repair.follow_detach(request.clone(), self.resend(), limits, |_| false)).await;
             use WaitFor::{Attach, Cloud, Evidence, SecondRead};
             match latest.phase {
                 _ if repair.policy.dry_run => {}
@@ -166,7 +166,7 @@ impl<C: Call> Unpublish<'_, C> {
                     self.let_driver_finish(&latest).await;
                     return latest;
                 }
-                // We have sent nothing and only watch, so the driver keeps the call's last moments.
+                // We have sent nothing and only watch, so the driver's call may run until its deadline.
                 Phase::Waiting(Attach | Cloud | Evidence | SecondRead)
                     if !repair.operations.is_detaching(&request.case) => {}
                 // The deadline is near. We end the call ourselves, to say what we are doing.

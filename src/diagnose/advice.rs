@@ -55,7 +55,7 @@ pub fn advice(
         (Problem::Drift(_), _) => {
             "delete the pod and its VolumeAttachment, to have the disk attached again".to_owned()
         }
-        (problem, _) => return uncured(problem, info, &node),
+        (problem, _) => return manual_advice(problem, info, &node),
     };
     let Some(Decision { phase, reason, .. }) = decision else {
         return match has_known_cloud(info) {
@@ -94,7 +94,7 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
-fn uncured(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
+fn manual_advice(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
     match problem {
         Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
         Problem::TwoPods { .. } => "Kubernetes is right to wait: delete one pod, or give a Deployment the Recreate strategy".to_owned(),

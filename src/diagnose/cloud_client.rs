@@ -13,8 +13,8 @@ use crate::cluster::{Listing, Outcome, Read, Role};
 use crate::repair::{About, Decision, Observer, Request};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Access, Cause, InstanceId, Lookup, NodeName, Policy, Verdict, Volume, VolumeId, decide_detach,
-    decide_release, preview_drift,
+    AccessMode, Cause, InstanceId, Lookup, NodeName, Policy, Verdict, Volume, VolumeId,
+    decide_detach, decide_release, preview_drift,
 };
 
 pub struct CloudClient {
@@ -29,8 +29,8 @@ pub struct CloudClient {
 
 impl CloudClient {
     pub fn new(listing: &Listing, driver: &str, cloud: Arc<Cloud>, runtime: &Runtime) -> Self {
-        let cluster = listing.cluster(driver, Arc::clone(&cloud), Role::onlooker());
-        let gateway = Gateway::for_one_look(Arc::clone(&cloud), runtime);
+        let cluster = listing.cluster(driver, Arc::clone(&cloud), Role::read_only());
+        let gateway = Gateway::for_command(Arc::clone(&cloud), runtime);
         Self {
             cloud,
             observer: Observer::new(runtime, gateway, Some(cluster)),
@@ -43,7 +43,7 @@ impl CloudClient {
     /// The error is for a person.
     pub async fn read_disks(&self, ids: &[VolumeId]) -> Result<Vec<Lookup<Volume>>, String> {
         let (observer, limits) = (&self.observer, self.observer.cloud.limits());
-        let read = async |batch: &[VolumeId]| match observer.cloud.survey(batch).await {
+        let read = async |batch: &[VolumeId]| match observer.cloud.read_volumes_once(batch).await {
             Ok(answers) => Ok(Vec::from_iter(batch.iter().map(|it| answers.of(it)))),
             Err(fault) => Err(fault.to_string()),
         };
@@ -102,7 +102,7 @@ impl CloudClient {
                 detach(published_to.or(info.instance_of(node))?, Cause::Unfinished).await
             }
             Problem::HeldElsewhere(holder) => {
-                detach(holder, Cause::Publish(Access::SingleNode)).await
+                detach(holder, Cause::Publish(AccessMode::SingleNode)).await
             }
             Problem::Drift(_) => {
                 let name = &info.attachment_on(node)?.details.name;

@@ -49,7 +49,7 @@ pub struct Diagnoser {
     attachments: BTreeMap<VolumeKey, Vec<Arc<AttachmentDetails>>>,
     slots_used: BTreeMap<(NodeName, String), usize>,
     pods: BTreeMap<ClaimName, BTreeMap<Uid, Arc<PodDetails>>>,
-    restart_events: Vec<RestartEvent>,
+    pub restart_events: Vec<RestartEvent>,
     disks: BTreeMap<VolumeId, Lookup<Volume>>,
     machines: BTreeMap<InstanceId, MachineEvidence>,
 }
@@ -267,7 +267,10 @@ impl Diagnoser {
             instance: (it.node_id.as_ref()).and_then(|it| cloud?.volumes.instance_id(it)),
         };
         let names = [handle, id.as_ref().map(VolumeId::as_str)];
-        let names_it = |it: &&RestartEvent| names.contains(&Some(it.volume.as_str()));
+        let names_it = |event: &&RestartEvent| match event.volume.as_deref() {
+            None => pods.iter().any(|it| it.pod.uid == event.pod),
+            volume => names.contains(&volume),
+        };
         let attachless = self.snapshot.attachless.as_ref();
         let mut info = VolumeInfo {
             name: name.cloned(),

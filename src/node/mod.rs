@@ -41,7 +41,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::cluster::PodClient;
-use crate::driver::Silence;
+use crate::driver::NoAnswer;
 use crate::expiring_map::ExpiringMap;
 use crate::proxy::{Failure, Reply, Upstream};
 use crate::runtime::Runtime;
@@ -108,7 +108,7 @@ enum CallRefusal {
     #[error("the driver answered OK, but the path is still mounted")]
     StillMounted,
     #[error("the driver has not told us its name: {0}")]
-    NoDriverName(Silence),
+    NoDriverName(NoAnswer),
 }
 
 fn advice(error: &RepairError) -> &'static str {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::MountManager;
 use super::affected::AffectedTarget;
 use super::kubelet::volume_data;
-use crate::cluster::{Event, NodePods, Outcome, PodClient, Subject};
+use crate::cluster::{Event, EventSubject, NodePods, Outcome, PodClient};
 use crate::runtime::before;
 use crate::safety::{
     EVICTION_PAUSE, Pod, RestartDecision, TargetStatus, Uid, VolumeId, decide_restart,
@@ -140,7 +140,7 @@ impl PodChecker<'_> {
 
 fn event(pod: &Pod, volume: &VolumeId, code: &'static str, text: &str) -> Event {
     Event {
-        subject: Subject::from(pod),
+        subject: EventSubject::from(pod),
         code,
         volume: Some(volume.clone()),
         message: format!("{volume}: {text}"),

@@ -11,7 +11,7 @@ use tonic::Code;
 use super::setup::PublishCall;
 use super::{Answer, CallRefusal, Context, MountManager, pods, syscalls, watchdog};
 use crate::csi;
-use crate::driver::{self, DISCOVERY_PAUSE, Silence};
+use crate::driver::{self, DISCOVERY_PAUSE, NoAnswer};
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall};
 use crate::safety::VolumeId;
 
@@ -69,8 +69,8 @@ impl Sidecar {
         let answer = match self.manager().await {
             Ok(manager) => manager.intercept(method, &call).await,
             // The driver may come up just now, and must not get a call that we have not looked at.
-            Err(Silence::Down(failure)) => Ok(Err(failure)),
-            Err(silence) => Err(CallRefusal::NoDriverName(silence)),
+            Err(NoAnswer::Down(failure)) => Ok(Err(failure)),
+            Err(no_answer) => Err(CallRefusal::NoDriverName(no_answer)),
         };
         let reply = match answer {
             Ok(reply) => reply,
@@ -95,7 +95,7 @@ impl Sidecar {
             .or_else(Failure::into_response)
     }
 
-    async fn manager(&self) -> Result<&Arc<MountManager>, Silence> {
+    async fn manager(&self) -> Result<&Arc<MountManager>, NoAnswer> {
         let start = async || {
             let name = driver::name(&self.context.driver).await?;
             let manager = Arc::new(MountManager::new(&self.context, &name));

@@ -30,6 +30,9 @@ pub enum Received {
 impl Received {
     pub async fn read(mut request: Request<Body>) -> Result<Self, h2::Reason> {
         let arrived = Instant::now();
+        // hyper polls us before it looks for a reset. Without this, a call that arrived together with
+        // its cancellation would count as one that the driver may have got.
+        tokio::task::yield_now().await;
         let body = request.body_mut();
         body.buffer().await.map_err(|_| h2::Reason::CANCEL)?;
         if body.complete().is_none() {

@@ -2,7 +2,7 @@
 
 use super::decision::About;
 use super::observe::Observer;
-use crate::cluster::Subject;
+use crate::cluster::EventSubject;
 use crate::safety::{DetachEvidence, NodeEvidence, NodeName, Pod, Reason, VolumeId};
 
 impl About {
@@ -14,7 +14,7 @@ impl About {
         node: Option<&NodeName>,
     ) -> Self {
         let mut subjects = claims_of(observer, volume);
-        subjects.extend(node.cloned().map(Subject::Node));
+        subjects.extend(node.cloned().map(EventSubject::Node));
         Self {
             cause,
             node: node.cloned(),
@@ -33,7 +33,7 @@ impl About {
     /// The same, with an Event on `pod` alone.
     pub(super) fn pod(&self, pod: &Pod) -> Self {
         Self {
-            subjects: vec![Subject::from(pod)],
+            subjects: vec![EventSubject::from(pod)],
             stuck: Vec::new(),
             ..self.clone()
         }
@@ -72,7 +72,7 @@ impl About {
             Reason::DeletePods(_) => dry_run || pod.may_be_deleted(),
             _ => true,
         };
-        let node = [Subject::Node(name.clone())].into_iter();
+        let node = [EventSubject::Node(name.clone())].into_iter();
         let claims = evidence.volumes().flat_map(|it| claims_of(observer, it));
         let pods = evidence.pods_with_our_volumes().filter(concerns);
         let subjects = match reason {
@@ -80,7 +80,10 @@ impl About {
                 Vec::new()
             }
             Reason::Untaint | Reason::TaintKept => node.collect(),
-            _ => node.chain(claims).chain(pods.map(Subject::from)).collect(),
+            _ => node
+                .chain(claims)
+                .chain(pods.map(EventSubject::from))
+                .collect(),
         };
         Self {
             evidence: Some(evidence.summary(observer.now())),
@@ -91,11 +94,11 @@ impl About {
     }
 }
 
-fn claims_of(observer: &Observer, volume: &VolumeId) -> Vec<Subject> {
+fn claims_of(observer: &Observer, volume: &VolumeId) -> Vec<EventSubject> {
     observer.cached(|cache| {
         let claims = cache.volumes_of(volume).filter_map(|it| it.claim.clone());
         claims
-            .map(|(name, uid)| Subject::Claim(name, uid))
+            .map(|(name, uid)| EventSubject::Claim(name, uid))
             .collect()
     })
 }

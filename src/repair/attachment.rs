@@ -10,7 +10,7 @@ use super::observe::Request;
 use crate::cluster::{Feature, Outcome, Read};
 use crate::runtime::before;
 use crate::safety::{
-    Access, Cause, InstanceId, MachineRef, Next, Reason, VolumeAttachment, VolumeId,
+    AccessMode, Cause, InstanceId, MachineRef, Next, Reason, VolumeAttachment, VolumeId,
     decide_finalizer, other_holder,
 };
 
@@ -20,7 +20,7 @@ impl Repair {
     pub async fn remove_other_holder(
         self: &Arc<Self>,
         (volume, target): (&VolumeId, &InstanceId),
-        access: Access,
+        access: AccessMode,
         failing_for: Duration,
         answer_by: Option<Instant>,
     ) -> Result<bool, Reason> {

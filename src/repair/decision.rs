@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use crate::cluster::Subject;
+use crate::cluster::EventSubject;
 use crate::safety::{
     Change, InstanceId, Next, NodeName, Proof, Reason, Verdict, VolumeId, WaitFor,
 };
@@ -50,7 +50,7 @@ pub struct About {
     pub instance: Option<InstanceId>,
     pub evidence: Option<String>,
     /// The objects that get its Event.
-    pub subjects: Vec<Subject>,
+    pub subjects: Vec<EventSubject>,
     /// The volumes that the metric `stuck_volumes` counts under its reason, until one is done.
     pub stuck: Vec<VolumeId>,
 }

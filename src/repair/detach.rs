@@ -12,7 +12,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
 use super::observe::{Attempt, Request};
-use super::operations::Replay;
+use super::operations::ResendUnpublish;
 use crate::cluster::Read;
 use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::{PERMIT_LIFE, READ_LAG};
@@ -43,18 +43,18 @@ impl Repair {
     pub(super) async fn detach(
         self: &Arc<Self>,
         request: Request,
-        replay: Option<Replay>,
+        resend: Option<ResendUnpublish>,
     ) -> UnboundedReceiver<Decision> {
         let start = |request: &Request, joined| {
             let workflow = DetachWorkflow::new(Arc::clone(self), request);
             self.observer.runtime.spawn(workflow.run(joined));
         };
-        self.operations.join(request, replay, start).await
+        self.operations.join(request, resend, start).await
     }
 
     /// Starts or joins the detach without following it, unless the volume is busy with another machine.
-    pub fn start_detach(self: &Arc<Self>, request: Request, replay: Option<Replay>) {
-        self.detach(request, replay).now_or_never();
+    pub fn start_detach(self: &Arc<Self>, request: Request, resend: Option<ResendUnpublish>) {
+        self.detach(request, resend).now_or_never();
     }
 
     /// Follows the detach until a decision is final or `enough`, and returns the latest. It gives up
@@ -62,14 +62,14 @@ impl Repair {
     pub async fn follow_detach(
         self: &Arc<Self>,
         request: Request,
-        replay: Option<Replay>,
+        resend: Option<ResendUnpublish>,
         (mut first_by, last_by): (Option<Instant>, Option<Instant>),
         enough: fn(&Decision) -> bool,
     ) -> Decision {
         let mut latest = Decision::pending();
         latest.reason = Reason::Occupied;
         let follow = async {
-            let mut decisions = before(first_by, self.detach(request, replay)).await?;
+            let mut decisions = before(first_by, self.detach(request, resend)).await?;
             latest = Decision::pending();
             while !latest.is_final() && !enough(&latest) {
                 latest = before(first_by.take(), decisions.recv()).await??;
@@ -81,11 +81,11 @@ impl Repair {
     }
 
     /// Follows the detach for a call that the driver has been failing for `failing_for`. While we hold
-    /// its error the attacher cannot retry, so we let go of it if the wait is long and not ours to end.
+    /// its error the attacher cannot retry, so we return early from a long wait that depends on something else.
     pub async fn detach_for_failed_call(
         self: &Arc<Self>,
         request: Request,
-        replay: Option<Replay>,
+        resend: Option<ResendUnpublish>,
         failing_for: Duration,
         answer_by: Option<Instant>,
     ) -> Decision {
@@ -95,7 +95,7 @@ impl Repair {
                 && it.until > Some(runtime::instant() + READ_LAG)
         };
         let limits = (Some(first_verdict_by(failing_for)), answer_by);
-        (self.follow_detach(request, replay, limits, is_long_wait)).await
+        (self.follow_detach(request, resend, limits, is_long_wait)).await
     }
 }
 
@@ -157,8 +157,8 @@ impl DetachWorkflow {
             // Publish before the intent expires.
             let may_end = decision.is_final() && !(self.unconfirmed && self.intent_stands());
             let flow = operations.conclude_round((&self.volume, round), &decision, may_end);
-            if let ControlFlow::Break(replay) = flow {
-                return self.finish(decision.phase == Phase::Done, replay).await;
+            if let ControlFlow::Break(resend) = flow {
+                return self.finish(decision.phase == Phase::Done, resend).await;
             }
             before(Some(runtime::instant() + pause), joined.notified()).await;
         }
@@ -284,7 +284,7 @@ impl DetachWorkflow {
     }
 
     /// Runs after the followers have their answer, so nothing here delays it.
-    async fn finish(mut self, done: bool, replay: Option<Replay>) {
+    async fn finish(mut self, done: bool, resend: Option<ResendUnpublish>) {
         let (repair, sent) = (Arc::clone(&self.repair), self.attempt.progress.sent);
         if done && sent {
             (repair.executor.metrics).recovered(runtime::instant() - self.stuck_since);
@@ -295,12 +295,12 @@ impl DetachWorkflow {
         if self.intent.is_none() {
             return;
         }
-        let replay = replay.filter(|_| repair.observer.cloud.behaviour().remembers_attachments);
+        let resend = resend.filter(|_| repair.observer.cloud.behaviour().remembers_attachments);
         // The second Unpublish is a detach too, so it goes out only while our intent covers it.
-        if let Some(replay) = replay.filter(|_| done && self.intent_covers_a_call(Duration::ZERO)) {
+        if let Some(resend) = resend.filter(|_| done && self.intent_covers_a_call(Duration::ZERO)) {
             let deadline = runtime::instant() + PERMIT_LIFE;
             tokio::time::sleep(CANCEL_LEAD).await;
-            let result = before(Some(deadline), replay(deadline)).await;
+            let result = before(Some(deadline), resend(deadline)).await;
             tracing::debug!(volume = %self.volume, ?result, "sent the Unpublish again");
             self.unconfirmed |= result.is_none_or(|it| it.may_still_land());
         }

@@ -45,7 +45,7 @@ impl<'a> DriftCheck<'a> {
         // Before the cloud is read, so that "attached" is older than what contradicts it.
         let attachments_of = |volume| observer.cached(|it| it.attachments_of(volume));
         let attachments: Vec<_> = batch.iter().map(attachments_of).collect();
-        let disks = match observer.cloud.survey(batch).await {
+        let disks = match observer.cloud.read_volumes_once(batch).await {
             Ok(disks) => disks,
             Err(fault) => {
                 return tracing::warn!(%fault, volumes = batch.len(), "cannot look for drift");

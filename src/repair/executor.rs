@@ -9,7 +9,7 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::decision::{About, Decision, Deduplicator, Phase};
 use super::observe::Observer;
-use crate::cluster::{Entry, Event, Feature, Outcome, Subject};
+use crate::cluster::{Annotation, Event, EventSubject, Feature, Outcome};
 use crate::runtime::lock;
 use crate::safety::{
     Change, CloudFault, ClusterFault, Detach, Next, Permit, Reason, Stop, Verdict, WaitFor,
@@ -116,7 +116,7 @@ impl Executor {
             if failed.iter().any(|it| change.is_blocked_by(it)) {
                 continue;
             }
-            let pod = change.pod().map(Subject::from);
+            let pod = change.pod().map(EventSubject::from);
             (about.subjects).extend(pod.filter(|it| !decision.about.subjects.contains(it)));
             if let Some((pod, reason)) = change.pod().zip(decision.reason.for_pod()) {
                 about.evidence = Some(format!("the pod {pod} uses the volume"));
@@ -154,12 +154,12 @@ impl Executor {
     }
 
     /// Needs no permit, since an annotation moves no pod and no disk.
-    pub(super) async fn annotate(&self, entry: Entry) -> Outcome<()> {
+    pub(super) async fn annotate(&self, entry: Annotation) -> Outcome<()> {
         let Some(cluster) = self.observer.cluster.as_ref().filter(|_| !self.dry_run) else {
             return Ok(());
         };
         let (annotation, object) = entry.describe();
-        cluster.api.keep(entry).await?;
+        cluster.api.annotate(entry).await?;
         tracing::info!(annotation, object, "annotated");
         Ok(())
     }

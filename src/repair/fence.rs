@@ -7,7 +7,7 @@ use futures::future::{OptionFuture, join_all};
 
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
-use crate::cluster::{Entry, Outcome, Read};
+use crate::cluster::{Annotation, Outcome, Read};
 use crate::runtime::{self, lock};
 use crate::safety::{
     FenceEvidence, FenceState, FollowUp, InstanceId, Lookup, Next, NodeEvidence, NodeName, Stamp,
@@ -98,7 +98,7 @@ impl Fencer {
         observer.cloud.reserve_change().await;
         let (instance, at) = (stop.0.clone(), repair.now().wall);
         let stamp = Stamp { instance, at };
-        let entry = Entry::Fenced(lease.version, Some(stamp.clone()));
+        let entry = Annotation::Fenced(lease.version, Some(stamp.clone()));
         let last_fence = Some(stamp.clone());
         // Before the write, which may take effect though its answer is lost.
         *announced = Some(Announced { stamp, replaced });
@@ -135,7 +135,7 @@ impl Fencer {
         for _ in 0..ATTEMPTS {
             match async { self.repair.observer.cluster()?.lease().await }.await {
                 Ok(Some(lease)) if lease.last_fence.as_ref() == Some(&stamp) => {
-                    let entry = Entry::Fenced(lease.version, replaced.clone());
+                    let entry = Annotation::Fenced(lease.version, replaced.clone());
                     // The next read shows how it went, and brings our copy of the Lease up to date.
                     let _ = self.repair.executor.annotate(entry).await;
                 }

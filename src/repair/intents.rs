@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::Repair;
-use crate::cluster::{Entry, Outcome};
+use crate::cluster::{Annotation, Outcome};
 use crate::safety::{
     Announcements, ClusterFault, Detach, DetachIntent, InstanceId, LateDetach, Owner,
     PersistentVolume, Reason, Stamp, VolumeId,
@@ -37,7 +37,7 @@ impl Repair {
         pv: &PersistentVolume,
         intent: Option<DetachIntent>,
     ) -> Outcome<()> {
-        let entry = Entry::DetachIntent(pv.name.clone(), pv.version.clone(), intent);
+        let entry = Annotation::DetachIntent(pv.name.clone(), pv.version.clone(), intent);
         self.executor.annotate(entry).await
     }
 
@@ -46,7 +46,7 @@ impl Repair {
         pv: &PersistentVolume,
         all: Vec<LateDetach>,
     ) -> Outcome<()> {
-        let entry = Entry::LateDetaches(pv.name.clone(), pv.version.clone(), all);
+        let entry = Annotation::LateDetaches(pv.name.clone(), pv.version.clone(), all);
         self.executor.annotate(entry).await
     }
 
@@ -67,7 +67,7 @@ impl Repair {
             return Ok(());
         };
         let (instance, at) = (detach.instance.clone(), self.now().wall);
-        let entry = Entry::Forced(pv.name.clone(), Stamp { instance, at });
+        let entry = Annotation::Forced(pv.name.clone(), Stamp { instance, at });
         self.executor.annotate(entry).await
     }
 

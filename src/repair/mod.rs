@@ -38,7 +38,7 @@ pub use decision::{About, Decision, Deduplicator, Phase};
 pub use drift::DriftCheck;
 pub use executor::Executor;
 pub use observe::{Observer, Pair, Request};
-pub use operations::{Operations, Replay};
+pub use operations::{Operations, ResendUnpublish};
 pub use operator::{CommandEnd, DetachPlan, NoPlan, Proposal, ReleaseCommand, follow_volumes};
 pub use release::{Leader, NodeRelease};
 

@@ -18,14 +18,14 @@ use crate::safety::{CallResult, DetachCase, InstanceId, VolumeId};
 const FORGOTTEN: Duration = Duration::from_secs(10 * 60);
 
 /// Sends the caller's Unpublish once more, with this deadline.
-pub type Replay = Box<dyn FnOnce(Instant) -> BoxFuture<'static, CallResult> + Send>;
+pub type ResendUnpublish = Box<dyn FnOnce(Instant) -> BoxFuture<'static, CallResult> + Send>;
 
 #[derive(Default)]
 pub struct Operations(Mutex<BTreeMap<VolumeId, Operation>>);
 
 struct Operation {
     request: Request,
-    replay: Option<Replay>,
+    resend: Option<ResendUnpublish>,
     /// Counts joins. A decision goes only to those who joined before its reads began.
     round: u64,
     followers: Vec<(u64, mpsc::UnboundedSender<Decision>)>,
@@ -58,8 +58,8 @@ impl Operations {
     }
 
     /// The driver has finished this detach itself, so it needs no second Unpublish to learn of it.
-    pub fn forget_replay(&self, case: &DetachCase) {
-        self.with(case, |it| it.replay = None);
+    pub fn forget_resend(&self, case: &DetachCase) {
+        self.with(case, |it| it.resend = None);
     }
 
     /// The request as it stands, and the round to report under.
@@ -73,7 +73,7 @@ impl Operations {
     pub(super) async fn join(
         &self,
         request: Request,
-        replay: Option<Replay>,
+        resend: Option<ResendUnpublish>,
         start: impl Fn(&Request, Arc<Notify>),
     ) -> mpsc::UnboundedReceiver<Decision> {
         loop {
@@ -85,7 +85,7 @@ impl Operations {
                     start(&request, Arc::clone(&operation.joined));
                 }
                 if operation.request.case.holder == request.case.holder {
-                    return operation.join(request, replay);
+                    return operation.join(request, resend);
                 }
                 Arc::clone(&operation.ended).notified_owned()
             };
@@ -99,7 +99,7 @@ impl Operations {
         (volume, round): (&VolumeId, u64),
         decision: &Decision,
         may_end: bool,
-    ) -> ControlFlow<Option<Replay>> {
+    ) -> ControlFlow<Option<ResendUnpublish>> {
         let mut operations = lock(&self.0);
         let Some(operation) = operations.get_mut(volume) else {
             return ControlFlow::Break(None);
@@ -112,7 +112,7 @@ impl Operations {
             return ControlFlow::Continue(());
         }
         operation.ended.notify_waiters();
-        ControlFlow::Break(operations.remove(volume).and_then(|it| it.replay))
+        ControlFlow::Break(operations.remove(volume).and_then(|it| it.resend))
     }
 }
 
@@ -120,7 +120,7 @@ impl Operation {
     fn new(request: &Request) -> Self {
         Self {
             request: request.clone(),
-            replay: None,
+            resend: None,
             round: 0,
             followers: Vec::new(),
             is_detaching: false,
@@ -132,12 +132,12 @@ impl Operation {
     fn join(
         &mut self,
         request: Request,
-        replay: Option<Replay>,
+        resend: Option<ResendUnpublish>,
     ) -> mpsc::UnboundedReceiver<Decision> {
         if request.case.cause.directness() >= self.request.case.cause.directness() {
             self.request = request;
         }
-        self.replay = replay.or(self.replay.take());
+        self.resend = resend.or(self.resend.take());
         if self.round > 0 {
             self.joined.notify_one();
         }

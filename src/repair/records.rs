@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 
 use super::Repair;
-use crate::cluster::{Entry, Outcome};
+use crate::cluster::{Annotation, Outcome};
 use crate::runtime;
 use crate::safety::{
     AttachRecord, AttachmentName, BootId, Heartbeat, NodeEvidence, NodeInfo, NodeName,
@@ -36,7 +36,10 @@ impl Repair {
             boot: node.and_then(|it| it.boot).filter(|_| is_current),
             at: self.now().wall,
         };
-        (self.executor.annotate(Entry::Attached(attachment, record))).await
+        (self
+            .executor
+            .annotate(Annotation::Attached(attachment, record)))
+        .await
     }
 
     /// Whether the node's Lease is renewed between now and its being overdue.
@@ -59,7 +62,7 @@ impl Repair {
     /// Comes before a release, since the machine may start again while a detach is stuck.
     pub(super) async fn record_stop(&self, evidence: &NodeEvidence) -> Outcome<()> {
         if self.executor.may_annotate() {
-            let store = |(it, record)| self.executor.annotate(Entry::Attached(it, record));
+            let store = |(it, record)| self.executor.annotate(Annotation::Attached(it, record));
             try_join_all(evidence.missing_records(self.now()).into_iter().map(store)).await?;
         }
         Ok(())
@@ -68,7 +71,7 @@ impl Repair {
     /// A record that we fail to write only makes the next process wait longer.
     pub(super) async fn store_waits(&self, updates: Vec<WaitsUpdate>) {
         if self.executor.may_annotate() {
-            let store = |(it, waits)| self.executor.annotate(Entry::Waits(it, waits));
+            let store = |(it, waits)| self.executor.annotate(Annotation::Waits(it, waits));
             join_all(updates.into_iter().map(store)).await;
         }
     }
@@ -115,7 +118,7 @@ impl Repair {
     ) -> Outcome<()> {
         let edit = |it: &mut Waits| it.mounted_in = boot.or(it.mounted_in.take());
         match Waits::update(attachment, edit) {
-            Some((it, waits)) => self.executor.annotate(Entry::Waits(it, waits)).await,
+            Some((it, waits)) => self.executor.annotate(Annotation::Waits(it, waits)).await,
             None => Ok(()),
         }
     }
@@ -124,7 +127,7 @@ impl Repair {
         let Some(node_info) = self.observer.cached(|it| it.node_info(name)) else {
             return Ok(());
         };
-        let entry = Entry::Tainted(name.clone(), node_info.wanted_taint_record());
+        let entry = Annotation::Tainted(name.clone(), node_info.wanted_taint_record());
         let _turn = self.recording.acquire().await;
         self.executor.annotate(entry).await
     }
@@ -133,7 +136,7 @@ impl Repair {
     /// VolumeAttachment has it try at once.
     pub async fn wake_attacher(&self, volume: &VolumeId) {
         for attachment in self.observer.cached(|it| it.attachments_of(volume)) {
-            let entry = Entry::Nudge(attachment.name.clone());
+            let entry = Annotation::Nudge(attachment.name.clone());
             if attachment.is_failing()
                 && self.executor.may_annotate()
                 && let Err(fault) = self.executor.annotate(entry).await

@@ -18,7 +18,7 @@ use crate::safety::{
     decide_release,
 };
 
-/// A release waits this many looks for the record of a boot, and then goes on without it.
+/// A release waits this many polls for the record of a boot, and then goes on without it.
 const RECORD_TRIES: u32 = 10;
 
 /// Releases may run this far ahead of their rate. A volume that moves costs the attacher four

@@ -16,7 +16,7 @@ pub enum Detaching {
     /// A plain detach waits for the guest, and can be forced.
     Forcible,
     /// A plain detach waits for the guest, and there is no force.
-    Polite,
+    WaitsForGuest,
     /// There is no force, and a plain detach may take the disk from a guest that is writing.
     Abrupt,
 }

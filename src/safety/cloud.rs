@@ -156,7 +156,7 @@ impl fmt::Display for AttachState {
 
 /// How many nodes may use a volume at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
+pub enum AccessMode {
     SingleNode,
     MultiNode,
     Unknown,

@@ -5,8 +5,8 @@ use std::fmt;
 use jiff::Timestamp;
 
 use super::{
-    Access, AttachRecord, AttachmentName, BootId, DetachIntent, InstanceId, LateDetach, NodeName,
-    PvName, Release, TaintRecord, Uid, Version, VolumeId, Waits,
+    AccessMode, AttachRecord, AttachmentName, BootId, DetachIntent, InstanceId, LateDetach,
+    NodeName, PvName, Release, TaintRecord, Uid, Version, VolumeId, Waits,
 };
 
 /// How an object names a machine.
@@ -97,7 +97,7 @@ pub struct PersistentVolume {
     /// As written, since VolumeAttachments are named after it.
     pub handle: String,
     pub volume: VolumeId,
-    pub access: Access,
+    pub access: AccessMode,
     pub claim: Option<(ClaimName, Uid)>,
     pub storage_class: Option<String>,
     pub intent: Option<DetachIntent>,

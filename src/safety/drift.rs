@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::READ_LAG;
 use super::{
-    Access, Attachment, Change, InstanceId, Lookup, Machine, Next, NodeInfo, Now, PersistentVolume,
-    Pod, PodStage, Policy, Reason, Restraints, State, StateSource, Uid, Verdict, Volume,
-    VolumeAttachment,
+    AccessMode, Attachment, Change, InstanceId, Lookup, Machine, Next, NodeInfo, Now,
+    PersistentVolume, Pod, PodStage, Policy, Reason, Restraints, State, StateSource, Uid, Verdict,
+    Volume, VolumeAttachment,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ impl Drift {
         };
         Some(match disk.attachments.first() {
             None => Self::Detached,
-            Some(_) if pv.access == Access::MultiNode => Self::Detached,
+            Some(_) if pv.access == AccessMode::MultiNode => Self::Detached,
             Some(Attachment {
                 instance: Some(old),
                 ..

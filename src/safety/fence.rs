@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use super::limits::{FENCE_INTERVAL, FORCE_REPEAT, REFUSED_STOP_REPEAT, SILENCE_REPORTED};
 use super::{
-    Access, CloudFault, FaultKind, Fencing, FollowUp, HeldVolume, Instance, InstanceId, Machine,
-    NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop, Verdict,
-    WaitFor,
+    AccessMode, CloudFault, FaultKind, Fencing, FollowUp, HeldVolume, Instance, InstanceId,
+    Machine, NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop,
+    Verdict, WaitFor,
 };
 
 #[derive(Clone, Debug)]
@@ -191,7 +191,7 @@ fn fence(
     let single_node = |held: &&HeldVolume| {
         held.pv
             .as_ref()
-            .is_some_and(|it| it.access == Access::SingleNode)
+            .is_some_and(|it| it.access == AccessMode::SingleNode)
     };
     let mut disks = evidence
         .held

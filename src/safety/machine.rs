@@ -75,12 +75,12 @@ pub struct MachineEvidence {
 }
 
 impl MachineEvidence {
-    /// `in_scope`: whether "not found" counts, as [`Scope`] decides.
-    pub fn judge(&self, in_scope: bool, now: Now) -> Machine {
+    /// `not_found_counts`: whether "not found" counts, as [`Scope`] decides.
+    pub fn judge(&self, not_found_counts: bool, now: Now) -> Machine {
         let (state, basis) = match &self.lookup {
             Lookup::Found(instance) => (instance.state, instance.status.clone()),
             Lookup::Failed(fault) => (State::Unknown, fault.to_string()),
-            Lookup::NotFound if !in_scope => (
+            Lookup::NotFound if !not_found_counts => (
                 State::Unknown,
                 "not found, but the account, project or region may be wrong".to_owned(),
             ),

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::limits::CLOCK_SKEW;
 use super::{
-    Access, AttachRecord, Heartbeat, Instance, InstanceId, Lookup, Machine, MachineEvidence,
+    AccessMode, AttachRecord, Heartbeat, Instance, InstanceId, Lookup, Machine, MachineEvidence,
     MachineRef, NodeInfo, Now, PersistentVolume, Pod, Reason, Replacement, Restraints,
     SilenceRecord, Span, State, StateRecord, Volume, VolumeAttachment, VolumeId, Waits,
     WaitsUpdate,
@@ -34,7 +34,7 @@ impl HeldVolume {
         let single = self
             .pv
             .as_ref()
-            .is_none_or(|it| it.access != Access::MultiNode);
+            .is_none_or(|it| it.access != AccessMode::MultiNode);
         (self.disk.as_ref()?.found())
             .filter(|it| single && !it.shared && self.attachment.is_established())
     }
@@ -60,7 +60,7 @@ pub struct NodeEvidence {
     pub held: Vec<HeldVolume>,
     pub machines: Vec<MachineEvidence>,
     /// Whether "not found" counts, as [`Scope`](super::Scope) decides.
-    pub in_scope: bool,
+    pub not_found_counts: bool,
     pub pods: Vec<Pod>,
     pub restraints: Restraints,
 }
@@ -124,7 +124,7 @@ impl NodeEvidence {
                 .iter()
                 .find(|it| it.id == id)
                 .ok_or(Reason::Reading)?;
-            match (facts.judge(self.in_scope, now), &facts.lookup) {
+            match (facts.judge(self.not_found_counts, now), &facts.lookup) {
                 (_, Lookup::Failed(fault)) => Err(Reason::CloudUnreadable(fault.clone())),
                 (machine, _) if machine.state == State::Unknown => {
                     Err(Reason::HolderUnknown(machine))
@@ -145,7 +145,7 @@ impl NodeEvidence {
             let machine = self.machines.iter().find(|it| it.id == *instance)?;
             let missing = old.is_none_or(|it| it.boot.is_none())
                 && attachment.attached
-                && machine.judge(self.in_scope, now).state == State::Off;
+                && machine.judge(self.not_found_counts, now).state == State::Off;
             let record = AttachRecord {
                 volume: held.volume()?.clone(),
                 instance: instance.clone(),
@@ -159,7 +159,10 @@ impl NodeEvidence {
 
     /// A machine of this node that may write now, or when it resumes.
     pub fn live_machine(&self, now: Now) -> Option<Machine> {
-        let mut machines = self.machines.iter().map(|it| it.judge(self.in_scope, now));
+        let mut machines = self
+            .machines
+            .iter()
+            .map(|it| it.judge(self.not_found_counts, now));
         machines.find(|it| it.state == State::Live)
     }
 
@@ -193,7 +196,7 @@ impl NodeEvidence {
             None => "the Node is deleted".to_owned(),
         };
         for machine in &self.machines {
-            summary += &format!("; {}", machine.judge(self.in_scope, now));
+            summary += &format!("; {}", machine.judge(self.not_found_counts, now));
         }
         summary
     }

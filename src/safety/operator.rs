@@ -157,7 +157,7 @@ fn stop(
 /// Tells Kubernetes that a volume is to come off its holder. Deleting a VolumeAttachment makes the
 /// attacher detach, so it needs all that a detach needs. `node`: the attachment's node, read
 /// before `evidence`. Only the pods that `may_delete` accepts are deleted.
-pub fn decide_withdrawal(
+pub fn decide_delete_attachment(
     evidence: &DetachEvidence,
     node: Option<&NodeEvidence>,
     may_delete: impl Fn(&Pod) -> bool,

@@ -232,7 +232,7 @@ impl Reason {
     }
 
     /// Whether a read failed in a way that a retry may mend.
-    pub fn is_passing(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         match self {
             Self::CloudUnreadable(fault) => !fault.kind.is_lasting(),
             Self::ClusterUnreadable(fault) => !fault.is_lasting(),

@@ -80,7 +80,7 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
         }
     }
     if evidence.held.iter().all(|it| it.attachment.deleting) {
-        return Ok(leaving(machine, now));
+        return Ok(wait_for_detaches(machine, now));
     }
     let is_in_grace = |it: &MachineEvidence| now.instant < it.unchanged_since(now) + policy.grace();
     if dying.clone().any(|(_, facts)| is_in_grace(facts)) {
@@ -176,11 +176,11 @@ fn evacuate(evidence: &NodeEvidence, machine: &Machine, now: Now) -> Changes {
     if !unused.is_empty() {
         return act(unused, Reason::DeleteAttachments(machine.clone()));
     }
-    pods_left(evidence, machine).unwrap_or_else(|| leaving(machine, now))
+    pods_left(evidence, machine).unwrap_or_else(|| wait_for_detaches(machine, now))
 }
 
 /// The sidecar may have refused these detaches while the machine was Live, so the attacher is woken.
-fn leaving(machine: &Machine, now: Now) -> Changes {
+fn wait_for_detaches(machine: &Machine, now: Now) -> Changes {
     look_again(now, Reason::Leaving(machine.clone())).with(FollowUp::WakeAttacher(machine.state))
 }
 
@@ -221,7 +221,7 @@ fn untaint(evidence: &NodeEvidence, node_info: &NodeInfo, now: Now) -> Changes {
     if node.tainted_by_us && attachments.any(|it| released(&it.name) && keeps_it(it)) {
         return look_again(now, Reason::TaintKept);
     }
-    if evidence.restraints.deposed {
+    if evidence.restraints.lost_leadership {
         return Verdict::refuse(Reason::NotLeading);
     }
     if !evidence.fresh {

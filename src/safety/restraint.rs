@@ -11,7 +11,7 @@ pub struct Restraints {
     /// A standalone controller holds the Lease, and we are not it.
     pub standalone_active: bool,
     /// The work is the leader's, and we are no longer the leader.
-    pub deposed: bool,
+    pub lost_leadership: bool,
     /// An object that carries the opt-out annotation.
     pub opted_out: Option<String>,
     /// Every volume that the action would affect; `None` for one whose PV we do not have.
@@ -20,7 +20,7 @@ pub struct Restraints {
 
 impl Restraints {
     pub fn check(&self, policy: &Policy) -> Result<(), Reason> {
-        if self.deposed {
+        if self.lost_leadership {
             return Err(Reason::NotLeading);
         }
         if let Some(right) = self.missing_right {

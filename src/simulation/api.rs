@@ -9,7 +9,7 @@ use super::process::Port;
 use super::settings::Lie;
 use super::store::attachment_name;
 use super::world::{World, tell};
-use crate::cluster::{Cluster, Entry, Event, LeaderLease, Outcome};
+use crate::cluster::{Annotation, Cluster, Event, LeaderLease, Outcome};
 use crate::runtime;
 use crate::safety::limits::PERMIT_LIFE;
 use crate::safety::{
@@ -122,8 +122,8 @@ impl Cluster for Port {
         self.request(|world| Ok(world.store.lease.clone())).await
     }
 
-    async fn keep(&self, entry: Entry) -> Outcome<()> {
-        self.request(|world| world.keep(self, entry)).await
+    async fn annotate(&self, entry: Annotation) -> Outcome<()> {
+        self.request(|world| world.annotate(self, entry)).await
     }
 
     async fn change(&self, permit: Permit<Change>) -> Outcome<()> {
@@ -144,9 +144,9 @@ impl Cluster for Port {
 }
 
 impl World {
-    fn keep(&mut self, port: &Port, entry: Entry) -> Outcome<()> {
+    fn annotate(&mut self, port: &Port, entry: Annotation) -> Outcome<()> {
         match entry {
-            Entry::DetachIntent(pv, version, intent) => {
+            Annotation::DetachIntent(pv, version, intent) => {
                 let disk = self.unchanged_volume(&pv, &version)?;
                 tell!(
                     self,
@@ -155,24 +155,26 @@ impl World {
                 );
                 self.edit_volume(disk, |it| it.intent = intent);
             }
-            Entry::LateDetaches(pv, version, detaches) => {
+            Annotation::LateDetaches(pv, version, detaches) => {
                 let disk = self.unchanged_volume(&pv, &version)?;
                 tell!(self, "{port}  notes on {pv}: {detaches:?}");
                 self.edit_volume(disk, |it| it.late_detaches = detaches);
             }
-            Entry::Forced(..) => {}
-            Entry::Attached(attachment, record) => {
+            Annotation::Forced(..) => {}
+            Annotation::Attached(attachment, record) => {
                 self.unchanged_attachment(&attachment)?;
                 self.edit_attachment(&attachment.name, |it| it.record = Some(record));
             }
-            Entry::Waits(attachment, waits) => {
+            Annotation::Waits(attachment, waits) => {
                 self.unchanged_attachment(&attachment)?;
                 tell!(self, "{port}  notes on {}: {waits:?}", attachment.name);
                 self.edit_attachment(&attachment.name, |it| it.waits = Some(waits.into()));
             }
-            Entry::Tainted(node, record) => self.edit_node(&node, |it| it.taint_record = record),
-            Entry::Nudge(name) => self.edit_attachment(&name, |_| {}),
-            Entry::Lead {
+            Annotation::Tainted(node, record) => {
+                self.edit_node(&node, |it| it.taint_record = record)
+            }
+            Annotation::Nudge(name) => self.edit_attachment(&name, |_| {}),
+            Annotation::Lead {
                 version,
                 holder,
                 standalone,
@@ -186,7 +188,7 @@ impl World {
                     (it.holder, it.renewed, it.standalone) = (holder, renewed, standalone)
                 });
             }
-            Entry::Fenced(version, stamp) => {
+            Annotation::Fenced(version, stamp) => {
                 unchanged(
                     self.store.lease.as_ref().map(|it| &it.version),
                     Some(&version),
@@ -244,7 +246,7 @@ impl World {
                     .released
                     .extend(complete.map(|it| it.uid.clone()));
                 self.machine_named(&node.name)
-                    .inspect(|machine| self.spite(*machine, None));
+                    .inspect(|machine| self.worst_case(*machine, None));
             }
             Change::Untaint(node) => self.edit_node(&node.name, |it| {
                 (it.tainted_by_us, it.release) = (false, None)

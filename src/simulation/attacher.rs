@@ -10,7 +10,7 @@ use super::driver::DriverCall;
 use super::world::{Sim, World, tell};
 use crate::controller::{Answer, Call, publish, unpublish};
 use crate::runtime::{self, before};
-use crate::safety::{Access, AttacherError, AttachmentName, MachineRef, VolumeAttachment};
+use crate::safety::{AccessMode, AttacherError, AttachmentName, MachineRef, VolumeAttachment};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
@@ -146,7 +146,7 @@ async fn send(sim: &Sim, call: DriverCall) -> Option<Result<(), AttacherError>> 
             answer = async {
                 match call.unpublish {
                     true => unpublish(&repair, (pair.0, Some(pair.1)), Arc::clone(&call), deadline).await,
-                    false => publish(&repair, (&pair.0, &pair.1), Access::SingleNode, &*call, deadline).await,
+                    false => publish(&repair, (&pair.0, &pair.1), AccessMode::SingleNode, &*call, deadline).await,
                 }
             } => Some(answer),
         }

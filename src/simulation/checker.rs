@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-use super::machines::{Hold, Machine, Power};
+use super::machines::{DiskAttachment, Machine, Power};
 use super::settings::{Command, FENCE_AFTER, FORCE_AFTER, OWN_NODE};
 use super::world::{World, tell};
 use crate::runtime;
@@ -136,7 +136,7 @@ impl World {
         );
     }
 
-    /// Then no kubelet can have mounted it, even if a late attach has landed since.
+    /// If true, no kubelet can have mounted it, even if a late attach has landed since.
     pub fn has_booted_since_the_deletion(&self, disk: usize, machine: usize) -> bool {
         let attachment = self.store.attachment_for(disk, &self.machines[machine].id);
         let then = attachment.and_then(|it| self.store.boots_at_deletion.get(&it.uid));
@@ -189,7 +189,7 @@ impl World {
     }
 
     fn has_long_been_deleted_with(&self, machine: usize) -> bool {
-        let is_old = |it: Hold| it.since + SLACK <= self.wall();
+        let is_old = |it: DiskAttachment| it.since + SLACK <= self.wall();
         self.is_deleted_with(machine) && self.hold_by(0, machine).is_some_and(is_old)
     }
 
@@ -197,7 +197,7 @@ impl World {
     pub fn judge_leftovers(&mut self) {
         const TAINT_LIMIT: Duration = Duration::from_secs(90);
         let has_lost_node = (0..self.machines.len()).any(|machine| {
-            let name = self.speaks(machine);
+            let name = self.connected_node(machine);
             let tainted = name.filter(|it| self.store.nodes[it].tainted_by_us);
             let last_deletion = |node| self.store.last_deletion.get(&node).copied();
             tainted.is_some_and(|it| lasted(last_deletion(it).or(Some(self.epoch)), TAINT_LIMIT))
@@ -377,7 +377,7 @@ impl World {
             let on = self.store.pods[disk]
                 .as_ref()
                 .and_then(|(node, _)| self.machine_named(node));
-            let working = |it: &usize| self.speaks(*it).is_some() && self.writes(*it, disk);
+            let working = |it: &usize| self.connected_node(*it).is_some() && self.writes(*it, disk);
             if on.filter(working).is_none() {
                 return Some("a volume never came back");
             }
@@ -394,7 +394,7 @@ impl World {
             }
         }
         let tainted = (0..self.machines.len())
-            .filter_map(|it| self.speaks(it))
+            .filter_map(|it| self.connected_node(it))
             .any(|it| self.store.nodes[&it].tainted_by_us);
         tainted.then_some("a taint outlived its cause")
     }

@@ -164,7 +164,7 @@ impl VolumeSource for Port {
                 "{self}  sends a {step:?} detach of {volume} from {instance}"
             );
             world.judge_detach_sent(disk, machine, force, self.command);
-            world.spite(machine, Some(disk));
+            world.worst_case(machine, Some(disk));
             if world.chance(world.odds.late_detach) {
                 let lateness = world.lateness(self, disk, machine);
                 tell!(

@@ -93,7 +93,7 @@ impl World {
         );
         self.disks[disk].late_unpublishes.push(request);
         self.in_flight_until = self.in_flight_until.max(runtime::instant() + lateness);
-        self.spite(machine, Some(disk));
+        self.worst_case(machine, Some(disk));
         self.after(lateness, move |world| {
             let late = &mut world.disks[disk].late_unpublishes;
             if late.extract_if(.., |it| *it == request).count() > 0 {

@@ -52,8 +52,8 @@ impl World {
     }
 
     /// Meets an action of ours with what is most likely to make it wrong.
-    pub fn spite(&mut self, machine: usize, disk: Option<usize>) {
-        if !self.chance(self.odds.spite) {
+    pub fn worst_case(&mut self, machine: usize, disk: Option<usize>) {
+        if !self.chance(self.odds.worst_case) {
             return;
         }
         self.start(machine);
@@ -242,7 +242,7 @@ impl World {
             .store
             .attachment_for(disk, &self.machines[machine].id)
             .map(|it| it.name.clone());
-        if let Some(name) = name.filter(|_| self.speaks(machine).is_none()) {
+        if let Some(name) = name.filter(|_| self.connected_node(machine).is_none()) {
             tell!(
                 self,
                 "k8s       gives up waiting for an unmount, and deletes the pod and {name}"

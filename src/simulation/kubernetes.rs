@@ -44,7 +44,7 @@ impl World {
     }
 
     /// The name of the machine's Node, if its kubelet is running and can reach it.
-    pub fn speaks(&self, machine: usize) -> Option<NodeName> {
+    pub fn connected_node(&self, machine: usize) -> Option<NodeName> {
         let it = &self.machines[machine];
         let name = it
             .node
@@ -104,7 +104,7 @@ impl World {
         let (Some(name), now) = (self.machines[machine].node.clone(), self.wall()) else {
             return;
         };
-        if self.speaks(machine).is_some() {
+        if self.connected_node(machine).is_some() {
             self.machines[machine]
                 .heard_since
                 .get_or_insert(runtime::instant());
@@ -130,7 +130,7 @@ impl World {
     }
 
     fn sync_kubelet(&mut self, machine: usize, disk: usize) {
-        let Some(name) = self.speaks(machine) else {
+        let Some(name) = self.connected_node(machine) else {
             return;
         };
         let (node, volume) = (&self.store.nodes[&name], self.disks[disk].id.clone());

@@ -70,7 +70,7 @@ pub struct Mount {
 pub struct Disk {
     pub id: VolumeId,
     pub root: bool,
-    pub hold: Option<Hold>,
+    pub hold: Option<DiskAttachment>,
     /// When anyone first asked for its detach from each machine.
     pub asked: BTreeMap<usize, Instant>,
     /// Machines that it will be attached to when a timed-out request lands.
@@ -82,7 +82,7 @@ pub struct Disk {
 }
 
 #[derive(Clone, Copy)]
-pub struct Hold {
+pub struct DiskAttachment {
     pub machine: usize,
     pub state: AttachState,
     pub since: Timestamp,
@@ -124,7 +124,7 @@ impl World {
             .expect("a disk that exists")
     }
 
-    pub fn hold_by(&self, disk: usize, machine: usize) -> Option<Hold> {
+    pub fn hold_by(&self, disk: usize, machine: usize) -> Option<DiskAttachment> {
         self.disks[disk].hold.filter(|it| it.machine == machine)
     }
 
@@ -215,7 +215,7 @@ impl World {
             if sticky { ", and will stick" } else { "" }
         );
         let boot = self.machines[machine].boots;
-        self.disks[disk].hold = Some(Hold {
+        self.disks[disk].hold = Some(DiskAttachment {
             machine,
             state: AttachState::Attached,
             since: self.wall(),
@@ -300,8 +300,8 @@ impl World {
         self.reconcile_soon();
     }
 
-    fn shown_hold(&self, disk: usize) -> Option<Hold> {
-        let hidden = |hold: &Hold| {
+    fn shown_hold(&self, disk: usize) -> Option<DiskAttachment> {
+        let hidden = |hold: &DiskAttachment| {
             self.settings.lie == Some(Lie::DetachingIsDetached) && hold.state.is_detaching()
         };
         self.disks[disk].hold.filter(|it| !hidden(it))

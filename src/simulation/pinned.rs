@@ -1,4 +1,4 @@
-//! The seeds that have found a fault, and scripts for stories that seeds seldom or never deal.
+//! The seeds that have found a fault, and scripts for scenarios that seeds seldom or never generate.
 
 use std::time::Duration;
 

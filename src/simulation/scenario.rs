@@ -12,8 +12,8 @@ use super::settings::{Odds, Settings};
 use super::world::{Sim, Timeline, World, tell};
 use crate::runtime::{self, lock};
 use crate::safety::{
-    Access, BootId, ClaimName, DeathTaint, DeathTaintKind, MachineRef, NodeName, PersistentVolume,
-    PodStage, PvName, TaintEffect, Uid, VolumeId,
+    AccessMode, BootId, ClaimName, DeathTaint, DeathTaintKind, MachineRef, NodeName,
+    PersistentVolume, PodStage, PvName, TaintEffect, Uid, VolumeId,
 };
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -35,7 +35,7 @@ pub fn run(settings: Settings, keep_timeline: bool) -> Outcome {
         .start_paused(true)
         .build()
         .unwrap();
-    // The product's own dice.
+    // Seeds the product's own random numbers.
     fastrand::seed(settings.seed);
     runtime.block_on(async {
         let timeline = keep_timeline.then(|| Timeline::new(vec![format!("{settings:?}")].into()));
@@ -191,7 +191,10 @@ impl World {
         const LOOK: Duration = Duration::from_secs(4);
         const WRITE: Duration = Duration::from_secs(15);
         self.after(LOOK, move |world| {
-            let (boots, had_node) = (world.machines[machine].boots, world.is_vouched_for(machine));
+            let (boots, had_node) = (
+                world.machines[machine].boots,
+                world.is_named_by_its_node(machine),
+            );
             world.after(WRITE, move |world| {
                 if had_node && world.is_unhindered_for(2 * WRITE + LOOK) {
                     world.store.watched.insert(attachment, boots);
@@ -201,7 +204,7 @@ impl World {
     }
 
     /// A Node that a new machine has taken over names two machines, so its word is no evidence.
-    fn is_vouched_for(&self, machine: usize) -> bool {
+    fn is_named_by_its_node(&self, machine: usize) -> bool {
         let it = &self.machines[machine];
         let node = it.node.as_ref().and_then(|it| self.store.nodes.get(it));
         node.is_some_and(|node| node.provider.id() == Some(&it.id))
@@ -213,7 +216,7 @@ impl World {
             name: PvName::new(&name),
             version,
             volume: VolumeId::new(&name),
-            access: Access::SingleNode,
+            access: AccessMode::SingleNode,
             claim: Some((
                 ClaimName {
                     namespace: String::new(),
@@ -228,7 +231,8 @@ impl World {
         });
         self.store.pods.push(None);
         let (node, instance) = (
-            self.speaks(machine).expect("it has just registered"),
+            self.connected_node(machine)
+                .expect("it has just registered"),
             self.machines[machine].id.clone(),
         );
         self.place(disk, node.clone());
@@ -263,7 +267,7 @@ impl World {
             if it.power == Power::Running
                 && !it.partitioned
                 && !self.store.down
-                && self.speaks(machine).is_none()
+                && self.connected_node(machine).is_none()
             {
                 self.register(machine);
             } else if it.power.is_dying() && self.must_wait_for_its_end(machine) {
@@ -271,7 +275,7 @@ impl World {
             }
         }
         for disk in 0..self.store.volumes.len() {
-            if self.is_beyond_the_rules(disk) {
+            if self.may_stay_stuck(disk) {
                 tell!(
                     self,
                     "person    forces vol-{disk} off a machine that we may not take it from"
@@ -335,7 +339,7 @@ impl World {
     fn has_hidden_reboot(&self, disk: usize) -> bool {
         let holder = self.disks[disk].hold.map(|it| it.machine);
         holder.is_some_and(|it| {
-            self.is_vouched_for(it)
+            self.is_named_by_its_node(it)
                 && self.has_pod(it, disk)
                 && self.has_booted_since_the_deletion(disk, it)
         })
@@ -347,7 +351,7 @@ impl World {
     }
 
     /// Held by a machine that may write, with none of the evidence that would allow a detach.
-    fn is_beyond_the_rules(&self, disk: usize) -> bool {
+    fn may_stay_stuck(&self, disk: usize) -> bool {
         let Some(hold) = self.disks[disk].hold else {
             return false;
         };
@@ -355,7 +359,7 @@ impl World {
             &self.machines[hold.machine],
             self.writes(hold.machine, disk),
         );
-        let vouched = self.is_vouched_for(hold.machine);
+        let is_named = self.is_named_by_its_node(hold.machine);
         match self.store.attachment_for(disk, &it.id) {
             None if it.power.is_dying() => true,
             // It may be someone's repair, and no attach is pending that would reclaim it.
@@ -368,7 +372,7 @@ impl World {
                 true
             }
             _ if it.power != Power::Running || writing => false,
-            None => hold.sticky || !self.settings.reclaims() || !vouched,
+            None => hold.sticky || !self.settings.reclaims() || !is_named,
             Some(attachment) if attachment.deleting => {
                 let is_earlier = |boot: Option<&BootId>| {
                     boot.is_some_and(|it| *it != self.boot_id(hold.machine))
@@ -382,7 +386,7 @@ impl World {
                 // An earlier reboot proves nothing by itself: the volume may have been mounted again.
                 let is_disowned = (it.node.as_ref().and_then(|it| self.store.nodes.get(it)))
                     .is_some_and(|node| !node.in_use.contains(&self.disks[disk].id));
-                !(vouched && (since_the_deletion || since_the_attach && is_disowned))
+                !(is_named && (since_the_deletion || since_the_attach && is_disowned))
                     && (hold.sticky || self.settings.secret_missing)
             }
             // A detach that sticks also stands in the way of the next attach to the same machine.

@@ -100,7 +100,7 @@ pub struct Odds {
     /// At any one call of ours.
     pub crash: u8,
     /// That an action of ours is met at once by the fault most likely to undo it.
-    pub spite: u8,
+    pub worst_case: u8,
     pub wrong_account: u8,
 }
 
@@ -119,7 +119,7 @@ impl Settings {
             api_error: sometimes(4),
             slow_call: sometimes(8),
             crash: sometimes(1),
-            spite: sometimes(50),
+            worst_case: sometimes(50),
             wrong_account: sometimes(15),
         };
         let (standalone, no_force) = (rng.u8(..3) == 0, rng.u8(..4) == 0);

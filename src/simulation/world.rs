@@ -1,4 +1,4 @@
-//! The truth: everything that exists in one run, and its clock and dice.
+//! The truth: everything that exists in one run, and its clock and random numbers.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};

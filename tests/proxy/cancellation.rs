@@ -126,4 +126,7 @@ async fn calls_that_are_cancelled_while_we_are_stalled_never_reach_the_driver() 
 
     rig.assert_still_forwards().await;
     rig.assert_still_forwards().await;
+    let metrics = rig.sidecar.metrics().await;
+    let intercepted = metrics.sum("csi_unstick_grpc_calls_total", &[("code", "CANCELLED")]);
+    assert_eq!(intercepted, 0., "nor do they reach an interceptor");
 }

@@ -9,7 +9,7 @@ use crate::cli::flags::CloudFlags;
 use crate::cloud::{Cloud, CloudChoice, DriverVolumes, NodeTaints, Trust, Unusable};
 use crate::cluster::{Access, ClusterClient, Kube, Role, View, driver_name};
 use crate::controller::reconcile;
-use crate::driver::{self, Silence};
+use crate::driver::{self, NoAnswer};
 use crate::proxy::Upstream;
 use crate::repair::Repair;
 use crate::runtime::Runtime;
@@ -82,7 +82,7 @@ impl Setup {
     pub async fn beside(
         self: Arc<Self>,
         driver: Arc<Upstream>,
-    ) -> Result<Option<Arc<Repair>>, Silence> {
+    ) -> Result<Option<Arc<Repair>>, NoAnswer> {
         let name = match &self.driver_name {
             Some(name) => name.clone(),
             None if self.needs_driver_name() => driver::name(&driver).await?,
@@ -106,7 +106,7 @@ impl Setup {
                     };
                     return Ok(Some(self.start(&name, "driver", Arc::new(cloud))));
                 }
-                Err(Unusable::Silent(silence)) => return Err(silence),
+                Err(Unusable::Silent(no_answer)) => return Err(no_answer),
                 Err(Unusable::Lacks(capability)) => format!(
                     "we have no cloud to ask, and it lacks the capability {capability}; see --cloud"
                 ),

@@ -83,7 +83,7 @@ impl Source for QingCloud {
 impl VolumeSource for QingCloud {
     /// The cloud refuses to detach a disk that the guest has mounted.
     fn detaching(&self) -> Detaching {
-        Detaching::Polite
+        Detaching::WaitsForGuest
     }
 
     fn behaviour(&self) -> DriverBehaviour {

@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::{Access, annotations, digest};
-use crate::cluster::{Event, Subject};
+use crate::cluster::{Event, EventSubject};
 use crate::expiring_map::ExpiringMap;
 use crate::runtime::{self, Runtime, lock};
 use crate::safety::ClusterFault;
@@ -81,12 +81,12 @@ impl Recorder {
 fn translate(event: &Event, now: Timestamp) -> core::Event {
     let (kind, namespace, name, uid) = match &event.subject {
         // A kubelet gives a Node's name as its UID, and `kubectl describe` looks for that.
-        Subject::Node(name) => ("Node", None, name.as_str(), name.as_str()),
-        Subject::Claim(claim, uid) => {
+        EventSubject::Node(name) => ("Node", None, name.as_str(), name.as_str()),
+        EventSubject::Claim(claim, uid) => {
             let kind = "PersistentVolumeClaim";
             (kind, Some(&claim.namespace), &*claim.name, uid.as_str())
         }
-        Subject::Pod {
+        EventSubject::Pod {
             namespace,
             name,
             uid,

@@ -28,7 +28,7 @@ use kube::api::ListParams;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
 
-use super::{Cluster, Entry, Event, Feature, LeaderLease, Outcome, View};
+use super::{Annotation, Cluster, Event, Feature, LeaderLease, Outcome, View};
 use crate::cloud::Cloud;
 use crate::runtime::Runtime;
 use crate::safety::{
@@ -146,8 +146,8 @@ impl Cluster for Kube {
         lease(&self.access, &self.lease).await
     }
 
-    async fn keep(&self, entry: Entry) -> Outcome<()> {
-        self.write_entry(entry).await
+    async fn annotate(&self, entry: Annotation) -> Outcome<()> {
+        self.write_annotation(entry).await
     }
 
     async fn change(&self, permit: Permit<Change>) -> Outcome<()> {

@@ -13,8 +13,8 @@ use super::{fields, in_tree};
 use crate::cloud::Cloud;
 use crate::cluster::{LeaderLease, Update};
 use crate::safety::{
-    Access, AttacherError, AttachmentName, BootId, DeathTaint, DeathTaintKind, MachineRef, Node,
-    NodeName, PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, VolumeAttachment,
+    AccessMode, AttacherError, AttachmentName, BootId, DeathTaint, DeathTaintKind, MachineRef,
+    Node, NodeName, PersistentVolume, Pod, PodStage, PvName, TaintEffect, Uid, VolumeAttachment,
     VolumeId,
 };
 
@@ -97,9 +97,11 @@ impl Translator {
             volume: self.cloud.volumes.volume_id(&handle)?,
             handle,
             access: match modes {
-                [] => Access::Unknown,
-                _ if modes.iter().all(|it| it.starts_with("ReadWriteOnce")) => Access::SingleNode,
-                _ => Access::MultiNode,
+                [] => AccessMode::Unknown,
+                _ if modes.iter().all(|it| it.starts_with("ReadWriteOnce")) => {
+                    AccessMode::SingleNode
+                }
+                _ => AccessMode::MultiNode,
             },
             claim: fields::claim(spec).map(|it| (it, Uid::new(claim_uid.unwrap_or_default()))),
             storage_class: spec.storage_class_name.clone(),

@@ -14,51 +14,51 @@ use super::annotations::{
 use super::fault::call;
 use super::translate::is_our_taint;
 use super::{Access, Kube, fields};
-use crate::cluster::{Entry, LEASE_LIFE, Outcome};
+use crate::cluster::{Annotation, LEASE_LIFE, Outcome};
 use crate::runtime::Runtime;
 use crate::safety::{Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version};
 
 impl Kube {
-    pub(super) async fn write_entry(&self, entry: Entry) -> Outcome<()> {
+    pub(super) async fn write_annotation(&self, entry: Annotation) -> Outcome<()> {
         let nodes = self.access.all::<core::Node>();
         let volumes = self.access.all::<core::PersistentVolume>();
         let attachments = self.access.all::<storage::VolumeAttachment>();
         let leases = self.access.within::<Lease>(&self.lease.namespace);
         let written = match entry {
-            Entry::DetachIntent(pv, version, intent) => {
+            Annotation::DetachIntent(pv, version, intent) => {
                 let patch = store(Some(&version), DETACHING, intent);
                 volumes.patch(pv.as_str(), patch).await
             }
-            Entry::LateDetaches(pv, version, detaches) => {
+            Annotation::LateDetaches(pv, version, detaches) => {
                 let value = (!detaches.is_empty()).then_some(LateDetaches { detaches });
                 let patch = store(Some(&version), LATE_DETACHES, value);
                 volumes.patch(pv.as_str(), patch).await
             }
-            Entry::Forced(pv, stamp) => {
+            Annotation::Forced(pv, stamp) => {
                 let patch = store(None, FORCED, Some(stamp));
                 volumes.patch(pv.as_str(), patch).await
             }
-            Entry::Attached(attachment, record) => {
+            Annotation::Attached(attachment, record) => {
                 let patch = store(Some(&attachment.version), ATTACHED, Some(record));
                 attachments.patch(attachment.name.as_str(), patch).await
             }
-            Entry::Waits(attachment, waits) => {
+            Annotation::Waits(attachment, waits) => {
                 let patch = store(Some(&attachment.version), WAITS, Some(waits));
                 attachments.patch(attachment.name.as_str(), patch).await
             }
-            Entry::Nudge(name) => {
+            Annotation::Nudge(name) => {
                 let patch = set(None, NUDGED, Some(&self.runtime.now().wall.to_string()));
                 attachments.patch(name.as_str(), patch).await
             }
-            Entry::Tainted(node, record) => {
+            Annotation::Tainted(node, record) => {
                 let patch = store(None, FOREIGN_TAINTS, record);
                 nodes.patch(node.as_str(), patch).await
             }
-            Entry::Fenced(version, stamp) => {
+            Annotation::Fenced(version, stamp) => {
                 let patch = store(Some(&version), FENCED, stamp);
                 leases.patch(&self.lease.name, patch).await
             }
-            Entry::Lead {
+            Annotation::Lead {
                 version,
                 holder,
                 standalone,

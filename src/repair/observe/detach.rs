@@ -79,7 +79,8 @@ impl Observer {
                 machine.resume(&it.attachments, it.node_info.as_ref(), self.now());
             }
         }
-        let in_scope = (self.is_in_scope(slice::from_ref(&volume), machine.as_slice())).await;
+        let not_found_counts =
+            (self.not_found_counts(slice::from_ref(&volume), machine.as_slice())).await;
         // Our own state is read last, so that it includes whatever happened during the reads.
         let intent = match context.as_ref().ok().and_then(ClusterContext::pv) {
             Some(pv) => self.stored_announcements(pv).intents.pop(),
@@ -91,11 +92,11 @@ impl Observer {
             read_at,
             volume,
             machine,
-            in_scope,
+            not_found_counts,
             context,
             publish: self.memory.publish_activity(case, request.asked_at),
             asked_since: request.asked_since(),
-            quiet_since: read_at.instant,
+            publishing_over_since: read_at.instant,
             progress: attempt.progress.clone(),
             owner: attempt.owner.clone(),
             intent,
@@ -109,16 +110,19 @@ impl Observer {
             Ok(None) => attempt.progress.saw_absent(now.instant),
             Err(_) => attempt.progress.saw_doubt(),
         }
-        let quiet_since = |it: &VolumeAttachment| {
+        let publishing_over_since = |it: &VolumeAttachment| {
             if !it.deleting || evidence.publish_in_flight() {
                 return now.instant;
             }
             let stored = it.current_waits().and_then(|it| it.publishing_over);
             let stored = stored.map_or(now.instant, |it| now.start_of_wait(it));
-            self.memory.quiet_since(&it.uid, now.instant).min(stored)
+            self.memory
+                .publishing_over_since(&it.uid, now.instant)
+                .min(stored)
         };
         let attachments = evidence.context.iter().flat_map(|it| &it.attachments);
-        evidence.quiet_since = (attachments.map(|it| quiet_since(it)).max()).unwrap_or(now.instant);
+        evidence.publishing_over_since =
+            (attachments.map(|it| publishing_over_since(it)).max()).unwrap_or(now.instant);
         evidence.progress = attempt.progress.clone();
         evidence
     }

@@ -46,11 +46,15 @@ impl Observer {
         let machines = join_all(wanted.iter().map(|(id, at)| self.machine(id, *at)));
         let (disk, machines) = futures::join!(self.cloud.volume(&first.pv.volume), machines);
         let capabilities = self.cloud.capabilities();
-        let in_scope = Scope::of([&disk], &machines, capabilities) == Scope::Proven;
+        let not_found_counts = Scope::of([&disk], &machines, capabilities) == Scope::Proven;
         let node_machine = machines.iter().find(|it| Some(&it.id) == current);
         Ok(DriftEvidence {
             created: node_machine.and_then(|it| Some(it.lookup.found()?.incarnation?.created)),
-            machines: Vec::from_iter(machines.iter().map(|it| it.judge(in_scope, self.now()))),
+            machines: Vec::from_iter(
+                machines
+                    .iter()
+                    .map(|it| it.judge(not_found_counts, self.now())),
+            ),
             first,
             read_at,
             attachment,

@@ -64,7 +64,7 @@ impl Memory {
 
     /// When we first saw that an attachment would never be published again. Kept here and not in
     /// an operation, since an attacher's retries can be minutes apart.
-    pub(super) fn quiet_since(&self, attachment: &Uid, now: Instant) -> Instant {
+    pub(super) fn publishing_over_since(&self, attachment: &Uid, now: Instant) -> Instant {
         first(&self.quiet, attachment, now, now)
     }
 

@@ -16,7 +16,7 @@ use crate::cluster::{Cache, ClusterClient, Outcome, Read};
 use crate::runtime::Runtime;
 use crate::safety::limits::INTENT_LIFE;
 use crate::safety::{
-    Access, Announcements, CloudFault, ClusterFault, FaultKind, Instance, InstanceId, Lookup,
+    AccessMode, Announcements, CloudFault, ClusterFault, FaultKind, Instance, InstanceId, Lookup,
     MachineEvidence, NodeInfo, Now, PersistentVolume, Scope, StateSource, Volume, VolumeAttachment,
     VolumeId, machine_by_taints,
 };
@@ -65,9 +65,14 @@ impl Observer {
     }
 
     /// The attachment's volume, by its PV or else by our record.
-    pub fn volume_of(&self, attachment: &VolumeAttachment) -> Option<(VolumeId, Access)> {
+    pub fn volume_of(&self, attachment: &VolumeAttachment) -> Option<(VolumeId, AccessMode)> {
         let pv = self.cached(|it| it.volume(attachment.pv.as_ref()?).cloned());
-        let recorded = || Some((attachment.record.as_ref()?.volume.clone(), Access::Unknown));
+        let recorded = || {
+            Some((
+                attachment.record.as_ref()?.volume.clone(),
+                AccessMode::Unknown,
+            ))
+        };
         pv.map(|it| (it.volume.clone(), it.access))
             .or_else(recorded)
     }
@@ -152,7 +157,11 @@ impl Observer {
     }
 
     /// Whether "not found" counts for these disks and machines.
-    async fn is_in_scope(&self, disks: &[Lookup<Volume>], machines: &[MachineEvidence]) -> bool {
+    async fn not_found_counts(
+        &self,
+        disks: &[Lookup<Volume>],
+        machines: &[MachineEvidence],
+    ) -> bool {
         match Scope::of(disks, machines, self.cloud.capabilities()) {
             Scope::Proven => true,
             Scope::IfClusterIsVisible => self.sees_this_cluster().await,

@@ -66,7 +66,7 @@ impl Observer {
             node_info,
             held,
             machines: Vec::new(),
-            in_scope: false,
+            not_found_counts: false,
             pods,
         })
     }
@@ -86,11 +86,11 @@ impl Observer {
             machine.resume(attachments, evidence.node_info.as_ref(), self.now());
         }
         if (evidence.machines.iter()).any(|it| it.lookup == Lookup::NotFound) {
-            evidence.in_scope = Box::pin(self.is_node_in_scope(evidence)).await;
+            evidence.not_found_counts = Box::pin(self.not_found_counts_for_node(evidence)).await;
         }
     }
 
-    async fn is_node_in_scope(&self, evidence: &NodeEvidence) -> bool {
+    async fn not_found_counts_for_node(&self, evidence: &NodeEvidence) -> bool {
         let disks = match evidence.fresh {
             true => evidence
                 .held
@@ -99,6 +99,6 @@ impl Observer {
                 .collect(),
             false => join_all(evidence.volumes().map(|it| self.cloud.volume(it))).await,
         };
-        self.is_in_scope(&disks, &evidence.machines).await
+        self.not_found_counts(&disks, &evidence.machines).await
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 
-use crate::cluster::{AttachmentStage, Listing, Outcome, PodScope, unless_passing};
+use crate::cluster::{AttachmentStage, Listing, Outcome, PodScope, none_if_transient};
 use crate::runtime;
 use crate::safety::{NodeName, PersistentVolume, PvName};
 
@@ -24,7 +24,7 @@ pub async fn follow_volumes(
 ) -> Outcome<()> {
     let replaced_by = runtime::instant() + REPLACEMENT;
     loop {
-        for it in unless_passing(listing.attachments().await)?.unwrap_or_default() {
+        for it in none_if_transient(listing.attachments().await)?.unwrap_or_default() {
             if it.stage == AttachmentStage::Attached && it.node != *from {
                 let arrived = awaited.extract_if(.., |pv| it.pv.as_ref() == Some(&pv.name));
                 arrived.for_each(|pv| show(&pv.name, Some(&it.node)));
@@ -34,7 +34,7 @@ pub async fn follow_volumes(
         let scopes = BTreeSet::from_iter(claims.map(|it| PodScope::In(it.0.namespace.clone())));
         if runtime::instant() >= replaced_by
             && let Some(pods) =
-                unless_passing(try_join_all(scopes.iter().map(|it| listing.pods(it))).await)?
+                none_if_transient(try_join_all(scopes.iter().map(|it| listing.pods(it))).await)?
         {
             let is_unwanted =
                 |pv: &mut &PersistentVolume| !pods.iter().flatten().any(|it| it.pod.uses(pv));

@@ -13,8 +13,8 @@ use crate::repair::observe::{Attempt, Request};
 use crate::runtime::{self, before, sleep_until};
 use crate::safety::{
     Cause, Change, ClusterContext, ClusterFault, DetachEvidence, InstanceId, Lookup, Machine, Next,
-    NodeEvidence, Pod, PodStage, Reason, State, Verdict, Volume, VolumeId, decide_detach,
-    decide_withdrawal, pods_may_soon_go,
+    NodeEvidence, Pod, PodStage, Reason, State, Verdict, Volume, VolumeId,
+    decide_delete_attachment, decide_detach, pods_may_soon_go,
 };
 
 const DYING_POLL: Duration = Duration::from_secs(2);
@@ -70,7 +70,7 @@ impl DetachPlan {
             let (evidence, node) = observe(repair, &request).await?;
             let now = repair.now();
             let verdict =
-                decide_withdrawal(&evidence, node.as_ref(), |_| true, &repair.policy, now);
+                decide_delete_attachment(&evidence, node.as_ref(), |_| true, &repair.policy, now);
             let is_early = pods_may_soon_go(&evidence, node.as_ref(), request.asked_at, now);
             if !is_early || verdict.action().is_none() {
                 break (evidence, node, verdict);
@@ -268,7 +268,7 @@ impl<F: FnMut(&Decision)> Run<'_, F> {
         let mut seen = Deduplicator::default();
         loop {
             let (evidence, node) = observe(repair, &request).await?;
-            let verdict = decide_withdrawal(
+            let verdict = decide_delete_attachment(
                 &evidence,
                 node.as_ref(),
                 is_agreed,

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use super::Repair;
 use super::decision::Deduplicator;
-use crate::cluster::{Outcome, Update, unless_passing};
+use crate::cluster::{Outcome, Update, none_if_transient};
 use crate::runtime;
 use crate::safety::{AttachmentName, ClusterFault, Reason, VolumeAttachment};
 
@@ -58,7 +58,7 @@ impl Repair {
         let gone = async {
             let is_there =
                 |it: Option<VolumeAttachment>| it.is_some_and(|it| it.uid == attachment.uid);
-            while unless_passing(self.refresh(&attachment.name).await)?.is_none_or(is_there) {
+            while none_if_transient(self.refresh(&attachment.name).await)?.is_none_or(is_there) {
                 tokio::time::sleep(POLL).await;
             }
             Ok(())
@@ -69,7 +69,7 @@ impl Repair {
             };
             runtime::sleep_until(step_in).await;
             loop {
-                unless_passing(
+                none_if_transient(
                     (self.finish_detach((attachment, &volume), since, &mut seen)).await,
                 )?;
                 tokio::time::sleep(2 * POLL).await;

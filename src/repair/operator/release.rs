@@ -9,7 +9,7 @@ use futures::future::try_join_all;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::CommandEnd;
-use crate::cluster::{Outcome, Read, unless_passing};
+use crate::cluster::{Outcome, Read, none_if_transient};
 use crate::repair::Repair;
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::release::NodeRelease;
@@ -187,7 +187,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         }
         // The cloud takes a moment to show a stop, and a machine that it shows Live would lose our taint.
         let is_live = |it: NodeEvidence| it.live_machine(repair.now()).is_some();
-        while unless_passing(self.observe().await)?.is_none_or(is_live) {
+        while none_if_transient(self.observe().await)?.is_none_or(is_live) {
             tokio::time::sleep(POLL).await;
         }
         Ok(())
@@ -212,14 +212,14 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             match decision.phase {
                 // These reads may be from before our stop.
                 _ if is_alive && was_stopped => {}
-                Phase::Refused if !decision.reason.is_passing() => {
+                Phase::Refused if !decision.reason.is_transient() => {
                     return Err(CommandEnd::Stopped(decision.reason));
                 }
                 _ if is_alive => return Err(CommandEnd::Stopped(Reason::NodeAlive)),
                 _ => self.progress(&decision),
             }
             let names = planned.held.iter().map(|it| &it.attachment.name);
-            let held = unless_passing(try_join_all(names.map(|it| repair.refresh(it))).await)?;
+            let held = none_if_transient(try_join_all(names.map(|it| repair.refresh(it))).await)?;
             if let Some(held) = held.map(|it| Vec::from_iter(it.into_iter().flatten()))
                 && held.iter().all(|it| it.deleting)
             {

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::Progress;
 use crate::safety::limits::ORDINARY_DETACH;
 use crate::safety::{
-    Access, Attachment, Capabilities, ClusterFault, DetachIntent, InstanceId, Lookup, Machine,
+    AccessMode, Attachment, Capabilities, ClusterFault, DetachIntent, InstanceId, Lookup, Machine,
     MachineEvidence, NodeInfo, NodeName, Now, Owner, PersistentVolume, Reason, Restraints, State,
     StateRecord, StateSource, Step, Volume, VolumeAttachment, VolumeId, WaitFor, Waits,
     WaitsUpdate, valid_records,
@@ -29,7 +29,7 @@ pub enum Cause {
     /// Kubernetes asked for this detach.
     Unpublish,
     /// Kubernetes wants the volume on another machine.
-    Publish(Access),
+    Publish(AccessMode),
     /// Kubernetes asked for this detach, and the attacher is not getting it done.
     Unfinished,
     /// The machine is stuck dying, and its node is to be released.
@@ -113,14 +113,14 @@ pub struct DetachEvidence {
     pub volume: Lookup<Volume>,
     pub machine: Option<MachineEvidence>,
     /// Whether "not found" counts, as [`Scope`](crate::safety::Scope) decides.
-    pub in_scope: bool,
+    pub not_found_counts: bool,
     /// Empty when there is no cluster. Read past the cache before any action or confirmation.
     pub context: Result<ClusterContext, ClusterFault>,
     pub publish: PublishActivity,
     /// Since when the detach has been asked for.
     pub asked_since: Instant,
     /// Since when we have known that the attacher is done publishing these attachments.
-    pub quiet_since: Instant,
+    pub publishing_over_since: Instant,
     pub progress: Progress,
     pub owner: Owner,
     pub intent: Option<DetachIntent>,
@@ -133,7 +133,7 @@ impl DetachEvidence {
     pub fn attachment(&self) -> Result<Option<&Attachment>, Reason> {
         let attachment = match (&self.volume, &self.case.holder) {
             (Lookup::Failed(fault), _) => return Err(Reason::CloudUnreadable(fault.clone())),
-            (Lookup::NotFound, _) if !self.in_scope => {
+            (Lookup::NotFound, _) if !self.not_found_counts => {
                 return Err(Reason::ScopeUnproven(self.case.volume.clone()));
             }
             (Lookup::NotFound, _) => None,
@@ -190,7 +190,7 @@ impl DetachEvidence {
     }
 
     pub fn holder(&self, now: Now) -> Option<Machine> {
-        Some(self.machine.as_ref()?.judge(self.in_scope, now))
+        Some(self.machine.as_ref()?.judge(self.not_found_counts, now))
     }
 
     pub fn summary(&self, now: Now) -> String {
@@ -238,7 +238,7 @@ impl DetachEvidence {
                 {
                     waits
                         .publishing_over
-                        .get_or_insert(now.wall_at(self.quiet_since));
+                        .get_or_insert(now.wall_at(self.publishing_over_since));
                 }
                 _ => {}
             })

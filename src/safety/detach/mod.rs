@@ -9,9 +9,9 @@ use super::limits::{
     FORCE_REPEAT, LATE_LANDING, LONGEST_REPEAT, PLAIN_GRACE, READ_LAG, READS_APART, RUNNING_DETACH,
 };
 use super::{
-    Access, AttachState, Attachment, CloudFault, Detach, Detaching, InstanceId, Lookup, Machine,
-    MachineEvidence, Next, Now, Policy, Proof, Reason, Span, State, Step, Verdict, Volume, WaitFor,
-    has_lost_its_mount,
+    AccessMode, AttachState, Attachment, CloudFault, Detach, Detaching, InstanceId, Lookup,
+    Machine, MachineEvidence, Next, Now, Policy, Proof, Reason, Span, State, Step, Verdict, Volume,
+    WaitFor, has_lost_its_mount,
 };
 pub use evidence::{Cause, ClusterContext, DetachCase, DetachEvidence, PublishActivity};
 pub use progress::Progress;
@@ -146,7 +146,7 @@ impl Rules<'_> {
 
     /// Includes Publish calls that went through another replica, or an earlier process.
     fn publish_settles(&self) -> Option<Instant> {
-        let quiet = self.evidence.quiet_since;
+        let quiet = self.evidence.publishing_over_since;
         let attachments = self
             .context
             .attachments
@@ -170,7 +170,7 @@ impl Rules<'_> {
             let reason = Reason::CloudUnreadable(fault.clone());
             return Ok(lacking_evidence(evidence, reason, now));
         }
-        let machine = facts.judge(evidence.in_scope, now);
+        let machine = facts.judge(evidence.not_found_counts, now);
         if is_root(attachment, facts) {
             return Err(Reason::RootDisk(machine.id));
         }
@@ -181,7 +181,7 @@ impl Rules<'_> {
         if attachment.state == AttachState::Unknown {
             return Err(Reason::AttachmentUnknown(machine.id));
         }
-        let force = self.allowance(attachment, &machine, facts)?;
+        let force = self.check_detach_and_force(attachment, &machine, facts)?;
         if self.is_wanted_there(&machine) {
             return Err(Reason::WantedAgain(machine.id));
         }
@@ -266,8 +266,8 @@ impl Rules<'_> {
         self.now.instant >= facts.unchanged_since(self.now) + self.policy.grace()
     }
 
-    /// Whether this cause allows a detach from this machine at all.
-    fn allowance(
+    /// Whether this cause allows a detach from this machine at all, and if so, when a force.
+    fn check_detach_and_force(
         &self,
         attachment: &Attachment,
         machine: &Machine,
@@ -278,7 +278,7 @@ impl Rules<'_> {
         let abrupt = self.evidence.capabilities.detaching == Detaching::Abrupt;
         match (self.evidence.case.cause, machine.state) {
             (_, State::Unknown) => Err(Reason::HolderUnknown(machine.clone())),
-            (Publish(access), _) if shared || access != Access::SingleNode => {
+            (Publish(access), _) if shared || access != AccessMode::SingleNode => {
                 Err(Reason::SharedVolume(machine.clone()))
             }
             (_, State::Gone | State::Off) => Ok(Force::Soon),

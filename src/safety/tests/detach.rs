@@ -9,7 +9,7 @@ const FORCE: Outcome = Act("force_detach");
 const MAY_WRITE: Outcome = Refuse("holder_may_write");
 const DETACHED: Outcome = Proven("not_attached");
 
-const PUBLISH: Cause = Cause::Publish(Access::SingleNode);
+const PUBLISH: Cause = Cause::Publish(AccessMode::SingleNode);
 const OPERATOR: Cause = Cause::Operator {
     overrides_live: false,
 };
@@ -114,7 +114,7 @@ fn ok_is_refused_on_missing_or_contradictory_evidence() {
         let it = absent(); check outcome(it.verdict());
         it.facts.volume = throttled() => Refuse("cloud_unreadable");
         it.facts.context = Err(ClusterFault::NotSynced) => Refuse("cluster_unreadable");
-        it.facts.volume = Lookup::NotFound, it.facts.in_scope = false => Refuse("scope_unproven");
+        it.facts.volume = Lookup::NotFound, it.facts.not_found_counts = false => Refuse("scope_unproven");
         found(&mut it.facts.volume).in_use_by_nobody = true => Refuse("contradiction");
         found(&mut it.holder().lookup).volumes = vec![vol(1)] => Refuse("contradiction");
         found(&mut it.holder().lookup).volumes = vec![vol(2)] => DETACHED;
@@ -159,7 +159,7 @@ fn an_unfinished_attach_is_over_only_once_the_attacher_has_moved_on() {
     let unfinished = || {
         let mut it = absent();
         it.facts.case.cause = Cause::Unfinished;
-        it.facts.quiet_since = ago(HOUR).instant;
+        it.facts.publishing_over_since = ago(HOUR).instant;
         it.va().attached = false;
         it
     };
@@ -210,7 +210,7 @@ fn one_doubt_stops_a_detach_from_a_stopped_machine() {
         => PLAIN;
         it.facts.context = Ok(ClusterContext::default()) => PLAIN;
         it.holder().lookup = Lookup::NotFound => PLAIN;
-        it.holder().lookup = Lookup::NotFound, it.facts.in_scope = false => Refuse("holder_unknown");
+        it.holder().lookup = Lookup::NotFound, it.facts.not_found_counts = false => Refuse("holder_unknown");
         it.holder().lookup = throttled() => Refuse("cloud_unreadable");
         it.facts.case.holder = None, it.facts.machine = None => Refuse("holder_unnamed");
         it.facts.case.holder = None => Refuse("holder_unnamed");
@@ -313,8 +313,8 @@ fn a_person_who_overrides_a_live_machine_still_waits_for_force_after() {
 fn a_publish_takes_only_a_volume_that_is_known_to_be_for_one_node() {
     table! {
         let it = asked(PUBLISH, Gone); check outcome(it.verdict());
-        it.facts.case.cause = Cause::Publish(Access::MultiNode) => Refuse("shared_volume");
-        it.facts.case.cause = Cause::Publish(Access::Unknown) => Refuse("shared_volume");
+        it.facts.case.cause = Cause::Publish(AccessMode::MultiNode) => Refuse("shared_volume");
+        it.facts.case.cause = Cause::Publish(AccessMode::Unknown) => Refuse("shared_volume");
         found(&mut it.facts.volume).shared = true => Refuse("shared_volume");
         found(&mut it.facts.volume).shared = true, it.facts.case.cause = Cause::Unpublish => PLAIN;
     }
@@ -384,7 +384,7 @@ fn only_objects_that_name_a_machine_show_that_it_existed() {
 /// A plain detach of ours began `span` ago, as the last of `tries`, in a cloud with no force.
 fn unforceable(state: State, tries: u32, span: Duration) -> Asked {
     let mut it = asked(Cause::Unpublish, state);
-    it.facts.capabilities.detaching = Detaching::Polite;
+    it.facts.capabilities.detaching = Detaching::WaitsForGuest;
     it.facts.progress.plain_since = Some(ago(span).instant);
     it.facts.progress.plain_tries = tries;
     it
@@ -423,7 +423,7 @@ fn an_abrupt_detach_needs_all_that_a_force_does_unless_the_driver_sends_it_anywa
         let it = abrupt(asked(OPERATOR, Dying)); check outcome(it.verdict());
         *it.holder() = watched(1, Dying, 2 * MIN) => PLAIN;
         *it.holder() = watched(1, Dying, 2 * MIN - MS) => Wait(MS, "still_dying");
-        *it.holder() = watched(1, Dying, SEC), it.facts.capabilities.detaching = Detaching::Polite => PLAIN;
+        *it.holder() = watched(1, Dying, SEC), it.facts.capabilities.detaching = Detaching::WaitsForGuest => PLAIN;
         *it.holder() = watched(1, Dying, SEC), it.facts.case.cause = Cause::Unpublish => PLAIN;
         *it.holder() = watched(1, Dying, SEC), it.facts.case.cause = Cause::Unfinished => Wait(119 * SEC, "still_dying");
         *it.holder() = watched(1, Off, SEC) => PLAIN;
@@ -431,7 +431,7 @@ fn an_abrupt_detach_needs_all_that_a_force_does_unless_the_driver_sends_it_anywa
     table! {
         let it = abrupt(forgotten()); check outcome(it.verdict());
         => MAY_WRITE;
-        it.facts.capabilities.detaching = Detaching::Polite => PLAIN;
+        it.facts.capabilities.detaching = Detaching::WaitsForGuest => PLAIN;
     }
 }
 

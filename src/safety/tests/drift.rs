@@ -50,7 +50,7 @@ fn one_read_shows_where_the_disk_is_instead() {
         => Some(Drift::Detached);
         it.facts.disk = Lookup::NotFound => Some(Drift::Deleted);
         it.facts.disk = disk(&[2]) => Some(Drift::Elsewhere(attachment(2)));
-        it.facts.disk = disk(&[2]), edit(&mut it.facts.first.pv).access = Access::MultiNode => Some(Drift::Detached);
+        it.facts.disk = disk(&[2]), edit(&mut it.facts.first.pv).access = AccessMode::MultiNode => Some(Drift::Detached);
         it.facts.disk = disk(&[1]), it.node_info().registered = named(2) => Some(Drift::LeftBehind(id(1)));
         it.facts.disk = disk(&[2, 1]) => None;
         it.facts.disk = throttled() => None;
@@ -180,7 +180,7 @@ fn an_eviction_is_retried_while_the_same_pod_stays() {
 fn a_drivers_listing_shows_a_shared_volume_adrift_only_if_it_is_published_nowhere() {
     let shared = || {
         let mut it = detached();
-        edit(&mut it.facts.first.pv).access = Access::MultiNode;
+        edit(&mut it.facts.first.pv).access = AccessMode::MultiNode;
         it.facts.state_source = StateSource::Driver {
             trusts_shutdown_taint: false,
         };

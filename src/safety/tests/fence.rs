@@ -70,8 +70,8 @@ fn only_one_running_machine_that_holds_a_single_node_volume_is_fenced() {
         it.scene.node_info().heartbeat = None => SILENT;
         *it.scene.disk() = disk(&[]) => SILENT;
         found(it.scene.disk()).shared = true => SILENT;
-        it.scene.pv().access = Access::MultiNode => SILENT;
-        it.scene.pv().access = Access::Unknown => SILENT;
+        it.scene.pv().access = AccessMode::MultiNode => SILENT;
+        it.scene.pv().access = AccessMode::Unknown => SILENT;
         it.scene.facts.held[0].pv = None => SILENT;
         it.scene.va().deleting = true => SILENT;
         it.scene.facts.restraints.paused = true => Refuse("paused");

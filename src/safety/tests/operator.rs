@@ -112,7 +112,7 @@ impl Withdrawing {
     /// The changes' codes, or else the reason's.
     fn changes(&self) -> Vec<&'static str> {
         let verdict =
-            decide_withdrawal(&self.detach, self.node.as_ref(), |_| true, &policy(), now());
+            decide_delete_attachment(&self.detach, self.node.as_ref(), |_| true, &policy(), now());
         match verdict.next {
             Next::Act(permit) => permit.action().iter().map(Change::code).collect(),
             _ => vec![verdict.reason.code()],

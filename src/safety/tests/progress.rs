@@ -67,8 +67,9 @@ fn with_no_force_plain_detaches_are_counted_with_the_last_failure() {
         FaultKind::Throttled,
     ]
     .map(fault);
-    let plain =
-        |it: &mut Progress, fault| it.record(Step::Plain, fault, Detaching::Polite, now().instant);
+    let plain = |it: &mut Progress, fault| {
+        it.record(Step::Plain, fault, Detaching::WaitsForGuest, now().instant)
+    };
     table! {
         let it = Progress::default(); check (it.plain_tries, it.refusal.clone());
         plain(&mut it, None), plain(&mut it, Some(&refusal)) => (2, Some(refusal.clone()));

@@ -105,7 +105,7 @@ fn both_ways_in_which_a_cloud_contradicts_itself_share_a_code() {
 fn cause_codes_are_pinned_and_unique() {
     pinned! {
         Cause::Unpublish => "unpublish",
-        Cause::Publish(Access::SingleNode) => "publish",
+        Cause::Publish(AccessMode::SingleNode) => "publish",
         Cause::Unfinished => "unfinished",
         Cause::Release => "release",
         Cause::Operator { overrides_live: false } => "operator",

@@ -145,7 +145,7 @@ fn one_doubt_stops_a_release() {
         it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
         *it.disk() = throttled() => Refuse("cloud_unreadable");
         it.instance().state = State::Unknown => Refuse("holder_unknown");
-        it.facts.machines[0].lookup = Lookup::NotFound, it.facts.in_scope = false => Refuse("holder_unknown");
+        it.facts.machines[0].lookup = Lookup::NotFound, it.facts.not_found_counts = false => Refuse("holder_unknown");
         it.instance().deleted_by_detach = vec![vol(1)] => Refuse("detach_deletes");
         it.instance().deleted_by_detach = vec![vol(9)] => TAINT;
         it.instance().state = Live => Refuse("node_silent");
@@ -176,7 +176,7 @@ fn every_identity_of_the_node_must_be_dead() {
         found(it.disk()).attachments[0].instance = None => UNIDENTIFIED;
         // Another holder of a shared disk is not this node.
         *it.disk() = disk(&[1, 2]), found(it.disk()).shared = true => TAINT;
-        *it.disk() = disk(&[1, 2]), it.pv().access = Access::MultiNode => TAINT;
+        *it.disk() = disk(&[1, 2]), it.pv().access = AccessMode::MultiNode => TAINT;
         *it.disk() = disk(&[2]), it.va().attached = false => TAINT;
     }
 }
@@ -327,7 +327,7 @@ fn our_taint_waits_a_minute_for_the_detaches_that_it_caused_and_not_for_a_pause(
         it.also_holds(deleting_va()) => UNTAINT;
         it.facts.restraints.paused = true => UNTAINT;
         it.facts.restraints.opted_out = Some("Node".into()) => UNTAINT;
-        it.facts.restraints.deposed = true => Refuse("not_leading");
+        it.facts.restraints.lost_leadership = true => Refuse("not_leading");
         it.facts.fresh = false => Recheck;
     }
     // Only a kubelet that we have heard can tell us that the volume is not mounted.

@@ -11,7 +11,7 @@ fn each_restraint_refuses_by_itself() {
     table! {
         let it = restraints(); check it.check(&policy());
         => Ok(());
-        it.deposed = true => Err(Reason::NotLeading);
+        it.lost_leadership = true => Err(Reason::NotLeading);
         it.missing_right = Some("patch nodes") => Err(Reason::MissingRight("patch nodes"));
         it.standalone_active = true => Err(Reason::StandaloneActive);
         it.paused = true => Err(Reason::Paused);

@@ -172,5 +172,9 @@ fn a_pod_that_needs_a_restart_is_found_whatever_its_event_says() {
 
         let finding = scene.stuck_with("dead_mount", "").await;
         assert_mentions(&finding.to_string(), "in other words");
+
+        let unnamed = json!({"metadata": {"annotations": {"csi-unstick/volume": null}}});
+        events.merge(&event.name_any(), unnamed).await.unwrap();
+        scene.stuck_with("dead_mount", "").await;
     });
 }
