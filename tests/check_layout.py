@@ -53,7 +53,9 @@ def resolve(user: Module, path: list[str], modules: dict[Module, str]) -> Module
         else:
             kinds = "struct|enum|trait|type|const|static|fn"
             item = re.compile(rf"^(pub\S* )?(async )?({kinds}) {name}\b", re.MULTILINE)
-            inside = (it for it in sorted(modules, key=len) if it[: len(module)] == module)
+            inside = (
+                it for it in sorted(modules, key=len) if it[: len(module)] == module
+            )
             return next((it for it in inside if item.search(modules[it])), module)
     return module
 
@@ -71,7 +73,9 @@ def problems() -> Iterator[str]:
         for path in paths_in(code):
             used = resolve(user, path, modules)
             # Where the two part ways, they are files or folders of one folder.
-            depth = next((n for n, it in enumerate(zip(user, used)) if it[0] != it[1]), None)
+            depth = next(
+                (n for n, it in enumerate(zip(user, used)) if it[0] != it[1]), None
+            )
             if depth is not None:
                 imports[user[: depth + 1]].add(used[: depth + 1])
     for place, name in enumerate(listed):

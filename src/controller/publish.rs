@@ -2,19 +2,17 @@
 //! a dead holder is off the volume. Only the driver ever attaches.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::call::{Answer, Call, HOLD_POLL, InFlight, answer_by};
 use crate::cluster::Feature;
 use crate::repair::{About, Decision, Deduplicator, Pair, Phase, Repair};
 use crate::runtime::{self, before};
+use crate::safety::limits::READ_PATIENCE;
 use crate::safety::{
     AccessMode, CallHistory, CallResult, ClusterFault, InstanceId, LateDetach, Reason,
     UnreadIntents, VolumeId, WaitFor,
 };
-
-/// How long an attach waits for the API server, where our watches show no cause to hold it.
-const READ_PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn publish<C: Call>(
     repair: &Arc<Repair>,

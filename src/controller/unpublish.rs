@@ -8,7 +8,7 @@ use futures::FutureExt;
 use super::call::{Answer, Call, HOLD_POLL, InFlight, answer_by};
 use crate::repair::{Decision, Pair, Phase, Repair, Request, ResendUnpublish};
 use crate::runtime::{self, before, sleep_until};
-use crate::safety::limits::{LATE_LANDING, PLAIN_GRACE, TOO_QUICK_TO_DETACH};
+use crate::safety::limits::{FIRST_LISTING_PATIENCE, LATE_LANDING, PLAIN_GRACE, RETRIES_HELD_FOR};
 use crate::safety::{
     CallHistory, CallResult, CallStream, Cause, ClusterFault, LateDetach, Reason, StateSource,
     WaitFor,
@@ -17,13 +17,8 @@ use crate::safety::{
 /// While the driver hangs and we may not act, we look again this often: the machine may die meanwhile.
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
 
-/// After this long an attacher's retries are minutes apart, and the driver can afford them.
-const RETRIES_HELD_FOR: Duration = Duration::from_secs(10 * 60);
-
 /// Kept back from a call's time, to announce the driver's late detach before our own OK.
 const TIME_TO_ANNOUNCE: Duration = Duration::from_secs(1);
-
-const FIRST_LISTING_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn unpublish<C: Call>(
     repair: &Arc<Repair>,
@@ -96,9 +91,8 @@ impl<C: Call> Unpublish<'_, C> {
         };
         let now = runtime::instant();
         if result == CallResult::OK {
-            let was_quick = now < request.asked_at + TOO_QUICK_TO_DETACH;
-            let found_it_done = was_quick && cloud.behaviour().slow_detach.is_some();
-            self.history(|it, _| it.driver_detached(found_it_done));
+            let is_slow = cloud.behaviour().slow_detach.is_some();
+            self.history(|it, _| it.driver_detached(is_slow, now - request.asked_at));
             repair.operations.forget_resend(&request.case);
             repair.executor.metrics.stuck.clear(&self.pair.0);
             return (Answer::Driver(reply), true);

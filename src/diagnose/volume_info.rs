@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::problem::{Finding, Problem};
 use crate::cluster::{
     AttachmentDetails, NodeDetails, PodDetails, Registration, RestartEvent, VolumeDetails,
 };
+use crate::safety::limits::LONG_SILENCE;
 use crate::safety::{
     Heartbeat, InstanceId, Lookup, Machine, NodeName, Now, PvName, State, Volume, VolumeId,
 };
-
-/// When Kubernetes itself would begin to doubt a node.
-const LONG_SILENCE: Duration = Duration::from_secs(40);
 
 #[derive(Clone, Debug, Default)]
 pub struct VolumeInfo {

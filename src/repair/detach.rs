@@ -15,18 +15,15 @@ use super::observe::{Attempt, Request};
 use super::operations::ResendUnpublish;
 use crate::cluster::Read;
 use crate::runtime::{self, before, sleep_until};
-use crate::safety::limits::{PERMIT_LIFE, READ_LAG};
+use crate::safety::limits::{PERMIT_LIFE, READ_LAG, RENEW_AHEAD};
 use crate::safety::{
     CloudFault, Detach, DetachEvidence, DetachIntent, InstanceId, Next, Owner, Reason, Step,
-    VolumeId, WaitFor, decide_detach,
+    VolumeId, WaitFor, decide_detach, may_land_unseen,
 };
 
 /// The cloud is read often just after a change, and less often as time passes.
 const FASTEST_POLL: Duration = Duration::from_millis(200);
 const SLOWEST_POLL: Duration = Duration::from_secs(5);
-
-/// An intent is renewed while it still has this much to spare for the second Unpublish.
-const RENEW_AHEAD: Duration = Duration::from_secs(20);
 
 /// Lets the cancellation of the first Unpublish reach the driver before the second does.
 const CANCEL_LEAD: Duration = Duration::from_millis(100);
@@ -223,12 +220,7 @@ impl DetachWorkflow {
         self.changed_at = runtime::instant();
         let detaching = evidence.capabilities.detaching;
         (self.attempt.progress).record(step, fault, detaching, self.changed_at);
-        let may_land = match fault {
-            Some(fault) => fault.kind.may_still_land(),
-            // To see one of two plain detaches finish does not show that the other cannot land.
-            None => self.unconfirmed && step == Step::Plain,
-        };
-        if may_land {
+        if may_land_unseen(step, fault, self.unconfirmed) {
             self.keep_intent_to_its_end();
         }
         if fault.is_none() {

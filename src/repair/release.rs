@@ -13,13 +13,11 @@ use super::observe::Request;
 use crate::cloud::{Budget, Rate};
 use crate::cluster::Outcome;
 use crate::runtime::{self, before};
+use crate::safety::limits::RECORD_TRIES;
 use crate::safety::{
     Cause, Change, FollowUp, Next, NodeEvidence, NodeName, State, Uid, Verdict, VolumeId,
     decide_release,
 };
-
-/// A release waits this many polls for the record of a boot, and then goes on without it.
-const RECORD_TRIES: u32 = 10;
 
 /// Releases may run this far ahead of their rate. A volume that moves costs the attacher four
 /// writes, and a burst of more than its 100 leaves a queue that healthy attaches must join.

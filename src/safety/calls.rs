@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tonic::Code;
 
-use super::limits::{LATE_LANDING, READ_LAG};
+use super::limits::{LATE_LANDING, READ_LAG, TOO_QUICK_TO_DETACH};
 use super::{AttacherError, Now, PublishActivity, VolumeAttachment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -163,9 +163,10 @@ impl CallHistory {
         }
     }
 
-    /// `found_it_done`: whether the driver's OK shows that an earlier call's detach has landed, and
-    /// that this call sent none. If there was only one such call, none can still be on its way.
-    pub fn driver_detached(&mut self, found_it_done: bool) {
+    /// From a driver whose detaches are slow, a quick OK shows that an earlier call's detach has landed,
+    /// and that this call sent none. If there was only one such call, none can still be on its way.
+    pub fn driver_detached(&mut self, is_slow_driver: bool, took: Duration) {
+        let found_it_done = is_slow_driver && took < TOO_QUICK_TO_DETACH;
         if let Some(run) = self.unpublishes {
             self.left_cleanly = run.is_first_call && run.is_checked;
             (self.detach_lands_by).take_if(|_| found_it_done && run.attempts == 1);

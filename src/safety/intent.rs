@@ -8,7 +8,7 @@ use super::limits::{
     CLOCK_SKEW, INTENT_COURTESY, INTENT_LIFE, INTENTS_EXPIRED, LATE_LANDING, PERMIT_LIFE,
     STALE_INTENT,
 };
-use super::{DetachIntent, InstanceId, LateDetach, Now, Owner, Reason};
+use super::{CloudFault, DetachIntent, InstanceId, LateDetach, Now, Owner, Reason, Step};
 
 impl DetachIntent {
     pub fn new(instance: InstanceId, owner: Owner, now: Now) -> Self {
@@ -62,6 +62,16 @@ impl LateDetach {
     pub fn new(instance: InstanceId, lands_by: Instant, now: Now) -> Self {
         let expires = now.wall_at(lands_by + CLOCK_SKEW);
         Self { instance, expires }
+    }
+}
+
+/// Whether a detach that we have just sent may land even after reads have shown the volume off, so
+/// that its intent must stay until it expires. `follows_another`: an earlier one is still unconfirmed.
+pub fn may_land_unseen(step: Step, fault: Option<&CloudFault>, follows_another: bool) -> bool {
+    match fault {
+        Some(fault) => fault.kind.may_still_land(),
+        // To see one of two plain detaches finish does not show that the other cannot land.
+        None => follows_another && step == Step::Plain,
     }
 }
 

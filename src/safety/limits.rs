@@ -1,4 +1,4 @@
-//! The fixed times that the rules rest on.
+//! The fixed times and counts that the rules rest on.
 
 use std::time::Duration;
 
@@ -71,4 +71,23 @@ pub(super) const SILENCE_REPORTED: Duration = Duration::from_secs(30);
 pub(super) const FENCE_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 /// From a driver whose detaches are slow, an OK sooner than this means that it was already done.
-pub const TOO_QUICK_TO_DETACH: Duration = Duration::from_secs(5);
+pub(super) const TOO_QUICK_TO_DETACH: Duration = Duration::from_secs(5);
+
+/// How long an attach waits for the API server, where our watches show no cause to hold it.
+pub const READ_PATIENCE: Duration = Duration::from_secs(1);
+
+/// For how long a driver that counts its failures is kept from retries. After that, an attacher's
+/// retries are minutes apart.
+pub const RETRIES_HELD_FOR: Duration = Duration::from_secs(10 * 60);
+
+/// How long the OK to an Unpublish waits for a new sidecar's first listing of the cluster.
+pub const FIRST_LISTING_PATIENCE: Duration = Duration::from_secs(2);
+
+/// An intent is renewed while it still has this much to spare for the second Unpublish.
+pub const RENEW_AHEAD: Duration = Duration::from_secs(20);
+
+/// A release waits this many polls for the record of a boot, and then goes on without it.
+pub const RECORD_TRIES: u32 = 10;
+
+/// After this much silence `status` calls a node down, as Kubernetes itself begins to.
+pub const LONG_SILENCE: Duration = Duration::from_secs(40);

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::OVERDUE;
 use super::{
-    Cause, Change, DetachEvidence, FollowUp, InstanceId, Next, NodeEvidence, Now, Pod, PodStage,
-    Policy, Reason, State, Stop, Verdict, WaitFor, decide_detach, decide_release, grace_period,
-    loses_no_disk,
+    Cause, Change, DetachEvidence, FollowUp, InstanceId, Machine, Next, NodeEvidence, Now, Pod,
+    PodStage, Policy, Reason, State, Stop, Verdict, WaitFor, decide_detach, decide_release,
+    grace_period, loses_no_disk,
 };
 
 /// What `release` proposes. It permits nothing: each step is decided afresh.
@@ -234,4 +234,9 @@ pub fn pods_may_soon_go(
 ) -> bool {
     let is_off = (evidence.holder(now)).is_some_and(|it| it.state.cannot_write());
     is_off && node.is_some_and(|it| it.machines.is_empty()) && now.instant <= since + OVERDUE
+}
+
+/// `--force` counts only for a machine that the person was warned of, and not for one that starts later.
+pub fn force_applies(force: bool, shown: Option<&Machine>) -> bool {
+    force && shown.is_some_and(|it| it.state == State::Live)
 }

@@ -25,15 +25,16 @@ impl<'a> Reconciler<'a> {
             // Boxed, since a stalled control plane has us follow every node, mostly asleep.
             let step = async {
                 let evidence = observer.node_evidence(name, read).await;
-                Box::pin(release.step(evidence)).await.phase
+                let decision = Box::pin(release.step(evidence)).await;
+                (decision.phase, !decision.changes.is_empty())
             };
             let slowest = match Box::pin(step).await {
-                Phase::Done => return,
-                // Each further action, and a verdict that needs a recheck, takes fresh reads at once.
-                Phase::Acting => None,
-                Phase::Waiting(WaitFor::Evidence) if read == Read::Cached => None,
-                Phase::Waiting(WaitFor::Grace) => Some(DYING_POLL),
-                Phase::Waiting(_) | Phase::Refused => Some(SLOWEST_POLL),
+                (Phase::Done, _) => return,
+                // The step after a change, and a verdict that needs a recheck, take fresh reads at once.
+                (Phase::Acting, true) => None,
+                (Phase::Waiting(WaitFor::Evidence), _) if read == Read::Cached => None,
+                (Phase::Waiting(WaitFor::Grace), _) => Some(DYING_POLL),
+                _ => Some(SLOWEST_POLL),
             };
             let Some(slowest) = slowest else {
                 read = Read::Fresh;

@@ -10,7 +10,7 @@ use super::Observer;
 use crate::cluster::{Affected, ClusterClient, Feature, Outcome, Read};
 use crate::runtime;
 use crate::safety::{
-    Cause, ClusterContext, DetachCase, DetachEvidence, InstanceId, NodeInfo, Owner, Progress, Step,
+    Cause, ClusterContext, DetachCase, DetachEvidence, InstanceId, Owner, Progress, Step,
     VolumeAttachment, VolumeId,
 };
 
@@ -155,7 +155,7 @@ async fn context(
     let node_info = async { node_info.await.unwrap_or(Ok(None)) };
     let (mut attachments, node_info) =
         futures::try_join!(cluster.attachments(&names, read), node_info)?;
-    attachments.retain(|it| concerns(it, case.holder.as_ref(), node_info.as_ref()));
+    attachments.retain(|it| case.concerns(it, node_info.as_ref()));
 
     let is_leaders_work =
         cluster.role.standalone || matches!(case.cause, Cause::Unfinished | Cause::Release);
@@ -177,15 +177,4 @@ async fn context(
         attachments,
         node_info,
     })
-}
-
-/// Whether the attachment has put the volume on `holder`, or is about to.
-fn concerns(
-    attachment: &VolumeAttachment,
-    holder: Option<&InstanceId>,
-    node_info: Option<&NodeInfo>,
-) -> bool {
-    let on_its_node =
-        node_info.is_some_and(|it| it.node.name == attachment.node && it.instance() == holder);
-    holder.is_none() || attachment.instance() == holder || on_its_node
 }

@@ -4,20 +4,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::future::{OptionFuture, try_join_all};
+use tokio::time::sleep;
 
-use super::{CommandEnd, POLL};
+use super::{CommandEnd, POLL, in_time};
 use crate::cluster::{Outcome, Read};
 use crate::repair::Repair;
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::observe::{Attempt, Request};
-use crate::runtime::{self, before, sleep_until};
+use crate::runtime::{self, sleep_until};
 use crate::safety::{
     Cause, Change, ClusterContext, ClusterFault, DetachEvidence, InstanceId, Lookup, Machine, Next,
-    NodeEvidence, Pod, PodStage, Reason, State, Verdict, Volume, VolumeId,
-    decide_delete_attachment, decide_detach, pods_may_soon_go,
+    NodeEvidence, Pod, PodStage, Reason, Verdict, Volume, VolumeId, decide_delete_attachment,
+    decide_detach, force_applies, pods_may_soon_go,
 };
 
 const DYING_POLL: Duration = Duration::from_secs(2);
+
+/// How often the changes are decided afresh if someone else changes an object first.
+const TRIES: usize = 5;
 
 pub struct DetachPlan {
     repair: Arc<Repair>,
@@ -75,12 +79,11 @@ impl DetachPlan {
             if !is_early || verdict.action().is_none() {
                 break (evidence, node, verdict);
             }
-            tokio::time::sleep(POLL).await;
+            sleep(POLL).await;
         };
         let context = evidence.context.clone()?;
         let machine = evidence.holder(repair.now());
-        // --force counts only after its warning, so not for a machine that starts later.
-        let overrides_live = force && machine.as_ref().is_some_and(|it| it.state == State::Live);
+        let overrides_live = force_applies(force, machine.as_ref());
         let changes = withdrawal.action().into_iter().flatten();
         let deleted_pods: Vec<Pod> = changes.filter_map(Change::pod).cloned().collect();
         let mut kept_pods = node.map(|it| it.pods).unwrap_or_default();
@@ -116,16 +119,13 @@ impl DetachPlan {
 
     /// Carries out what the person has agreed to, and shows each decision that is news.
     pub async fn run(&self, deadline: Instant, show: impl FnMut(&Decision)) -> CommandEnd {
-        let last = Reason::Reading;
         let mut run = Run {
             plan: self,
             show,
-            last,
+            deadline,
+            last: Reason::Reading,
         };
-        match before(Some(deadline), run.all()).await {
-            Some(Ok(end) | Err(end)) => end,
-            None => CommandEnd::TimedOut(run.last),
-        }
+        run.all().await.unwrap_or_else(|end| end)
     }
 
     fn request(&self) -> Request {
@@ -179,6 +179,7 @@ async fn observe(
 struct Run<'a, F> {
     plan: &'a DetachPlan,
     show: F,
+    deadline: Instant,
     /// What we are waiting for, in case the time runs out.
     last: Reason,
 }
@@ -215,9 +216,10 @@ impl<F: FnMut(&Decision)> Run<'_, F> {
             let evidence = (repair.observer).detach_evidence(&request, &mut attempt, Read::Cached);
             // We give Kubernetes no OK, so an attach that it has pending is nothing to wait for.
             let context = Ok(ClusterContext::default());
+            let evidence = in_time(self.deadline, &self.last, evidence).await?;
             let evidence = DetachEvidence {
                 context,
-                ..evidence.await
+                ..evidence
             };
             let mut verdict = decide_detach(&evidence, &repair.policy, repair.now());
             if let Next::Prepare(_) = verdict.next {
@@ -228,13 +230,13 @@ impl<F: FnMut(&Decision)> Run<'_, F> {
             if let Some(reason) = self.progress(decision)? {
                 return Ok(reason);
             }
-            sleep_until(until).await;
+            sleep_until(until.min(self.deadline)).await;
         }
     }
 
     async fn detach(&mut self) -> Result<Reason, CommandEnd> {
         let mut decisions = self.plan.repair.detach(self.plan.request(), None).await;
-        while let Some(decision) = decisions.recv().await {
+        while let Some(decision) = in_time(self.deadline, &self.last, decisions.recv()).await? {
             if let Some(reason) = self.progress(decision)? {
                 return Ok(reason);
             }
@@ -248,14 +250,20 @@ impl<F: FnMut(&Decision)> Run<'_, F> {
         let attachments = context.attachments.iter();
         try_join_all(attachments.clone().map(|it| repair.refresh(&it.name))).await?;
         let reason = self.detach().await?;
-        self.last = Reason::DropFinalizer;
         let mut decisions = repair.executor.listen();
-        try_join_all(attachments.map(|it| repair.await_removal(it, runtime::instant()))).await?;
+        let removals = attachments.map(|it| repair.await_removal(it, runtime::instant()));
+        let gone = in_time(
+            self.deadline,
+            &Reason::DropFinalizer,
+            try_join_all(removals),
+        )
+        .await;
         // The disk is off already, so only an action is news.
         let mut decisions = std::iter::from_fn(|| decisions.try_recv().ok());
         if let Some(action) = decisions.find(|it| it.phase == Phase::Acting) {
             (self.show)(&action);
         }
+        gone??;
         Ok(reason)
     }
 
@@ -265,9 +273,10 @@ impl<F: FnMut(&Decision)> Run<'_, F> {
         let is_agreed = |pod: &Pod| plan.deleted_pods.iter().any(|it| it.uid == pod.uid);
         let node = context.attachments.first().map(|it| &it.node);
         let about = About::volume(&repair.observer, "operator", &request.case.volume, node);
-        let mut seen = Deduplicator::default();
+        let (mut seen, mut tries) = (Deduplicator::default(), 0);
         loop {
-            let (evidence, node) = observe(repair, &request).await?;
+            let (evidence, node) =
+                in_time(self.deadline, &self.last, observe(repair, &request)).await??;
             let verdict = decide_delete_attachment(
                 &evidence,
                 node.as_ref(),
@@ -275,26 +284,30 @@ impl<F: FnMut(&Decision)> Run<'_, F> {
                 &repair.policy,
                 repair.now(),
             );
-            if matches!(verdict.next, Next::Done(_)) {
-                return Ok(());
+            match verdict.next {
+                Next::Done(_) => return Ok(()),
+                Next::Act(_) => {}
+                _ => {
+                    self.progress(Decision::of(&verdict, About::default()))?;
+                    in_time(self.deadline, &self.last, sleep(DYING_POLL)).await?;
+                    continue;
+                }
             }
-            let (decision, _) = repair
+            let (decision, result) = repair
                 .executor
                 .change(verdict, about.clone(), &mut seen)
                 .await;
             if !decision.changes.is_empty() {
                 (self.show)(&decision);
             }
-            if decision.phase == Phase::Acting {
-                return Ok(());
+            tries += 1;
+            match result {
+                Ok(()) => return Ok(()),
+                Err(_) if decision.is_pending() && tries < TRIES => sleep(POLL).await,
+                Err(fault) => {
+                    return Err(CommandEnd::Stopped(Reason::ChangeFailed(fault.to_string())));
+                }
             }
-            let pause = if decision.is_pending() {
-                POLL
-            } else {
-                DYING_POLL
-            };
-            self.progress(decision)?;
-            tokio::time::sleep(pause).await;
         }
     }
 }

@@ -38,6 +38,16 @@ impl From<ClusterFault> for CommandEnd {
     }
 }
 
+/// Only for reads and pauses. A change is never cut short, or the person would not be told of it.
+async fn in_time<T>(
+    deadline: Instant,
+    last: &Reason,
+    wait: impl Future<Output = T>,
+) -> Result<T, CommandEnd> {
+    let result = runtime::before(Some(deadline), wait).await;
+    result.ok_or_else(|| CommandEnd::TimedOut(last.clone()))
+}
+
 impl Repair {
     /// Reads an attachment into the cache. A command has no watch, and a detach goes by the cache
     /// while it waits.

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::sleep;
 
-use super::CommandEnd;
-use crate::cluster::{Outcome, Read, none_if_transient};
+use super::{CommandEnd, in_time};
+use crate::cluster::{EventSubject, Outcome, Read, none_if_transient};
 use crate::repair::Repair;
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::release::NodeRelease;
-use crate::runtime::{self, before};
+use crate::runtime;
 use crate::safety::limits::PLAIN_GRACE;
 use crate::safety::{
     Change, InstanceId, Next, NodeEvidence, NodeName, Reason, ReleasePlan, StopOrder,
@@ -29,6 +30,7 @@ pub struct ReleaseCommand<'a, F> {
     /// Whether even a machine with local disks may be stopped.
     may_wipe: bool,
     show: F,
+    deadline: Instant,
     /// The reason last shown.
     last: Reason,
     /// The codes of the decisions about single volumes that have been shown.
@@ -42,6 +44,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             name,
             may_wipe,
             show,
+            deadline: runtime::instant(),
             last: Reason::Reading,
             shown: BTreeSet::new(),
         }
@@ -54,6 +57,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         stop: bool,
         deadline: Instant,
     ) -> Result<(NodeEvidence, ReleasePlan), CommandEnd> {
+        self.deadline = deadline;
         let (repair, mut first_heartbeat) = (self.repair, None);
         loop {
             let evidence = self.observe().await?;
@@ -73,12 +77,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
                 Next::Wait(..) => self.progress(&Decision::of(&verdict, About::default())),
                 _ => return Err(CommandEnd::Stopped(verdict.reason)),
             }
-            if before(Some(deadline), tokio::time::sleep(POLL))
-                .await
-                .is_none()
-            {
-                return Err(CommandEnd::TimedOut(self.last.clone()));
-            }
+            self.pause().await?;
         }
     }
 
@@ -89,7 +88,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         plan: &ReleasePlan,
         deadline: Instant,
     ) -> CommandEnd {
-        self.last = Reason::Reading;
+        (self.last, self.deadline) = (Reason::Reading, deadline);
         let steps = async {
             match plan {
                 ReleasePlan::Untaint => return self.untaint().await.map(|()| Reason::Untaint),
@@ -99,10 +98,11 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             (self.evacuate(planned, matches!(plan, ReleasePlan::Stop(_)))).await?;
             Ok(Reason::Released)
         };
-        match before(Some(deadline), steps).await {
-            Some(result) => result.map_or_else(|end| end, CommandEnd::Done),
-            None => CommandEnd::TimedOut(self.last.clone()),
-        }
+        steps.await.map_or_else(|end| end, CommandEnd::Done)
+    }
+
+    async fn pause(&mut self) -> Result<(), CommandEnd> {
+        in_time(self.deadline, &self.last, sleep(POLL)).await
     }
 
     fn observe(&self) -> impl Future<Output = Outcome<NodeEvidence>> + use<'a, F> {
@@ -157,8 +157,11 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             let decision = release.execute(verdict, &evidence).await;
             match decision.phase {
                 Phase::Refused => return Err(CommandEnd::Stopped(decision.reason)),
-                Phase::Waiting(_) => tokio::time::sleep(POLL).await,
-                Phase::Acting | Phase::Done => self.progress(&decision),
+                Phase::Waiting(_) => self.pause().await?,
+                Phase::Acting | Phase::Done => {
+                    self.progress(&decision);
+                    return Ok(());
+                }
             }
         }
     }
@@ -167,28 +170,30 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         let (repair, evidence) = (self.repair, self.observe().await?);
         let order = self.order(&evidence, true, Some(agreed.clone())).await;
         let verdict = decide_stop(&evidence, &order, &repair.policy, repair.now());
-        let mut about = About::node(
-            &repair.observer,
-            (self.name, &evidence),
-            &verdict.reason,
-            false,
-        );
-        about.cause = "operator";
-        let (decision, _) = (repair
-            .executor
-            .stop(verdict, about, &mut Deduplicator::default()))
-        .await;
-        match decision.phase {
-            Phase::Acting => self.progress(&decision),
-            Phase::Done => {}
+        match verdict.next {
+            Next::Act(_) | Next::Done(_) => {}
             // The Lease was renewed during the reads.
-            _ if decision.is_pending() => return Err(CommandEnd::Stopped(Reason::NodeAlive)),
-            _ => return Err(CommandEnd::Stopped(decision.reason)),
+            Next::Prepare(_) => return Err(CommandEnd::Stopped(Reason::NodeAlive)),
+            _ => return Err(CommandEnd::Stopped(verdict.reason)),
+        }
+        if verdict.action().is_some() {
+            let about = About {
+                cause: "operator",
+                node: Some(self.name.clone()),
+                subjects: vec![EventSubject::Node(self.name.clone())],
+                ..About::default()
+            };
+            let seen = &mut Deduplicator::default();
+            let (decision, _) = repair.executor.stop(verdict, about, seen).await;
+            if decision.phase != Phase::Acting {
+                return Err(CommandEnd::Stopped(decision.reason));
+            }
+            self.progress(&decision);
         }
         // The cloud takes a moment to show a stop, and a machine that it shows Live would lose our taint.
         let is_live = |it: NodeEvidence| it.live_machine(repair.now()).is_some();
         while none_if_transient(self.observe().await)?.is_none_or(is_live) {
-            tokio::time::sleep(POLL).await;
+            self.pause().await?;
         }
         Ok(())
     }
@@ -225,7 +230,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             {
                 return self.await_removals(&held, decisions).await;
             }
-            tokio::time::sleep(POLL).await;
+            self.pause().await?;
         }
     }
 
@@ -237,12 +242,15 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         // The attacher goes first, and a controller may be at work too.
         let (repair, step_in) = (self.repair, runtime::instant() + PLAIN_GRACE);
         let removals = leaving.iter().map(|it| repair.await_removal(it, step_in));
-        let mut gone = pin!(try_join_all(removals));
+        let mut gone = pin!(runtime::before(Some(self.deadline), try_join_all(removals)));
         loop {
             tokio::select! {
                 biased;
                 Some(decision) = decisions.recv() => self.volume_progress(&decision),
-                gone = &mut gone => return Ok(gone.map(drop)?),
+                gone = &mut gone => {
+                    let gone = gone.ok_or_else(|| CommandEnd::TimedOut(self.last.clone()))?;
+                    return Ok(gone.map(drop)?);
+                }
             }
         }
     }

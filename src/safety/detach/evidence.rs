@@ -23,6 +23,17 @@ pub struct DetachCase {
     pub cause: Cause,
 }
 
+impl DetachCase {
+    /// Whether the attachment has put the volume on the holder, or is about to. `node_info`: the
+    /// node that the holder is.
+    pub fn concerns(&self, attachment: &VolumeAttachment, node_info: Option<&NodeInfo>) -> bool {
+        let holder = self.holder.as_ref();
+        let is_its_node =
+            |it: &NodeInfo| it.node.name == attachment.node && it.instance() == holder;
+        holder.is_none() || attachment.instance() == holder || node_info.is_some_and(is_its_node)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Cause {

@@ -40,14 +40,19 @@ fn a_detach_may_land_for_a_minute_after_an_unpublish_with_no_sure_result() {
 
 #[test]
 fn a_driver_that_found_it_done_ends_the_doubt_of_one_earlier_call_but_not_of_two() {
-    let is_in_doubt = |results: &[CallResult], found_it_done| {
+    let is_in_doubt = |results: &[CallResult], is_slow, took| {
         let mut history = after_unpublishes(results);
-        history.driver_detached(found_it_done);
+        history.driver_detached(is_slow, took);
         history.detach_lands_by(now().instant).is_some()
     };
-    assert!(!is_in_doubt(&[Lost, CallResult::OK], true));
-    assert!(is_in_doubt(&[Lost, CallResult::OK], false));
-    assert!(is_in_doubt(&[Lost, Lost, CallResult::OK], true));
+    assert!(!is_in_doubt(&[Lost, CallResult::OK], true, 5 * SEC - MS));
+    assert!(is_in_doubt(&[Lost, CallResult::OK], false, MS));
+    assert!(is_in_doubt(&[Lost, CallResult::OK], true, 5 * SEC));
+    assert!(is_in_doubt(
+        &[Lost, Lost, CallResult::OK],
+        true,
+        5 * SEC - MS
+    ));
 }
 
 #[test]
