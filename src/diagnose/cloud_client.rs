@@ -13,13 +13,14 @@ use crate::cluster::{Listing, Outcome, Read, Role};
 use crate::repair::{About, Decision, Observer, Request};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    AccessMode, Cause, InstanceId, Lookup, NodeName, Policy, Verdict, Volume, VolumeId,
+    AccessMode, Cause, InstanceId, Lookup, NodeName, Now, Policy, Verdict, Volume, VolumeId,
     decide_detach, decide_release, preview_drift,
 };
 
 pub struct CloudClient {
     pub cloud: Arc<Cloud>,
     pub observer: Observer,
+    listed_at: Now,
     /// Why nothing that the cloud says can be used.
     pub fault: Option<String>,
     /// A node is judged once, however many volumes it holds.
@@ -34,6 +35,7 @@ impl CloudClient {
         Self {
             cloud,
             observer: Observer::new(runtime, gateway, Some(cluster)),
+            listed_at: listing.read_at(),
             fault: None,
             releases: Mutex::default(),
             has_controller: OnceCell::new(),
@@ -107,7 +109,9 @@ impl CloudClient {
             Problem::Drift(_) => {
                 let name = &info.attachment_on(node)?.details.name;
                 let attachment = observer.cached(|it| it.attachment(name).cloned())?;
-                let first = observer.suspect_drift(&attachment, info.disk.as_ref()?)?;
+                // As of the listing, or a slow cloud would make its heartbeat look overdue.
+                let first =
+                    observer.suspect_drift(&attachment, info.disk.as_ref()?, self.listed_at)?;
                 let evidence = observer.drift_evidence(first).await;
                 Some(decision(
                     evidence.map(|it| preview_drift(&it, policy, observer.now())),

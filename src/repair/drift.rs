@@ -70,7 +70,7 @@ impl<'a> DriftCheck<'a> {
     ) {
         let repair = self.repair;
         repair.remove_stale_announcements(volume).await;
-        let suspect = |it| repair.observer.suspect_drift(it, &disk);
+        let suspect = |it| repair.observer.suspect_drift(it, &disk, repair.now());
         let suspected: Vec<_> = attachments.iter().filter_map(suspect).collect();
         let orphaned =
             attachments.is_empty() && disk.found().is_some_and(|it| !it.attachments.is_empty());

@@ -261,9 +261,9 @@ impl World {
                     holds_first && machine.is_some_and(|it| self.detach_deletes(it)),
                     "a release whose detach deletes the disk",
                 );
-                let heard = self
-                    .machine_named(&node.name)
-                    .and_then(|it| self.machines[it].heard_since);
+                // A machine that has just died counts as heard until its next heartbeat is due.
+                let alive = machine.filter(|it| !self.machines[*it].power.is_dead());
+                let heard = alive.and_then(|it| self.machines[it].heard_since);
                 self.forbid(lasted(heard, SLACK), "a taint on a node that heartbeats");
             }
             Change::DeletePod(pod) | Change::EvictPod(pod) => {

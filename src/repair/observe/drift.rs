@@ -7,7 +7,7 @@ use futures::future::{OptionFuture, join_all};
 use super::Observer;
 use crate::cluster::{Feature, Outcome, Read};
 use crate::safety::{
-    Drift, DriftEvidence, Lookup, Scope, SuspectedDrift, Volume, VolumeAttachment,
+    Drift, DriftEvidence, Lookup, Now, Scope, SuspectedDrift, Volume, VolumeAttachment,
 };
 
 impl Observer {
@@ -16,11 +16,12 @@ impl Observer {
         &self,
         attachment: &Arc<VolumeAttachment>,
         disk: &Lookup<Volume>,
+        now: Now,
     ) -> Option<SuspectedDrift> {
         self.cached(|cache| {
             let pv = cache.volume(attachment.pv.as_ref()?)?;
             let node_info = cache.node_info(&attachment.node)?;
-            SuspectedDrift::of((attachment, pv), &node_info, disk, self.now())
+            SuspectedDrift::of((attachment, pv), &node_info, disk, now)
         })
     }
 

@@ -1,6 +1,6 @@
 //! `explain` follows a volume from its pod to its disk, and names what we do not cure.
 
-use std::os::unix::fs::symlink;
+use std::{os::unix::fs::symlink, time::Duration};
 
 use k8s_openapi::api::{
     core::v1::{Node, PersistentVolume, Pod},
@@ -9,6 +9,7 @@ use k8s_openapi::api::{
 use serde_json::{Value, json};
 use testbed::{
     cluster::{JsonApi, Shape, poll},
+    ec2::Fault,
     sidecar::Program,
 };
 
@@ -112,6 +113,22 @@ fn every_name_for_a_volume_leads_to_the_same_chain() {
             &plugin.run(["status", "--help"]).await.stdout,
             "Usage: kubectl unstick status",
         );
+    });
+}
+
+#[test]
+fn a_drift_gets_its_verdict_though_the_listed_heartbeat_ages_while_the_cloud_is_read() {
+    once(async {
+        let night = Night::new().await;
+        night.ec2.release(night.db.volume);
+        night.ec2.inject(Fault::delay(Duration::from_secs(4)));
+        let heard_at = night.old.last_heartbeat().unwrap();
+        tokio::time::sleep_until((heard_at + Duration::from_secs(5)).into()).await;
+
+        let (_, report) = night.ask(&format!("explain {}", night.claim())).await;
+
+        let finding = &report["volumes"][0]["findings"][0];
+        assert_eq!(finding["reason"], "mark_detached", "{report}");
     });
 }
 
