@@ -16,7 +16,7 @@ use testbed::{
 };
 use tokio::time::{sleep, sleep_until, timeout};
 
-use crate::{BINARY, figures::Spread};
+use crate::{figures::Spread, measured_binary};
 
 const RUNS: u32 = 10;
 const WATCHED_FOR: Duration = Duration::from_secs(540);
@@ -143,7 +143,7 @@ async fn start_plane() -> Arc<ControlPlane> {
 /// `None` if the volume never arrived.
 #[tokio::main(flavor = "current_thread")]
 async fn measure(plane: Arc<ControlPlane>, case: Case, number: u32) -> Option<Sample> {
-    let cluster = Cluster::start(plane, BINARY).await;
+    let cluster = Cluster::start(plane, measured_binary()).await;
     let (old, new) = tokio::join!(cluster.add_node("old"), cluster.add_node("new"));
     let mut replicas = install(&cluster, case).await;
     let db = cluster.deploy("db", &old).await;

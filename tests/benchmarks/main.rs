@@ -15,7 +15,6 @@ use std::{env, process::ExitCode};
 
 use testbed::{cluster::ControlPlane, node};
 
-const BINARY: &str = env!("CARGO_BIN_EXE_csi-unstick");
 const BENCHMARKS: [(&str, fn()); 7] = [
     ("forwarding", forwarding::run),
     ("failover", failover::with_us),
@@ -28,7 +27,7 @@ const BENCHMARKS: [(&str, fn()); 7] = [
 
 /// `CSI_UNSTICK_BIN` names another build to measure, such as a release build.
 fn measured_binary() -> String {
-    env::var("CSI_UNSTICK_BIN").unwrap_or_else(|_| BINARY.to_owned())
+    env::var("CSI_UNSTICK_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_csi-unstick").to_owned())
 }
 
 fn main() -> ExitCode {
