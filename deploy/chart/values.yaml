@@ -28,6 +28,22 @@ googleKey:
 # [not-found] takes a server that OpenStack does not find for gone, though it may still run.
 trust: []
 
+# A machine that hangs keeps its volumes until someone stops it. With enabled: true, the controller
+# stops it 30 s after its last heartbeat if the cloud calls it impaired. A stop wipes local disks, and
+# a group of machines may replace a stopped one. It needs these rights in the cloud:
+#   AWS        ec2:StopInstances, ec2:DescribeInstanceTypes (deploy/aws/fencing-policy.json),
+#              and ec2:DescribeInstanceStatus (deploy/aws/policy.json)
+#   Google     compute.instances.stop (deploy/gcp/fencing-role.yaml),
+#              and compute.zoneOperations.list (deploy/gcp/role.yaml)
+#   OpenStack  os_compute_api:servers:stop (deploy/openstack/fencing-access-rules.json)
+#   QingCloud  StopInstances (deploy/qingcloud/fencing-policy.json)
+fence:
+  enabled: false
+  # How long the kubelet must have been silent if the cloud sees no fault.
+  after: 5m
+  # Stop even a machine that has local disks.
+  localDisks: false
+
 # The controller's other flags, which docs/controller.md explains.
 dryRun: false
 forceAfter: 2m
@@ -38,10 +54,6 @@ evictPods: false
 reclaimForgotten: false
 # Volumes a second. Default: the cloud's.
 releaseRate: null
-fence:
-  enabled: false
-  after: 5m
-  localDisks: false
 logLevel: info
 logFormat: text
 extraArgs: []

@@ -9,5 +9,6 @@ includedPermissions:
   - compute.instances.get
   - compute.instances.list
   - compute.zoneOperations.get
+  - compute.zoneOperations.list
   # Only for in-tree volumes that have no zone label.
   - compute.zones.list

@@ -1,6 +1,7 @@
 //! `csi-unstick release`: the controller's release of a node, asked for by a person, who may also stop it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::{IsTerminal, stdin};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,9 @@ use crate::cloud::Cloud;
 use crate::cluster::{Access, Listing, NamedTarget, Role};
 use crate::repair::{CommandEnd, Decision, Phase, ReleaseCommand, Repair, follow_volumes};
 use crate::runtime::{Runtime, before};
-use crate::safety::{NodeEvidence, NodeName, PvName, Reason, ReleasePlan, Span, printable};
+use crate::safety::{
+    Brake, HeldBack, NodeEvidence, NodeName, PvName, Reason, ReleasePlan, Span, printable,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -36,6 +39,10 @@ pub struct Args {
     /// Stop even a machine with local disks, which a stop wipes
     #[arg(long)]
     fence_local_disks: bool,
+
+    /// Stop it even while so many nodes are silent that fencing is halted; --yes does not cover that
+    #[arg(long)]
+    ignore_brake: bool,
 
     #[command(flatten)]
     cloud: CloudFlags,
@@ -180,33 +187,59 @@ impl Command<'_> {
         };
         let summary = evidence.summary(repair.now());
         transcript.line("Node", format!("{}: {summary}", args.node));
-        self.show_plan(&evidence, &plan);
+        let held_back = HeldBack::of(&evidence, &repair.policy, repair.now());
+        self.show_plan(&evidence, &plan, &held_back);
+        let brake = match plan {
+            ReleasePlan::Stop(_) => release.brake().await?,
+            _ => None,
+        };
+        if let Some(Brake { silent, nodes }) = brake {
+            warn(format!(
+                "the brake on fencing is on: {silent} of {nodes} nodes are silent, so the control plane or the network is the likelier fault"
+            ));
+        }
         if args.policy.dry_run {
             return Ok(Conclusion::dry_run("dry_run"));
         }
-        if let Some(declined) = transcript.ask(args.yes)? {
+        // A script that stops every silent node must not do so in an outage of the control plane.
+        let must_ask = brake.is_some() && !args.ignore_brake;
+        if must_ask && args.yes && !stdin().is_terminal() {
+            return Ok(self.conclusion(CommandEnd::Stopped(Reason::FenceBrake)));
+        }
+        if let Some(declined) = transcript.ask(args.yes && !must_ask)? {
             return Ok(declined);
         }
+        if brake.is_some() || args.ignore_brake {
+            release.ignore_brake();
+        }
         let end = match release.run(&evidence, &plan, transcript.deadline()).await {
-            CommandEnd::Done(Reason::Released) => self.follow(&evidence).await,
+            CommandEnd::Done(Reason::Released) => self.follow(&evidence, &held_back).await,
             end => end,
         };
+        if let (CommandEnd::Done(Reason::Released), Some(cause)) = (&end, &held_back.cause) {
+            let message = format!("the other volumes are released, but {cause}");
+            return Ok(Conclusion::stopped(cause, message));
+        }
         Ok(self.conclusion(end))
     }
 
-    fn show_plan(&mut self, evidence: &NodeEvidence, plan: &ReleasePlan) {
+    fn show_plan(&mut self, evidence: &NodeEvidence, plan: &ReleasePlan, held_back: &HeldBack) {
         let transcript = self.transcript;
         if *plan == ReleasePlan::Untaint {
             return transcript.line("Plan", Reason::Untaint);
         }
-        for pv in evidence.held.iter().filter_map(|it| it.pv.as_ref()) {
+        for (held, pv) in (evidence.held.iter()).filter_map(|it| Some((it, it.pv.as_ref()?))) {
             let claim = pv.claim.as_ref().map(|it| printable(&it.0.to_string()));
             let claim = claim.map_or_else(String::new, |it| format!(", claim {it}"));
-            transcript.line("Volume", format!("{}{claim}", pv.volume));
-            self.details.volumes.insert(pv.name.clone(), None);
+            let reason = held_back.reason_for(&held.attachment.name);
+            let stays = reason.map_or_else(String::new, |it| format!(", stays: {it}"));
+            transcript.line("Volume", format!("{}{claim}{stays}", pv.volume));
+            let node = reason.map(|_| self.args.node.clone());
+            self.details.volumes.insert(pv.name.clone(), node);
         }
         for pod in evidence.pods_with_our_volumes() {
             match pod.may_be_deleted() {
+                _ if held_back.has_pod(pod) => transcript.line("Pod", format!("{pod} stays")),
                 true => transcript.line("Pod", format!("{pod} will be deleted")),
                 false => transcript.line("Pod", format!("{pod} is left for you to delete")),
             }
@@ -219,6 +252,10 @@ impl Command<'_> {
             steps.push(format!("wait until it is off; if that takes over {grace}, detach its volumes, by force if the cloud has one"));
         }
         steps.push(match evidence.node_info {
+            Some(_) if held_back.cause.is_some() => {
+                "wait until the Node is not Ready, and delete the pods and their VolumeAttachments"
+                    .to_owned()
+            }
             Some(_) => "taint the node out of service, and delete the pods".to_owned(),
             None => "delete the pods and their VolumeAttachments".to_owned(),
         });
@@ -236,9 +273,10 @@ impl Command<'_> {
     }
 
     /// Shows where each volume that a pod used has gone.
-    async fn follow(&mut self, planned: &NodeEvidence) -> CommandEnd {
+    async fn follow(&mut self, planned: &NodeEvidence, held_back: &HeldBack) -> CommandEnd {
         let (transcript, done) = (self.transcript, Reason::Released);
-        let mut awaited = Vec::from_iter(planned.held.iter().filter_map(|it| it.pv.as_deref()));
+        let mut awaited =
+            Vec::from_iter(held_back.others(planned).filter_map(|it| it.pv.as_deref()));
         awaited.retain(|pv| planned.pods.iter().any(|it| it.uses(pv)));
         if awaited.is_empty() {
             return CommandEnd::Done(done);
@@ -286,6 +324,10 @@ impl Command<'_> {
                     "the kubelet is silent, but {machine} and may still write; if it hangs, see --stop"
                 );
                 Conclusion::stopped(why, message)
+            }
+            CommandEnd::Stopped(why @ Reason::FenceBrake) => {
+                let message = format!("{why}; if this machine does hang, pass --ignore-brake");
+                Conclusion::stopped(&why, message)
             }
             CommandEnd::Stopped(why) => Conclusion::stopped(&why, &why),
         }

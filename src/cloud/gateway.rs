@@ -8,10 +8,12 @@ use futures::FutureExt;
 
 use super::batch::Batcher;
 use super::budget::Budget;
-use super::{Answers, Cloud, DriverBehaviour, Limits, Result, Zone};
+use super::health::HealthReader;
+use super::{Answers, Cloud, DriverBehaviour, Limits, Result, StopCommand, Zone};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Capabilities, Detach, Instance, InstanceId, Lookup, Permit, Stop, Volume, VolumeId,
+    Capabilities, CloudFault, Detach, Instance, InstanceId, Lookup, MachineHealth, Permit, Stop,
+    Volume, VolumeId,
 };
 use crate::telemetry::Metrics;
 
@@ -20,6 +22,7 @@ pub struct Gateway {
     volumes: Arc<Batcher<VolumeId, Volume>>,
     instances: Arc<Batcher<InstanceId, Instance>>,
     instances_by_zone: Mutex<BTreeMap<Zone, Arc<Batcher<InstanceId, Instance>>>>,
+    health: Option<HealthReader>,
     volume_quota: Quota,
     machine_quota: Quota,
     metrics: Arc<Metrics>,
@@ -74,6 +77,7 @@ impl Gateway {
                 .boxed()
         });
         Self {
+            health: HealthReader::new(&cloud.machines, runtime, &metrics),
             cloud,
             volumes,
             instances,
@@ -104,6 +108,15 @@ impl Gateway {
                 .clone(),
         };
         batcher.get(id).await
+    }
+
+    /// `None` if the platform has no read for it.
+    pub async fn health(&self, id: &InstanceId) -> Option<MachineHealth> {
+        Some(self.health.as_ref()?.get(id).await)
+    }
+
+    pub fn stop_command(&self, of: &Instance, refusal: Option<&CloudFault>) -> Option<StopCommand> {
+        self.cloud.machines.stop_command(of, refusal)
     }
 
     /// One request and no retry, so that a sweep which fails cannot crowd out urgent reads.

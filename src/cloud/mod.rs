@@ -12,6 +12,7 @@ mod driver;
 mod gateway;
 #[cfg(feature = "rest")]
 mod gcfg;
+mod health;
 mod in_tree;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
@@ -51,7 +52,8 @@ pub use in_tree::ebs_handle;
 use provider::InTree;
 pub use provider::{DriverConfig, Provider, Settings};
 pub use source::{
-    Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Source, VolumeSource, Zone,
+    Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Source, StopCommand, VolumeSource,
+    Zone,
 };
 pub use taints::NodeTaints;
 

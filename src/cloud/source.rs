@@ -13,8 +13,8 @@ use super::Result;
 use super::answers::Answers;
 use super::budget::Rate;
 use crate::safety::{
-    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit,
-    StateSource, Stop, Volume, VolumeId,
+    Absence, Capabilities, CloudFault, Detach, Detaching, Instance, InstanceId, MachineHealth,
+    MachineRef, Permit, StateSource, Stop, Volume, VolumeId,
 };
 
 /// What both kinds of source declare about the API behind them.
@@ -88,8 +88,24 @@ pub trait MachineSource: Source {
 
     async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>>;
 
-    /// Asks once to cut the machine's power, and not after the permit has expired.
+    /// The most IDs in one call of [`Self::health`]. `None` if the machine's record tells all.
+    fn health_batch(&self) -> Option<usize> {
+        None
+    }
+
+    /// What the platform's own checks say of machines that run.
+    async fn health(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, MachineHealth>> {
+        Ok(Answers::complete(ids, []))
+    }
+
+    /// Asks once to cut the machine's power, in the quickest way that the platform has, and not after
+    /// the permit has expired.
     async fn stop(&self, permit: Permit<Stop>) -> Result<()>;
+
+    /// What a person can run in place of [`Self::stop`]. `refusal`: how that failed, if it did.
+    fn stop_command(&self, _: &Instance, _refusal: Option<&CloudFault>) -> Option<StopCommand> {
+        None
+    }
 
     /// Whether stopping the machine would wipe a disk. Asked only where its record does not say.
     async fn has_local_disks(&self, _instance: &Instance) -> Result<bool> {
@@ -160,6 +176,21 @@ impl Cloud {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Zone(pub(super) Box<str>);
+
+/// A command of the platform's own CLI.
+pub struct StopCommand {
+    /// It holds only IDs that we have parsed, so no part of it needs quoting.
+    pub line: String,
+    /// What must be true before it is run, to follow "if the machine hangs".
+    pub condition: Option<&'static str>,
+}
+
+impl From<String> for StopCommand {
+    fn from(line: String) -> Self {
+        let condition = None;
+        Self { line, condition }
+    }
+}
 
 /// The habits of a cloud's own CSI driver that we work around.
 #[derive(Clone, Copy, Debug, Default)]

@@ -98,6 +98,14 @@ impl ClusterClient {
         }))
     }
 
+    /// Brings every heartbeat in the cache up to date, for a command, which has no watch.
+    pub async fn refresh_heartbeats(&self) -> Outcome<()> {
+        for (node, renewed) in self.api.heartbeats().await? {
+            self.view.apply(Update::Heartbeat(node, Some(renewed)));
+        }
+        Ok(())
+    }
+
     /// Those of `names` that exist.
     pub async fn attachments(
         &self,
@@ -174,9 +182,9 @@ impl ClusterClient {
         }: Affected<'_>,
         read: Read,
     ) -> Outcome<Restraints> {
-        let mut opted_out = node_info
-            .filter(|it| it.node.opted_out)
-            .map(|it| format!("Node {}", it.node.name));
+        let heeds_opt_outs = self.role.named_target != Some(NamedTarget::Volume);
+        let opted_out_node = node_info.filter(|it| it.node.opted_out && heeds_opt_outs);
+        let mut opted_out_claims = Vec::new();
         let mut lease = self.last_lease();
         if read == Read::Fresh {
             let bound = volumes.iter().flatten().flat_map(|it| &it.claim);
@@ -185,8 +193,11 @@ impl ClusterClient {
             let marks = try_join_all(claims.iter().map(|it| self.api.is_opted_out(it)));
             let (marks, fresh) = futures::try_join!(marks, self.lease())?;
             lease = fresh;
-            let claim = claims.iter().zip(marks).find(|(_, marked)| *marked);
-            opted_out = opted_out.or(claim.map(|(it, _)| format!("PersistentVolumeClaim {it}")));
+            let marked = claims
+                .into_iter()
+                .zip(marks)
+                .filter(|it| it.1 && heeds_opt_outs);
+            opted_out_claims.extend(marked.map(|(claim, _)| claim));
         }
         let (missing_right, lost_leadership) = (self.view.read().lacks(needs), !self.leads());
         let leader_state = lock(&self.leader_state);
@@ -198,7 +209,8 @@ impl ClusterClient {
                     .rival(&self.role.identity)
                     .is_some_and(|it| it.standalone),
             lost_leadership: lost_leadership && needs.contains(&Feature::Lead),
-            opted_out: opted_out.filter(|_| self.role.named_target != Some(NamedTarget::Volume)),
+            opted_out_node: opted_out_node.map(|it| it.node.name.clone()),
+            opted_out_claims,
             volumes,
         })
     }

@@ -53,6 +53,8 @@ pub trait Cluster: Send + Sync {
 
     async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>>;
 
+    async fn heartbeats(&self) -> Outcome<Vec<(NodeName, Timestamp)>>;
+
     async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>>;
 
     async fn attachment(&self, name: &AttachmentName) -> Outcome<Option<VolumeAttachment>>;

@@ -9,6 +9,7 @@ pub enum Feature {
     Lead,
     Pods,
     Taint,
+    MarkUnmounted,
     DeletePods,
     DeleteAttachments,
     Annotate,
@@ -27,6 +28,9 @@ impl Feature {
             Self::Lead => "the reconciler",
             Self::Pods => "releasing nodes, fencing, and naming pods that need a restart",
             Self::Taint => "releasing nodes that still exist",
+            Self::MarkUnmounted => {
+                "the quickest release of a node that is deleted or partly opted out"
+            }
             Self::DeletePods => "releasing nodes",
             Self::DeleteAttachments => "releasing deleted nodes",
             Self::Annotate => {
@@ -92,6 +96,7 @@ pub const RIGHTS: &[Right] = {
         right(Lead, OwnLease, "patch leases in our Lease's namespace"),
         right(Pods, Everywhere, "list pods"),
         right(Taint, Everywhere, "patch nodes"),
+        right(MarkUnmounted, Everywhere, "patch nodes/status"),
         right(DeletePods, Everywhere, "delete pods"),
         right(DeleteAttachments, Everywhere, "delete volumeattachments"),
         right(Annotate, Everywhere, "patch volumeattachments"),

@@ -21,13 +21,13 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    fn run(&self, command: &str) -> String {
+    fn line(&self, command: &str) -> String {
         let flags = self.flags.iter().flat_map(|it| [" ", it]);
-        format!(
-            "run: {} {command}{}",
-            self.program,
-            String::from_iter(flags)
-        )
+        format!("{} {command}{}", self.program, String::from_iter(flags))
+    }
+
+    fn run(&self, command: &str) -> String {
+        format!("run: {}", self.line(command))
     }
 }
 
@@ -57,17 +57,22 @@ pub fn advice(
         }
         (problem, _) => return manual_advice(problem, info, &node),
     };
-    let Some(Decision { phase, reason, .. }) = decision else {
+    let Some(Decision {
+        phase,
+        reason,
+        about,
+        ..
+    }) = decision
+    else {
         return match has_known_cloud(info) {
             true => format!("with cloud credentials, {by_hand}"),
             false => "we know no cloud for this driver: make sure that the machine is off before you detach the disk".to_owned(),
         };
     };
+    if let (Reason::NodeSilent(_), Some(advice)) = (reason, &about.advice) {
+        return advice.text(|command| invocation.line(command));
+    }
     match (phase, reason) {
-        (_, Reason::NodeSilent(_)) => {
-            let run = invocation.run(&format!("release node/{node} --stop"));
-            format!("if the machine hangs, {run}")
-        }
         (_, Reason::Paused) => {
             let driver = shell_word(info.driver.as_deref().unwrap_or_default());
             let run = invocation.run(&format!("resume --driver-name {driver}"));

@@ -10,12 +10,14 @@ use super::problem::{Finding, Problem};
 use super::volume_info::VolumeInfo;
 use crate::cloud::{Cloud, Gateway};
 use crate::cluster::{Listing, Outcome, Read, Role};
-use crate::repair::{About, Decision, Observer, Request};
+use crate::repair::{About, Decision, HangAdvice, Observer, Request};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    AccessMode, Cause, InstanceId, Lookup, NodeName, Now, Policy, Verdict, Volume, VolumeId,
-    decide_detach, decide_release, preview_drift,
+    AccessMode, Cause, InstanceId, Lookup, NodeEvidence, NodeName, Now, Policy, Verdict, Volume,
+    VolumeId, decide_detach, preview_drift, preview_release,
 };
+
+type NodeReading = Outcome<(NodeEvidence, Option<HangAdvice>)>;
 
 pub struct CloudClient {
     pub cloud: Arc<Cloud>,
@@ -23,8 +25,8 @@ pub struct CloudClient {
     listed_at: Now,
     /// Why nothing that the cloud says can be used.
     pub fault: Option<String>,
-    /// A node is judged once, however many volumes it holds.
-    releases: Mutex<BTreeMap<NodeName, Arc<OnceCell<Decision>>>>,
+    /// A node is read once, however many volumes it holds.
+    nodes: Mutex<BTreeMap<NodeName, Arc<OnceCell<NodeReading>>>>,
     pub has_controller: OnceCell<bool>,
 }
 
@@ -37,7 +39,7 @@ impl CloudClient {
             observer: Observer::new(runtime, gateway, Some(cluster)),
             listed_at: listing.read_at(),
             fault: None,
-            releases: Mutex::default(),
+            nodes: Mutex::default(),
             has_controller: OnceCell::new(),
         }
     }
@@ -73,6 +75,13 @@ impl CloudClient {
         Ok(disks)
     }
 
+    async fn read_node(&self, node: &NodeName) -> NodeReading {
+        let evidence = self.observer.node_evidence(node, Read::Fresh).await?;
+        let local_disks = self.observer.has_local_disks(&evidence).await;
+        let advice = HangAdvice::new(&self.observer, (node, &evidence), local_disks, None);
+        Ok((evidence, advice))
+    }
+
     /// What the controller would decide about a finding. `None` for one that it does not cure.
     pub async fn decide(
         &self,
@@ -92,12 +101,17 @@ impl CloudClient {
         };
         match &finding.problem {
             Problem::NodeDown(_) => {
-                let once = Arc::clone(lock(&self.releases).entry(node.clone()).or_default());
-                let release = async || {
-                    let evidence = observer.node_evidence(node, Read::Fresh).await;
-                    decision(evidence.map(|it| decide_release(&it, policy, observer.now())))
-                };
-                Some(once.get_or_init(release).await.clone())
+                let name = &info.attachment_on(node)?.details.name;
+                let once = Arc::clone(lock(&self.nodes).entry(node.clone()).or_default());
+                Some(match once.get_or_init(|| self.read_node(node)).await {
+                    Ok((evidence, advice)) => {
+                        let verdict = preview_release(evidence, name, policy, observer.now());
+                        let mut decision = decision(Ok(verdict));
+                        decision.about.advice = advice.clone().map(Box::new);
+                        decision
+                    }
+                    Err(fault) => decision::<()>(Err(fault.clone())),
+                })
             }
             Problem::DetachStuck(_) => {
                 let published_to = info.attachment_on(node)?.instance.as_ref();

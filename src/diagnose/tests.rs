@@ -143,6 +143,7 @@ impl VolumeInfo {
             has_controller: true,
             is_daemon: false,
             means_to_stay: false,
+            tolerates_not_ready: false,
             stage,
         };
         let (node, pending) = (node.map(NodeName::new), stage == PodStage::Waiting);

@@ -1,9 +1,12 @@
 //! Which objects hear of each kind of decision.
 
 use super::decision::About;
+use super::hang::HangAdvice;
 use super::observe::Observer;
 use crate::cluster::EventSubject;
-use crate::safety::{DetachEvidence, NodeEvidence, NodeName, Pod, Reason, VolumeId};
+use crate::safety::{
+    DetachEvidence, HeldBack, HeldVolume, NodeEvidence, NodeName, Pod, Policy, Reason, VolumeId,
+};
 
 impl About {
     /// Its Event goes to the volume's claim, and to `node`.
@@ -60,20 +63,29 @@ impl About {
         }
     }
 
-    /// `dry_run`: no later step will follow, so the pods hear of this one.
     pub(super) fn node(
         observer: &Observer,
         (name, evidence): (&NodeName, &NodeEvidence),
         reason: &Reason,
-        dry_run: bool,
+        policy: &Policy,
     ) -> Self {
+        // In a dry run no later step will follow, so the pods hear of this one.
+        let dry_run = policy.dry_run;
+        let held_back = match reason {
+            Reason::DeletePods(_) | Reason::DeleteAttachments(_) => {
+                HeldBack::of(evidence, policy, observer.now())
+            }
+            _ => HeldBack::default(),
+        };
         let concerns = |pod: &&Pod| match reason {
+            _ if held_back.has_pod(pod) => false,
             Reason::Taint(_) | Reason::DeleteAttachments(_) => dry_run,
             Reason::DeletePods(_) => dry_run || pod.may_be_deleted(),
             _ => true,
         };
         let node = [EventSubject::Node(name.clone())].into_iter();
-        let claims = evidence.volumes().flat_map(|it| claims_of(observer, it));
+        let volumes = held_back.others(evidence).filter_map(HeldVolume::volume);
+        let claims = volumes.flat_map(|it| claims_of(observer, it));
         let pods = evidence.pods_with_our_volumes().filter(concerns);
         let subjects = match reason {
             Reason::Watching | Reason::Released | Reason::Leaving(_) | Reason::NotLeading => {
@@ -85,8 +97,11 @@ impl About {
                 .chain(pods.map(EventSubject::from))
                 .collect(),
         };
+        let advice = matches!(reason, Reason::NodeSilent(_))
+            .then(|| HangAdvice::new(observer, (name, evidence), None, None));
         Self {
             evidence: Some(evidence.summary(observer.now())),
+            advice: advice.flatten().map(Box::new),
             subjects,
             stuck: evidence.volumes().cloned().collect(),
             ..Self::unread_node(name)

@@ -3,6 +3,7 @@
 
 use std::time::Instant;
 
+use super::hang::HangAdvice;
 use crate::cluster::EventSubject;
 use crate::safety::{
     Change, InstanceId, Next, NodeName, Proof, Reason, Verdict, VolumeId, WaitFor,
@@ -49,6 +50,8 @@ pub struct About {
     pub volume: Option<VolumeId>,
     pub instance: Option<InstanceId>,
     pub evidence: Option<String>,
+    /// For a machine that runs while its kubelet is silent, and that we are not stopping.
+    pub advice: Option<Box<HangAdvice>>,
     /// The objects that get its Event.
     pub subjects: Vec<EventSubject>,
     /// The volumes that the metric `stuck_volumes` counts under its reason, until one is done.
@@ -100,19 +103,22 @@ impl Decision {
 
 /// Keeps a decision that is made over and over from being reported more than once.
 #[derive(Default)]
-pub struct Deduplicator(Option<(&'static str, &'static str)>);
+pub struct Deduplicator(Option<(&'static str, &'static str, bool)>);
 
 impl Deduplicator {
     pub fn has_reported(&self) -> bool {
         self.0.is_some()
     }
 
-    pub fn is_news(&mut self, Decision { phase, reason, .. }: &Decision) -> bool {
-        let key = match reason {
+    pub fn is_news(&mut self, decision: &Decision) -> bool {
+        let code = match &decision.reason {
             Reason::Reading => return false,
-            Reason::DryRun(action) => (phase.code(), action.code()),
-            _ => (phase.code(), reason.code()),
+            Reason::DryRun(action) => action.code(),
+            reason => reason.code(),
         };
-        self.0.replace(key) != Some(key) || *phase == Phase::Acting
+        // A platform may call a machine impaired minutes after we first report its silence.
+        let is_impaired = (decision.about.advice.as_ref()).is_some_and(|it| it.is_impaired);
+        let key = (decision.phase.code(), code, is_impaired);
+        self.0.replace(key) != Some(key) || decision.phase == Phase::Acting
     }
 }

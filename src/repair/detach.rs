@@ -17,13 +17,16 @@ use crate::cluster::Read;
 use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::{PERMIT_LIFE, READ_LAG, RENEW_AHEAD};
 use crate::safety::{
-    CloudFault, Detach, DetachEvidence, DetachIntent, InstanceId, Next, Owner, Reason, Step,
+    CloudFault, Detach, DetachEvidence, DetachIntent, InstanceId, Next, Owner, Reason, State, Step,
     VolumeId, WaitFor, decide_detach, may_land_unseen,
 };
 
 /// The cloud is read often just after a change, and less often as time passes.
 const FASTEST_POLL: Duration = Duration::from_millis(200);
 const SLOWEST_POLL: Duration = Duration::from_secs(5);
+
+/// A machine that is going down will be Off soon, and its detach may then end or be forced.
+const DYING_POLL: Duration = Duration::from_secs(1);
 
 /// Lets the cancellation of the first Unpublish reach the driver before the second does.
 const CANCEL_LEAD: Duration = Duration::from_millis(100);
@@ -182,8 +185,8 @@ impl DetachWorkflow {
             _ if fault.is_some() => self.back_off(),
             _ if decision.is_pending() => Duration::ZERO,
             (Phase::Waiting(WaitFor::SecondRead), Some(left)) => left,
-            (_, Some(left)) => self.poll_interval(left),
-            (_, None) => self.poll_interval(SLOWEST_POLL),
+            (_, Some(left)) => self.poll_interval(evidence, left),
+            (_, None) => self.poll_interval(evidence, SLOWEST_POLL),
         };
         (decision, pause)
     }
@@ -235,8 +238,12 @@ impl DetachWorkflow {
         FASTEST_POLL * (1 << self.failures.min(LONGEST_DOUBLING))
     }
 
-    fn poll_interval(&self, at_most: Duration) -> Duration {
-        let usual = ((runtime::instant() - self.changed_at) / 4).clamp(FASTEST_POLL, SLOWEST_POLL);
+    fn poll_interval(&self, evidence: &DetachEvidence, at_most: Duration) -> Duration {
+        let slowest = match evidence.holder(self.repair.now()).map(|it| it.state) {
+            Some(State::Dying) => DYING_POLL,
+            _ => SLOWEST_POLL,
+        };
+        let usual = ((runtime::instant() - self.changed_at) / 8).clamp(FASTEST_POLL, slowest);
         usual.min(at_most) * self.repair.observer.cloud.limits().poll_multiplier
     }
 

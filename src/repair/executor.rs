@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::decision::{About, Decision, Deduplicator, Phase};
+use super::hang::HangAdvice;
 use super::observe::Observer;
 use crate::cluster::{Annotation, Event, EventSubject, Feature, Outcome};
 use crate::runtime::lock;
@@ -79,21 +80,25 @@ impl Executor {
         (decision, fault)
     }
 
-    /// Also gives the cloud's fault, if a request was made and failed.
+    /// Also gives the cloud's fault, if a request was made and failed. `advice_after` says what a
+    /// person can do about that fault.
     pub(super) async fn stop(
         &self,
         verdict: Verdict<Stop>,
-        about: About,
+        (about, advice_after): (About, impl FnOnce(&CloudFault) -> Option<HangAdvice>),
         seen: &mut Deduplicator,
     ) -> (Decision, Option<CloudFault>) {
-        let (decision, permit) = self.begin(verdict, about, seen);
+        let (mut decision, permit) = self.begin(verdict, about, seen);
         let Some(permit) = permit else {
             return (decision, None);
         };
         let fault = self.observer.cloud.stop(permit).await.err();
         (self.metrics.actions).taken(decision.reason.code(), fault.is_none());
         match &fault {
-            Some(it) => (self.failed(it.to_string(), decision.about), fault),
+            Some(it) => {
+                decision.about.advice = advice_after(it).map(Box::new);
+                (self.failed(it.to_string(), decision.about), fault)
+            }
             None => (decision, None),
         }
     }
@@ -201,6 +206,8 @@ impl Executor {
         {
             let _ = listener.send(decision.clone());
         }
+        let advice = about.advice.as_ref().filter(|_| phase != Phase::Acting);
+        let advice = advice.map(|it| it.text(|arguments| format!("csi-unstick {arguments}")));
         tracing::info!(
             node = about.node.as_ref().map(tracing::field::display),
             volume = about.volume.as_ref().map(tracing::field::display),
@@ -210,6 +217,7 @@ impl Executor {
             reason = reason.code(),
             detail = reason.to_string(),
             evidence = about.evidence,
+            advice,
             "decision",
         );
         let warning = phase == Phase::Refused && !matches!(reason, Reason::DryRun(_));
@@ -229,12 +237,13 @@ impl Executor {
             (None, _, Some(node)) => format!("node {node}: "),
             (None, _, None) => String::new(),
         };
+        let advice = String::from_iter(advice.map(|it| format!("; {it}")));
         for subject in about.subjects.iter().cloned() {
             cluster.api.event(Event {
                 subject,
                 volume: about.volume.clone(),
                 code: reason.code(),
-                message: format!("{prefix}{reason}"),
+                message: format!("{prefix}{reason}{advice}"),
                 warning,
             });
         }

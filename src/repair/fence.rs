@@ -1,17 +1,18 @@
-//! The fence workflow: stops a machine whose kubelet has long been silent, where `--fence` allows it.
+//! The fence workflow: stops a machine whose kubelet is silent, where `--fence` allows it.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use futures::future::{OptionFuture, join_all};
+use futures::future::OptionFuture;
 
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
+use super::hang::HangAdvice;
 use crate::cluster::{Annotation, Outcome, Read};
 use crate::runtime::{self, lock};
 use crate::safety::{
-    FenceEvidence, FenceState, FollowUp, InstanceId, Lookup, Next, NodeEvidence, NodeName, Stamp,
-    Stop, Verdict, decide_fence,
+    CloudFault, ClusterFault, FenceEvidence, FenceState, FollowUp, InstanceId, Next, NodeEvidence,
+    NodeName, Stamp, Stop, Verdict, decide_fence,
 };
 
 /// How often the cloud is asked which of the silent machines are off.
@@ -21,6 +22,9 @@ pub struct Fencer {
     repair: Arc<Repair>,
     state: Mutex<FenceState>,
     asked_at: Mutex<Option<Instant>>,
+    /// Fences go one at a time, since each takes the last one's place on our Lease and may have to
+    /// put it back.
+    turn: tokio::sync::Mutex<()>,
 }
 
 /// A fence that we have put on our Lease, and the one whose place it took.
@@ -35,26 +39,43 @@ impl Fencer {
             repair: Arc::clone(repair),
             state: Mutex::default(),
             asked_at: Mutex::default(),
+            turn: tokio::sync::Mutex::default(),
         }
     }
 
     pub(super) async fn step(
         &self,
-        node: (&NodeName, &NodeEvidence),
+        node @ (_, evidence): (&NodeName, &NodeEvidence),
         seen: &mut Deduplicator,
     ) -> Decision {
-        let repair = &self.repair;
+        let (repair, observer) = (&self.repair, &self.repair.observer);
         self.ask_which_are_off().await;
+        let local_disks = (evidence.fresh).then(|| observer.has_local_disks(evidence));
+        let local_disks = OptionFuture::from(local_disks).await.flatten();
+        // Only fresh evidence can lead to a fence.
+        let _turn = OptionFuture::from(evidence.fresh.then(|| self.turn.lock())).await;
         let mut announced = None;
-        let verdict = self.decide_twice(node, &mut announced).await;
-        let verdict = verdict.unwrap_or_else(|fault| Verdict::refuse(fault.into()));
+        let verdict = self.decide_twice(node, local_disks, &mut announced).await;
+        let verdict = verdict.unwrap_or_else(|fault| match fault {
+            // Our own renewal of the Lease came first.
+            ClusterFault::Conflict => Verdict::recheck(),
+            fault => Verdict::refuse(fault.into()),
+        });
         let machine = match &verdict.next {
             Next::Act(permit) => permit.machine().cloned(),
             _ => None,
         };
-        let about = About::node(&repair.observer, node, &verdict.reason, false);
+        let advice =
+            |refusal: Option<&CloudFault>| HangAdvice::new(observer, node, local_disks, refusal);
+        let running = evidence.running_machine().map(|it| &it.id);
+        let refusal = lock(&self.state).evidence(running, None, None).refusal;
+        let mut about = About::node(observer, node, &verdict.reason, &repair.policy);
+        about.advice = advice(refusal.as_ref().map(|it| &it.1)).map(Box::new);
+        let about = (about, |fault: &CloudFault| advice(Some(fault)));
         let (decision, fault) = repair.executor.stop(verdict, about, seen).await;
-        if let Some(mut announced) = announced.filter(|_| decision.phase != Phase::Acting) {
+        if let Some(machine) = machine.as_ref().filter(|_| decision.phase == Phase::Acting) {
+            lock(&self.state).stop_accepted(&machine.id, runtime::instant());
+        } else if let Some(mut announced) = announced {
             let (earlier, now) = (&mut announced.replaced, runtime::instant());
             let counts =
                 |(machine, fault)| lock(&self.state).stop_failed(&machine, fault, earlier, now);
@@ -70,21 +91,18 @@ impl Fencer {
     async fn decide_twice(
         &self,
         (name, evidence): (&NodeName, &NodeEvidence),
+        local_disks: Option<bool>,
         announced: &mut Option<Announced>,
     ) -> Outcome<Verdict<Stop>> {
         let (repair, observer) = (&self.repair, &self.repair.observer);
-        let local_disks = evidence
-            .fresh
-            .then(|| observer.has_local_disks(&evidence.machines));
-        let local_disks = OptionFuture::from(local_disks).await.flatten();
         let (lease, now) = (observer.cluster()?.last_lease(), repair.now());
         let replaced = lease.as_ref().and_then(|it| it.last_fence.clone());
         let mut last_fence = replaced.clone();
         if let Some(it) = &mut last_fence {
             it.at = observer.memory.cap_stored_time(it.at, Duration::ZERO, now);
         }
-        let machine = evidence.machines.first().map(|it| &it.id);
-        let facts = self.evidence(machine, last_fence, local_disks);
+        let machine = evidence.running_machine().map(|it| &it.id);
+        let facts = self.evidence(machine, last_fence.clone(), local_disks);
         let verdict = decide_fence(evidence, &facts, &repair.policy, now);
         if verdict.follow_up == Some(FollowUp::StoreSilence) {
             let since = facts.silent_since(evidence, now);
@@ -99,7 +117,6 @@ impl Fencer {
         let (instance, at) = (stop.0.clone(), repair.now().wall);
         let stamp = Stamp { instance, at };
         let entry = Annotation::Fenced(lease.version, Some(stamp.clone()));
-        let last_fence = Some(stamp.clone());
         // Before the write, which may take effect though its answer is lost.
         *announced = Some(Announced { stamp, replaced });
         repair.executor.annotate(entry).await?;
@@ -152,24 +169,14 @@ impl Fencer {
         gauge.set(state.is_braked().into());
     }
 
-    /// A machine that is off does not count toward the brake, and nothing else asks the cloud about
-    /// a silent node that holds no volume.
     async fn ask_which_are_off(&self) {
-        let (observer, now) = (&self.repair.observer, self.repair.now());
-        if lock(&self.asked_at).is_some_and(|it| now.instant < it + ASK_AGAIN) {
+        let now = runtime::instant();
+        if lock(&self.asked_at).is_some_and(|it| now < it + ASK_AGAIN) {
             return;
         }
-        *lock(&self.asked_at) = Some(now.instant);
-        let silent: Vec<InstanceId> = observer.cached(|cache| {
-            (cache.node_infos())
-                .filter(|it| it.heartbeat.is_some_and(|it| it.is_overdue(now)))
-                .filter_map(|it| it.registered.id().cloned())
-                .collect()
-        });
-        let machines = join_all(silent.iter().map(|it| observer.cloud.instance(it))).await;
-        let found = machines.iter().filter_map(Lookup::found);
-        let off = found.filter(|it| it.state.cannot_write());
-        lock(&self.state).off = off.map(|it| it.id.clone()).collect();
+        *lock(&self.asked_at) = Some(now);
+        let off = self.repair.observer.silent_machines_that_are_off().await;
+        lock(&self.state).off = off;
         self.update_brake();
     }
 }

@@ -119,12 +119,7 @@ impl<'a> NodeRelease<'a> {
                 Box::pin(fencer.step(node, &mut self.seen)).await
             }
             _ => {
-                let about = About::node(
-                    &repair.observer,
-                    node,
-                    &verdict.reason,
-                    repair.policy.dry_run,
-                );
+                let about = About::node(&repair.observer, node, &verdict.reason, &repair.policy);
                 Box::pin(repair.executor.change(verdict, about, &mut self.seen))
                     .await
                     .0
@@ -144,7 +139,7 @@ impl<'a> NodeRelease<'a> {
     async fn await_turn(&mut self, evidence: &NodeEvidence) {
         let is_first_step = evidence.needs_cloud(self.repair.now())
             && (evidence.node_info.as_ref()).is_none_or(|it| !it.node.tainted_by_us)
-            && evidence.restraints.check(&self.repair.policy).is_ok();
+            && evidence.restraints.check_node().is_ok();
         let pace = self.leader.and_then(|it| it.pace.as_ref());
         let Some(pace) = pace.filter(|_| is_first_step && !self.had_turn) else {
             return;

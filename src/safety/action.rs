@@ -28,6 +28,9 @@ pub struct Stop(pub InstanceId);
 pub enum Change {
     Taint(Arc<Node>, Release),
     Untaint(Arc<Node>),
+    /// Takes these volumes out of the Node's `volumesInUse`, so that Kubernetes waits for no unmount.
+    /// Unlike the taint, this affects no other volume, and still counts once the Node is deleted.
+    MarkUnmounted(Arc<Node>, Vec<VolumeId>),
     DeletePod(Pod),
     EvictPod(Pod),
     DeleteAttachment(Arc<VolumeAttachment>),
@@ -50,11 +53,13 @@ impl Change {
     }
 
     /// Whether this change must be left out because `failed`, of the same permit, did not go
-    /// through. While a pod remains, Kubernetes would only attach its volume again.
+    /// through. While a pod remains, Kubernetes would only attach its volume again. A taint that
+    /// fails may mean that the Node is no longer as it was judged.
     pub fn is_blocked_by(&self, failed: &Self) -> bool {
         matches!(
             (self, failed),
             (Self::DeleteAttachment(_), Self::DeletePod(_))
+                | (Self::MarkUnmounted(..), Self::Taint(..))
         )
     }
 }

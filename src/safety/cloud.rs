@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{InstanceId, VolumeId};
+use super::{InstanceId, MachineHealth, VolumeId};
 
 /// The answer to a read. Not found is an answer; a failure is not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,8 +51,10 @@ pub struct Instance {
     pub state: State,
     /// The cloud's own word for the state.
     pub status: String,
-    /// Whether it is executing now, unlike a Live machine that is pending or hibernated.
+    /// Whether it is meant to be executing now, unlike a Live machine that is pending or hibernated.
     pub running: bool,
+    /// `None` if its own record does not tell, and a further read must.
+    pub health: Option<MachineHealth>,
     /// The machine type, which tells whether it has local disks.
     pub kind: Option<String>,
     /// Whether it has disks that a stop would wipe, if its own record tells.

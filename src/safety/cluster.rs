@@ -33,7 +33,9 @@ pub struct Node {
     pub name: NodeName,
     pub version: Version,
     pub created: Option<Timestamp>,
-    pub deleting: bool,
+    /// The signs that someone is about to end its machine, such as an autoscaler's taint. Each is
+    /// a reason to ask the cloud, and none is proof.
+    pub notices: Vec<&'static str>,
     pub provider: MachineRef,
     pub boot: Option<BootId>,
     pub ready: bool,
@@ -194,6 +196,8 @@ pub struct Pod {
     pub is_daemon: bool,
     /// It tolerates the out-of-service taint, or was put on the node by its own template.
     pub means_to_stay: bool,
+    /// The scheduler may put it on a node that is not Ready.
+    pub tolerates_not_ready: bool,
     pub stage: PodStage,
 }
 
@@ -263,7 +267,7 @@ impl Node {
             name,
             version,
             created: None,
-            deleting: false,
+            notices: Vec::new(),
             provider: MachineRef::Absent,
             boot: None,
             ready: true,

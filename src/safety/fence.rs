@@ -6,8 +6,8 @@ use std::time::Instant;
 use super::limits::{FENCE_INTERVAL, FORCE_REPEAT, REFUSED_STOP_REPEAT, SILENCE_REPORTED};
 use super::{
     AccessMode, CloudFault, FaultKind, Fencing, FollowUp, HeldVolume, Instance, InstanceId,
-    Machine, NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop,
-    Verdict, WaitFor,
+    NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop, Verdict,
+    WaitFor,
 };
 
 #[derive(Clone, Debug)]
@@ -17,9 +17,12 @@ pub struct FenceEvidence {
     pub brake_off_since: Option<Instant>,
     /// Whether the brake has been on while we led. Then no earlier leader's count holds.
     pub has_braked: bool,
+    /// The fence on our Lease, before any that we have just announced.
     pub last_fence: Option<Stamp>,
     /// When and why the cloud last refused to stop this machine.
     pub refusal: Option<(Instant, CloudFault)>,
+    /// When the cloud last accepted a stop of this machine.
+    pub accepted: Option<Instant>,
     /// `None` if the cloud did not say.
     pub local_disks: Option<bool>,
     /// The fence that we put on record just before these reads.
@@ -31,6 +34,16 @@ impl FenceEvidence {
     fn watched_since(&self, evidence: &NodeEvidence) -> Option<Instant> {
         let heard = evidence.heartbeat()?.changed_at;
         Some(heard.max(self.brake_off_since?))
+    }
+
+    /// When we, or an earlier leader, last asked for this machine to be stopped.
+    fn stopped_at(&self, machine: &InstanceId, now: Now) -> Option<Instant> {
+        let stored = self
+            .last_fence
+            .as_ref()
+            .filter(|it| it.instance == *machine);
+        let stored = stored.and_then(|it| now.instant.checked_sub(now.age_of(it.at)));
+        stored.max(self.accepted)
     }
 
     /// Since when the node has been silent with the brake off, as we saw or an earlier leader stored.
@@ -50,6 +63,8 @@ pub struct FenceState {
     pub off: BTreeSet<InstanceId>,
     /// The stops that the cloud has lately refused.
     refusals: BTreeMap<InstanceId, (Instant, CloudFault)>,
+    /// Those that it has lately accepted. Our Lease names only the last.
+    accepted: BTreeMap<InstanceId, Instant>,
 }
 
 impl FenceState {
@@ -58,18 +73,7 @@ impl FenceState {
     }
 
     pub fn update_brake(&mut self, nodes: impl Iterator<Item = NodeInfo>, now: Now) {
-        let (mut silent, mut counted) = (0, 0);
-        for it in nodes {
-            let is_silent = it.heartbeat.is_none_or(|it| it.is_overdue(now));
-            // A machine that is off says nothing about the control plane. Nor do we count a node that
-            // our driver is not on, since we could not ask whether it is off.
-            let is_off = |id| is_silent && self.off.contains(id);
-            let is_tainted = it.node.tainted_by_us || it.node.foreign_taint.is_some();
-            if !is_tainted && !it.registered.id().is_none_or(is_off) {
-                (silent, counted) = (silent + usize::from(is_silent), counted + 1);
-            }
-        }
-        let braked = should_brake(silent, counted);
+        let braked = Brake::of(nodes, &self.off, now).is_on();
         self.has_braked |= braked;
         self.brake_off_since = (self.brake_off_since.or(Some(now.instant))).filter(|_| !braked);
     }
@@ -85,9 +89,15 @@ impl FenceState {
             has_braked: self.has_braked,
             last_fence,
             refusal: machine.and_then(|it| self.refusals.get(it).cloned()),
+            accepted: machine.and_then(|it| self.accepted.get(it).copied()),
             local_disks,
             announced: None,
         }
+    }
+
+    pub fn stop_accepted(&mut self, machine: &InstanceId, now: Instant) {
+        self.accepted.retain(|_, at| now < *at + FORCE_REPEAT);
+        self.accepted.insert(machine.clone(), now);
     }
 
     /// Returns whether the failed stop still counts toward the cap. `earlier`: the fence before it,
@@ -109,9 +119,36 @@ impl FenceState {
     }
 }
 
-/// When many nodes look silent at once, the fault is probably not theirs.
-pub(super) fn should_brake(silent: usize, nodes: usize) -> bool {
-    silent > 0 && (silent == nodes || (silent >= 2 && silent * 5 > nodes))
+/// How many of the driver's nodes are silent for no known cause.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Brake {
+    pub silent: usize,
+    pub nodes: usize,
+}
+
+impl Brake {
+    /// `off`: the silent machines that the cloud shows as Off or Gone.
+    pub fn of(nodes: impl Iterator<Item = NodeInfo>, off: &BTreeSet<InstanceId>, now: Now) -> Self {
+        let mut this = Self::default();
+        for it in nodes {
+            let is_silent = it.heartbeat.is_none_or(|it| it.is_overdue(now));
+            // A machine that is off says nothing about the control plane. Nor do we count a node that
+            // our driver is not on, since we could not ask whether it is off.
+            let is_off = |id| is_silent && off.contains(id);
+            let is_tainted = it.node.tainted_by_us || it.node.foreign_taint.is_some();
+            if !is_tainted && !it.registered.id().is_none_or(is_off) {
+                this.silent += usize::from(is_silent);
+                this.nodes += 1;
+            }
+        }
+        this
+    }
+
+    /// When many nodes look silent at once, the fault is probably not theirs.
+    pub fn is_on(self) -> bool {
+        let Self { silent, nodes } = self;
+        silent > 0 && (silent == nodes || (silent >= 2 && silent * 5 > nodes))
+    }
 }
 
 pub fn decide_fence(
@@ -160,30 +197,50 @@ fn fence(
     if facts.brake_off_since.is_none() {
         return Ok(Verdict::refuse(Reason::FenceBrake).with(FollowUp::StoreSilence));
     }
+    let impairment = evidence.impairment();
+    if impairment.is_some_and(|it| it.blocks_stop) {
+        return Err(Reason::FenceHostDown);
+    }
     let watched = facts.watched_since(evidence).ok_or_else(silent)?;
     let silent_since = facts.silent_since(evidence, now).unwrap_or(watched);
     // The control plane may have been down between two leaders, so a new one also sees for itself.
     let due = (silent_since + fencing.after).max(watched + SILENCE_REPORTED.min(fencing.after));
-    // Kubernetes must agree, since our own watch may have stalled; and a machine that has just
-    // started has had no time to send a heartbeat.
-    if now.instant < due
-        || node_info.node.ready
-        || instance
-            .launched
-            .is_none_or(|it| now.age_of(it) < fencing.after)
-    {
-        let reason = Reason::FencePending {
-            machine: machine.clone(),
-            after: Span(fencing.after),
-        };
-        return Ok(Verdict::wait(due, WaitFor::NextTry, reason).with(FollowUp::StoreSilence));
+    // For silence alone Kubernetes must agree, and a machine that has just started has had no time
+    // to send a heartbeat.
+    let is_due = now.instant >= due
+        && !node_info.node.ready
+        && (instance.launched).is_some_and(|it| now.age_of(it) >= fencing.after);
+    // An impaired machine does not wait for the Node's condition. Kubernetes would derive that, 20 s
+    // later, from the same Lease that we read afresh before a stop.
+    let impaired_due = impairment.map(|_| watched + SILENCE_REPORTED);
+    let is_impaired = impaired_due.is_some_and(|it| now.instant >= it);
+    if !is_due && !is_impaired {
+        let (until, after) = impaired_due.map_or((due, fencing.after), |it| (it, SILENCE_REPORTED));
+        let (machine, after) = (machine.clone(), Span(after));
+        let reason = Reason::FencePending { machine, after };
+        return Ok(Verdict::wait(until, WaitFor::Silence, reason).with(FollowUp::StoreSilence));
     }
     if let Some((at, fault)) = &facts.refusal
         && now.instant < *at + REFUSED_STOP_REPEAT
     {
         return Err(Reason::ChangeFailed(fault.to_string()));
     }
-    capped(facts, machine, now)?;
+    // The cloud takes a moment to show a stop.
+    if let Some(again) = facts
+        .stopped_at(&machine.id, now)
+        .map(|it| it + FORCE_REPEAT)
+        && now.instant < again
+    {
+        let reason = Reason::FenceCapped(machine.id.clone());
+        return Ok(Verdict::wait(again, WaitFor::Silence, reason));
+    }
+    // One failed host can take several machines, and the platform has vouched for each fault.
+    if let Some(last) = facts.last_fence.as_ref().filter(|_| !is_impaired)
+        && last.instance != machine.id
+        && now.age_of(last.at) < FENCE_INTERVAL
+    {
+        return Err(Reason::FenceCapped(last.instance.clone()));
+    }
     if !evidence.fresh {
         return Ok(Verdict::recheck());
     }
@@ -224,18 +281,4 @@ pub(super) fn loses_no_disk(
         return Err(Reason::FenceDeletes(volume.clone()));
     }
     Ok(())
-}
-
-fn capped(facts: &FenceEvidence, machine: &Machine, now: Now) -> Result<(), Reason> {
-    let Some(last) = &facts.last_fence else {
-        return Ok(());
-    };
-    let clear = if last.instance == machine.id {
-        facts.announced.is_some() || now.age_of(last.at) >= FORCE_REPEAT
-    } else {
-        now.age_of(last.at) >= FENCE_INTERVAL
-    };
-    clear
-        .then_some(())
-        .ok_or_else(|| Reason::FenceCapped(last.instance.clone()))
 }

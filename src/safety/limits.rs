@@ -64,10 +64,14 @@ pub(super) const OVERDUE: Duration = Duration::from_secs(12);
 /// A heartbeat older than this, by the node's own clock, does not prove that the node is alive.
 pub(super) const HEARTBEAT_AGE: Duration = Duration::from_secs(60);
 
-/// A shorter silence from a running machine is not worth a person's attention.
+/// A heartbeat this soon after the last read that showed its machine up was sent before it went down.
+pub(super) const LAST_HEARTBEAT: Duration = Duration::from_secs(3);
+
+/// A running machine can be silent for this long and be well: a live migration may freeze it. So a
+/// shorter silence is not worth a person's attention, and is never fenced.
 pub(super) const SILENCE_REPORTED: Duration = Duration::from_secs(30);
 
-/// At most one machine is fenced in this time.
+/// A machine is fenced for its silence alone only if no other was fenced in this time.
 pub(super) const FENCE_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 /// From a driver whose detaches are slow, an OK sooner than this means that it was already done.

@@ -36,6 +36,10 @@ pub struct Sighting {
     /// The earliest time at which it is known to have existed.
     existed: Timestamp,
     pub last: Instant,
+    /// The last read that showed it Live or Dying.
+    pub(super) last_up: Option<Instant>,
+    /// The last read that showed it Live.
+    pub(super) last_live: Option<Timestamp>,
 }
 
 impl Sighting {
@@ -55,7 +59,19 @@ impl Sighting {
                 .chain(instance.launched)
                 .fold(now.wall, Timestamp::min),
             last: now.instant,
+            last_live: match instance.state {
+                State::Live => Some(now.wall),
+                _ => previous.and_then(|it| it.last_live),
+            },
+            last_up: match instance.state {
+                State::Live | State::Dying => Some(now.instant),
+                State::Off | State::Gone | State::Unknown => previous.and_then(|it| it.last_up),
+            },
         }
+    }
+
+    pub fn was_live(&self) -> bool {
+        self.state == State::Live
     }
 
     pub(super) fn backdate(&mut self, since: Instant) {
@@ -103,6 +119,17 @@ impl MachineEvidence {
     /// Since when it has been in its present state, as far as we watched.
     pub fn unchanged_since(&self, now: Now) -> Instant {
         self.sighting.map_or(now.instant, |it| it.since)
+    }
+
+    /// The same, or for a Live machine since its last start, if that was before we watched.
+    pub(super) fn in_its_state_since(&self, now: Now) -> Instant {
+        let live = self.lookup.found().filter(|it| it.state == State::Live);
+        let started = live
+            .and_then(|it| it.launched)
+            .map(|it| now.start_of_wait(it));
+        started
+            .into_iter()
+            .fold(self.unchanged_since(now), Instant::min)
     }
 
     /// Whether the cloud would delete `volume` if it were detached now.

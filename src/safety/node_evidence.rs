@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::limits::CLOCK_SKEW;
+use super::limits::{CLOCK_SKEW, LAST_HEARTBEAT, NEW_MACHINE};
 use super::{
-    AccessMode, AttachRecord, Heartbeat, Instance, InstanceId, Lookup, Machine, MachineEvidence,
-    MachineRef, NodeInfo, Now, PersistentVolume, Pod, Reason, Replacement, Restraints,
-    SilenceRecord, Span, State, StateRecord, Volume, VolumeAttachment, VolumeId, Waits,
-    WaitsUpdate,
+    AccessMode, AttachRecord, ClaimName, Heartbeat, Instance, InstanceId, Lookup, Machine,
+    MachineEvidence, MachineHealth, MachineRef, NodeInfo, Now, PersistentVolume, Pod, Reason,
+    Replacement, Restraints, SilenceRecord, Span, State, StateRecord, Volume, VolumeAttachment,
+    VolumeId, Waits, WaitsUpdate,
 };
 
 /// One of our driver's attachments to the node.
@@ -61,8 +61,12 @@ pub struct NodeEvidence {
     pub machines: Vec<MachineEvidence>,
     /// Whether "not found" counts, as [`Scope`](super::Scope) decides.
     pub not_found_counts: bool,
+    /// Of the node's machine. It is read only while that runs and the kubelet has long been silent.
+    pub health: Option<MachineHealth>,
     pub pods: Vec<Pod>,
     pub restraints: Restraints,
+    /// Whether we may write the Node's status.
+    pub may_mark_unmounted: bool,
 }
 
 /// Machines, each with the earliest time at which it is known to have existed.
@@ -74,12 +78,40 @@ impl NodeEvidence {
         !self.held.is_empty() && self.node_info.as_ref().is_none_or(|it| it.is_suspect(now))
     }
 
-    /// Every machine that this node is, or was, by any account.
-    pub fn identities(&self) -> Result<Identities, Reason> {
+    /// Whether the Node is deleted, or its kubelet has missed a heartbeat.
+    pub fn is_silent(&self, now: Now) -> bool {
+        self.node_info.is_none() || self.heartbeat().is_some_and(|it| it.is_overdue(now))
+    }
+
+    /// Whether we saw the machine go down on which the kubelet ran. No further heartbeat can come
+    /// then, so there is no need to wait until one is overdue.
+    pub(super) fn saw_kubelets_machine_stop(&self, now: Now) -> bool {
+        let Some((node_info, heartbeat)) = self.node_info.as_ref().zip(self.heartbeat()) else {
+            return false;
+        };
+        let Some(machine) = (self.machines.iter()).find(|it| node_info.is_machine(&it.id)) else {
+            return false;
+        };
+        let Some(seen) = machine.sighting else {
+            return false;
+        };
+        // A machine that takes the node's name reports its own boot ID at once, but the CSINode names
+        // the old machine until the driver has started. A record made in between has the new boot.
+        let is_of_this_boot = |held: &HeldVolume| {
+            held.attachment.current_record().is_some_and(|it| {
+                let is_sound = Some(it.at) <= seen.last_live || now.age_of(it.at) > NEW_MACHINE;
+                is_sound && it.boot.is_some() && it.boot == node_info.node.boot
+            })
+        };
+        (machine.judge(self.not_found_counts, now).state).cannot_write()
+            && (seen.last_up).is_some_and(|it| heartbeat.changed_at <= it + LAST_HEARTBEAT)
+            && self.held.iter().all(is_of_this_boot)
+    }
+
+    /// The machines that Kubernetes' records and ours name for this node.
+    fn named_machines(&self) -> Vec<(MachineRef, Option<Timestamp>)> {
         let mut named = Vec::new();
         if let Some(node_info) = &self.node_info {
-            // Old records cannot speak for a machine that has just taken the name.
-            node_info.instance().ok_or(Reason::Unidentified)?;
             named.extend([
                 (node_info.node.provider.clone(), node_info.node.created),
                 (node_info.registered.clone(), None),
@@ -89,15 +121,25 @@ impl NodeEvidence {
             named.push((held.attachment.published_to.clone(), None));
             let record = held.attachment.record.iter();
             named.extend(record.map(|it| (MachineRef::Id(it.instance.clone()), Some(it.at))));
+        }
+        named
+    }
+
+    /// Every machine that this node is or was, by any account, or that has one of its volumes.
+    pub fn identities(&self) -> Result<Identities, Reason> {
+        // Old records cannot speak for a machine that has just taken the name.
+        if (self.node_info.as_ref()).is_some_and(|it| it.instance().is_none()) {
+            return Err(Reason::Unidentified);
+        }
+        let mut named = self.named_machines();
+        for held in &self.held {
             if let Some(Lookup::Failed(fault)) = &held.disk {
                 return Err(Reason::CloudUnreadable(fault.clone()));
             }
-            let holders = held
-                .exclusive_disk()
-                .into_iter()
-                .flat_map(|it| &it.attachments);
-            let machine = |id: Option<_>| id.map_or(MachineRef::Foreign, MachineRef::Id);
-            named.extend(holders.map(|it| (machine(it.instance.clone()), it.since)));
+            let disk = held.exclusive_disk().into_iter();
+            for it in disk.flat_map(|it| &it.attachments) {
+                named.extend(it.instance.clone().map(|id| (MachineRef::Id(id), it.since)));
+            }
         }
         let mut identities = Identities::new();
         for (machine, existed) in named {
@@ -117,22 +159,44 @@ impl NodeEvidence {
         }
     }
 
+    /// Whether `machine` may be writing, but only has a volume of this node and is not the node. It
+    /// then holds back that volume alone. Where no record names a machine, any holder may be the node.
+    pub(super) fn is_other_holder(&self, machine: &Machine) -> bool {
+        let named = self.named_machines();
+        let mut ids = named.iter().filter_map(|(it, _)| it.id()).peekable();
+        matches!(machine.state, State::Live | State::Unknown)
+            && ids.peek().is_some()
+            && ids.all(|it| *it != machine.id)
+    }
+
+    /// The machines that must be down before anything of the node is released.
     pub(super) fn judged(&self, now: Now) -> Result<Vec<(Machine, &MachineEvidence)>, Reason> {
-        let judge = |id| {
-            let facts = self
-                .machines
-                .iter()
-                .find(|it| it.id == id)
-                .ok_or(Reason::Reading)?;
+        let mut judged = Vec::new();
+        for id in self.identities()?.into_keys() {
+            let facts = (self.machines.iter().find(|it| it.id == id)).ok_or(Reason::Reading)?;
             match (facts.judge(self.not_found_counts, now), &facts.lookup) {
-                (_, Lookup::Failed(fault)) => Err(Reason::CloudUnreadable(fault.clone())),
+                (_, Lookup::Failed(fault)) => return Err(Reason::CloudUnreadable(fault.clone())),
+                (machine, _) if self.is_other_holder(&machine) => {}
                 (machine, _) if machine.state == State::Unknown => {
-                    Err(Reason::HolderUnknown(machine))
+                    return Err(Reason::HolderUnknown(machine));
                 }
-                (machine, _) => Ok((machine, facts)),
+                (machine, _) => judged.push((machine, facts)),
             }
-        };
-        self.identities()?.into_keys().map(judge).collect()
+        }
+        Ok(judged)
+    }
+
+    pub(super) fn opt_out_of(&self, claim: &ClaimName) -> Option<Reason> {
+        let is_opted_out = self.restraints.opted_out_claims.contains(claim);
+        is_opted_out.then(|| Reason::claim_opted_out(claim))
+    }
+
+    /// Such a volume cannot move, so a release would only cost its pod.
+    pub(super) fn detach_deletes(&self, held: &HeldVolume, now: Now) -> Option<Reason> {
+        let volume = held.volume()?.clone();
+        let facts = self.machines.iter().find(|it| it.detach_deletes(&volume))?;
+        let machine = facts.judge(self.not_found_counts, now);
+        Some(Reason::DetachDeletes { volume, machine })
     }
 
     /// Records for the attachments whose machine stopped before their boot was recorded. Any boot
@@ -145,6 +209,7 @@ impl NodeEvidence {
             let machine = self.machines.iter().find(|it| it.id == *instance)?;
             let missing = old.is_none_or(|it| it.boot.is_none())
                 && attachment.attached
+                && self.is_silent(now)
                 && machine.judge(self.not_found_counts, now).state == State::Off;
             let record = AttachRecord {
                 volume: held.volume()?.clone(),
@@ -163,7 +228,7 @@ impl NodeEvidence {
             .machines
             .iter()
             .map(|it| it.judge(self.not_found_counts, now));
-        machines.find(|it| it.state == State::Live)
+        machines.find(|it| it.state == State::Live && !self.is_other_holder(it))
     }
 
     pub fn heartbeat(&self) -> Option<Heartbeat> {
@@ -195,9 +260,13 @@ impl NodeEvidence {
             None if self.node_info.is_some() => "heartbeats cannot be read".to_owned(),
             None => "the Node is deleted".to_owned(),
         };
+        for notice in self.node_info.iter().flat_map(|it| &it.node.notices) {
+            summary += &format!("; notice: {notice}");
+        }
         for machine in &self.machines {
             summary += &format!("; {}", machine.judge(self.not_found_counts, now));
         }
+        summary.extend(self.health_summary().map(|it| format!("; {it}")));
         summary
     }
 

@@ -120,7 +120,7 @@ impl NodeInfo {
 
     /// Whether the cloud is worth asking about it.
     pub fn is_suspect(&self, now: Now) -> bool {
-        self.node.deleting || self.heartbeat.is_some_and(|it| it.is_overdue(now))
+        !self.node.notices.is_empty() || self.heartbeat.is_some_and(|it| it.is_overdue(now))
     }
 
     /// The machine that is this node now. A Node keeps its first provider ID for good.

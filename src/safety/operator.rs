@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::OVERDUE;
 use super::{
-    Cause, Change, DetachEvidence, FollowUp, InstanceId, Machine, Next, NodeEvidence, Now, Pod,
-    PodStage, Policy, Reason, State, Stop, Verdict, WaitFor, decide_detach, decide_release,
-    grace_period, loses_no_disk,
+    Cause, Change, CloudFault, DetachEvidence, FaultKind, FollowUp, InstanceId, Machine, Next,
+    NodeEvidence, Now, Pod, PodStage, Policy, Reason, State, Stop, Verdict, VolumeId, WaitFor,
+    decide_detach, decide_release, grace_period, loses_no_disk,
 };
 
 /// What `release` proposes. It permits nothing: each step is decided afresh.
@@ -90,6 +90,8 @@ pub struct StopOrder {
     /// `None` if the cloud did not say.
     pub local_disks: Option<bool>,
     pub may_wipe: bool,
+    /// Whether the brake on fencing is on, and the person has not chosen to go past it.
+    pub is_braked: bool,
     /// The machine that the person was shown, and has agreed to.
     pub agreed: Option<InstanceId>,
 }
@@ -147,11 +149,46 @@ fn stop(
     let (stop, reason) = (Stop(machine.id.clone()), Reason::Fence(machine.clone()));
     Ok(match &order.agreed {
         Some(agreed) if *agreed != machine.id => Verdict::refuse(Reason::Unidentified),
+        Some(_) if order.is_braked => Verdict::refuse(Reason::FenceBrake),
         Some(_) if evidence.fresh => {
             Verdict::act_on(Some(instance), stop, evidence.read_at, reason)
         }
         _ => Verdict::prepare(stop, reason),
     })
+}
+
+/// How a person can stop a machine that hangs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    /// `release --stop`, with `--fence-local-disks` if it has those.
+    Release { has_local_disks: bool },
+    /// The same, once this volume is no longer set to be deleted with the machine.
+    ReleaseAfterKeeping(VolumeId),
+    /// That command would refuse or fail, so it takes the cloud's own.
+    InCloud,
+}
+
+/// `refusal`: why the cloud would not stop the machine for us.
+pub fn remedy_for_hang(
+    evidence: &NodeEvidence,
+    local_disks: Option<bool>,
+    refusal: Option<&CloudFault>,
+) -> Remedy {
+    if let Some(volume) = (evidence.running_machine()).and_then(|it| evidence.deleted_with(it)) {
+        return Remedy::ReleaseAfterKeeping(volume.clone());
+    }
+    let restraints = &evidence.restraints;
+    let is_refused = restraints.opted_out_node.is_some()
+        || !restraints.opted_out_claims.is_empty()
+        || (evidence.node_info.as_ref()).is_some_and(|it| it.node.control_plane);
+    let would_fail = refusal.is_some_and(|it| it.kind == FaultKind::Rejected)
+        || evidence.impairment().is_some_and(|it| it.blocks_stop);
+    match is_refused || would_fail {
+        true => Remedy::InCloud,
+        false => Remedy::Release {
+            has_local_disks: local_disks == Some(true),
+        },
+    }
 }
 
 /// Tells Kubernetes that a volume is to come off its holder. Deleting a VolumeAttachment makes the
@@ -205,7 +242,7 @@ pub fn decide_delete_attachment(
         let all_down = node
             .judged(now)
             .is_ok_and(|it| it.iter().all(|it| it.0.state.cannot_write()));
-        node.fresh && all_down && machine.state.cannot_write()
+        node.fresh && node.is_silent(now) && all_down && machine.state.cannot_write()
     };
     let pv = evidence.context.as_ref().ok().and_then(|it| it.pv());
     let pods = node
@@ -233,7 +270,7 @@ pub fn pods_may_soon_go(
     now: Now,
 ) -> bool {
     let is_off = (evidence.holder(now)).is_some_and(|it| it.state.cannot_write());
-    is_off && node.is_some_and(|it| it.machines.is_empty()) && now.instant <= since + OVERDUE
+    is_off && node.is_some_and(|it| !it.is_silent(now)) && now.instant <= since + OVERDUE
 }
 
 /// `--force` counts only for a machine that the person was warned of, and not for one that starts later.

@@ -4,7 +4,7 @@
 
 use jiff::Timestamp;
 
-use super::{Attachment, CloudFault, ClusterFault, InstanceId, Machine, Span, VolumeId};
+use super::{Attachment, ClaimName, CloudFault, ClusterFault, InstanceId, Machine, Span, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
@@ -112,8 +112,8 @@ pub enum Reason {
     #[error("cannot tell which machine the node is")]
     Unidentified,
     #[error(
-        "the kubelet is silent, but {0} and may still write. Its volumes move once it is stopped: \
-         stop it in the cloud if it hangs, or see --fence"
+        "the kubelet is silent, but {0} and may still write. Its volumes move once it is stopped, \
+         which the controller does only with --fence"
     )]
     NodeSilent(Machine),
     #[error(
@@ -128,15 +128,28 @@ pub enum Reason {
         "someone else has tainted the node out of service, and Kubernetes is evicting its pods"
     )]
     ForeignTaint,
+    #[error("{volume} is on another machine, which may be writing to it: {machine}")]
+    #[strum(serialize = "holder_may_write")]
+    OnAnotherMachine { volume: VolumeId, machine: Machine },
+    #[error("the volume stays with the pod {pod}, which cannot move: {cause}")]
+    HeldByPod { pod: String, cause: Box<Reason> },
+    #[error(
+        "{machine}, but the out-of-service taint would free every volume of the node, and {cause}. \
+         The other pods are deleted once Kubernetes shows the Node as not Ready"
+    )]
+    AwaitingNotReady {
+        machine: Machine,
+        cause: Box<Reason>,
+    },
     #[error("tainting the node out of service, because {0}")]
     Taint(Machine),
     #[error("force-deleting the pods that use its volumes, because {0}")]
     DeletePods(Machine),
-    #[error("deleting the VolumeAttachments of a deleted Node, because {0}")]
+    #[error("deleting the VolumeAttachments that no pod uses any more, because {0}")]
     DeleteAttachments(Machine),
     #[error(
-        "{machine}, but these pods have no controller, name the node or tolerate the \
-         out-of-service taint, and keep their volumes until a person deletes them: {pods}"
+        "{machine}, but these pods have no controller, name the node or tolerate its \
+         taints, and keep their volumes until a person deletes them: {pods}"
     )]
     PodsLeft { machine: Machine, pods: String },
     #[error(
@@ -153,7 +166,7 @@ pub enum Reason {
 
     #[error("the kubelet is silent, but {machine}; it is stopped if that lasts {after}")]
     FencePending { machine: Machine, after: Span },
-    #[error("stopping the machine, because its kubelet has long been silent while {0}")]
+    #[error("stopping the machine, because its kubelet is silent while {0}")]
     Fence(Machine),
     #[error("not fencing: so many nodes are silent that the control plane is the likelier fault")]
     FenceBrake,
@@ -161,6 +174,11 @@ pub enum Reason {
     FenceCapped(InstanceId),
     #[error("not fencing: this may be the node that we run on (see --node-name)")]
     FenceOwnNode,
+    #[error(
+        "not fencing: the machine's host is down, so the cloud would stop the machine only when \
+         that host is back"
+    )]
+    FenceHostDown,
     #[error("not fencing a control-plane node")]
     FenceControlPlane,
     #[error(
@@ -220,6 +238,10 @@ fn stop_advice(machine: &Machine) -> &'static str {
 }
 
 impl Reason {
+    pub(super) fn claim_opted_out(claim: &ClaimName) -> Self {
+        Self::OptedOut(format!("PersistentVolumeClaim {claim}"))
+    }
+
     /// Whether a cloud or the cluster did not answer or obey. Anything else that stops us is a refusal.
     pub fn is_fault(&self) -> bool {
         matches!(

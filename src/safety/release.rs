@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::limits::{READS_APART, SILENCE_REPORTED, TAINT_GRACE};
 use super::{
-    Change, FollowUp, HeldVolume, Lookup, Machine, MachineEvidence, NodeEvidence, NodeInfo, Now,
-    Pod, PodStage, Policy, Reason, Release, Span, State, TaintEffect, Verdict, VolumeAttachment,
-    WaitFor,
+    AttachmentName, Change, FollowUp, HeldBack, HeldVolume, Lookup, Machine, MachineEvidence, Node,
+    NodeEvidence, NodeInfo, Now, Pod, PodStage, Policy, Reason, Release, Span, State, TaintEffect,
+    Verdict, VolumeAttachment, WaitFor,
 };
 
 type Changes = Verdict<Vec<Change>>;
@@ -16,17 +16,34 @@ pub fn decide_release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Cha
     release(evidence, policy, now).unwrap_or_else(Verdict::refuse)
 }
 
+/// What `status` says of one attachment, which may have to stay while the node's others leave.
+pub fn preview_release(
+    evidence: &NodeEvidence,
+    attachment: &AttachmentName,
+    policy: &Policy,
+    now: Now,
+) -> Changes {
+    let verdict = decide_release(evidence, policy, now);
+    let is_dead = evidence.is_silent(now)
+        && (evidence.judged(now)).is_ok_and(|it| it.iter().all(|it| it.0.state.cannot_write()));
+    match HeldBack::of(evidence, policy, now).reason_for(attachment) {
+        Some(reason) if is_dead => Verdict::refuse(reason.clone()),
+        _ => verdict,
+    }
+}
+
 fn look_again(now: Now, reason: Reason) -> Changes {
     Verdict::wait(now.instant + READS_APART, WaitFor::NextTry, reason)
 }
 
-/// The verdict for a node whose kubelet is not silent, or that has nothing left to release.
+/// The verdict for a node whose kubelet may still be running, or that has nothing left to release.
 fn unless_silent(evidence: &NodeEvidence, node_info: &NodeInfo, now: Now) -> Option<Changes> {
     let Some(heartbeat) = node_info.heartbeat else {
         let right = "watch leases in kube-node-lease";
         return Some(Verdict::refuse(Reason::MissingRight(right)));
     };
     let is_silent = heartbeat.is_overdue(now);
+    let has_ended = is_silent || evidence.saw_kubelets_machine_stop(now);
     let is_back = match &node_info.node.release {
         Some(release) => {
             heartbeat.renewed.is_some() && heartbeat.renewed != release.heartbeat && !is_silent
@@ -35,9 +52,9 @@ fn unless_silent(evidence: &NodeEvidence, node_info: &NodeInfo, now: Now) -> Opt
     };
     if is_back {
         Some(untaint(evidence, node_info, now))
-    } else if node_info.is_released() && (evidence.held.is_empty() || !is_silent) {
+    } else if node_info.is_released() && (evidence.held.is_empty() || !has_ended) {
         Some(look_again(now, Reason::Released))
-    } else if is_silent {
+    } else if has_ended {
         None
     } else if evidence.needs_cloud(now) {
         Some(look_again(now, Reason::Watching))
@@ -56,11 +73,13 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
     }
     let machines = evidence.judged(now)?;
     if let Some((live, _)) = machines.iter().find(|(it, _)| it.state == State::Live) {
-        let is_brief = (evidence.heartbeat()).is_some_and(|it| it.silence(now) < SILENCE_REPORTED);
+        let heard = evidence.heartbeat().map_or(now.instant, |it| it.changed_at);
         return Ok(
             match node_info.filter(|it| it.instance() == Some(&live.id)) {
                 Some(it) if it.node.tainted_by_us => untaint(evidence, it, now),
-                Some(_) if is_brief => look_again(now, Reason::Watching),
+                Some(_) if !evidence.is_long_silent(now) => {
+                    Verdict::wait(heard + SILENCE_REPORTED, WaitFor::Silence, Reason::Watching)
+                }
                 Some(_) => {
                     Verdict::refuse(Reason::NodeSilent(live.clone())).with(FollowUp::ConsiderFence)
                 }
@@ -72,12 +91,9 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
     let Some((machine, _)) = dying.clone().chain(&machines).next() else {
         return Err(Reason::Unidentified);
     };
-    // Such a volume cannot move, so a release would only cost its pod.
-    for (machine, facts) in &machines {
-        if let Some(volume) = evidence.volumes().find(|it| facts.detach_deletes(it)) {
-            let (volume, machine) = (volume.clone(), machine.clone());
-            return Err(Reason::DetachDeletes { volume, machine });
-        }
+    let deleted_by_detach = (evidence.held.iter()).map(|it| evidence.detach_deletes(it, now));
+    if let Some(mut reasons) = deleted_by_detach.collect::<Option<Vec<_>>>() {
+        return Err(reasons.swap_remove(0));
     }
     if evidence.held.iter().all(|it| it.attachment.deleting) {
         return Ok(wait_for_detaches(machine, now));
@@ -92,12 +108,22 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
     if !evidence.fresh {
         return Ok(Verdict::recheck());
     }
-    evidence.restraints.check(policy)?;
+    evidence.restraints.check_node()?;
+    let held_back = HeldBack::of(evidence, policy, now);
+    // It could go on writing to the volume that stays.
+    if let Some((cause, _)) = held_back.cause.clone().zip(dying.clone().next()) {
+        return Err(cause);
+    }
+    let evacuation = Evacuation {
+        evidence,
+        held_back,
+        machine,
+    };
     if let Some(verdict) = dying.find_map(|(it, facts)| still_holds(evidence, it, facts, now)) {
         // Pulling its disks is worth the risk only if its pods can then move.
-        return Ok(pods_left(evidence, machine).unwrap_or(verdict));
+        return Ok(evacuation.pods_left().unwrap_or(verdict));
     }
-    Ok(evacuate(evidence, machine, now))
+    Ok(evacuation.next_step(now))
 }
 
 /// A machine that may still write is released only once it has no volume left to write to.
@@ -142,64 +168,114 @@ fn still_holds(
     holds.then(|| look_again(now, Reason::StuckDying(machine.clone())).with(detach))
 }
 
-/// One step at a time, each on evidence read after the last: taint, pods, attachments.
-fn evacuate(evidence: &NodeEvidence, machine: &Machine, now: Now) -> Changes {
-    let act = |changes, reason| Verdict::act(changes, evidence.read_at, reason);
-    if let Some(NodeInfo { node, .. }) = &evidence.node_info {
+/// A node whose machines can no longer write, and what may leave it.
+struct Evacuation<'a> {
+    evidence: &'a NodeEvidence,
+    held_back: HeldBack,
+    machine: &'a Machine,
+}
+
+impl Evacuation<'_> {
+    /// One step at a time, each on evidence read after the last: taint, pods, attachments.
+    fn next_step(&self, now: Now) -> Changes {
+        let (evidence, machine) = (self.evidence, self.machine);
+        let act = |changes, reason| Verdict::act(changes, evidence.read_at, reason);
+        let node = evidence.node_info.as_ref().map(|it| &it.node);
+        let cause = self.held_back.cause.clone();
+        if let Some(cause) = cause.clone().filter(|_| self.leaving().next().is_none()) {
+            return Verdict::refuse(cause);
+        }
         // Kubernetes evicts by name for that taint, and could hit the replacement of a pod of ours.
-        if node.foreign_taint == Some(TaintEffect::NoExecute) {
+        if node.is_some_and(|it| it.foreign_taint == Some(TaintEffect::NoExecute)) {
             return Verdict::refuse(Reason::ForeignTaint);
         }
-        if !node.tainted_by_us && node.foreign_taint.is_none() {
-            let attachments = evidence.held.iter().map(|it| it.attachment.name.clone());
-            let release = Release {
-                attachments: attachments.collect(),
-                heartbeat: evidence.heartbeat().and_then(|it| it.renewed),
+        let mut changes = Vec::new();
+        if let Some(node) = node.filter(|_| !self.is_tainted()) {
+            changes.extend(self.mark_unmounted(node));
+            let Some(cause) = cause else {
+                let attachments = evidence.held.iter().map(|it| it.attachment.name.clone());
+                let release = Release {
+                    attachments: attachments.collect(),
+                    heartbeat: evidence.heartbeat().and_then(|it| it.renewed),
+                };
+                changes.insert(0, Change::Taint(Arc::clone(node), release));
+                return act(changes, Reason::Taint(machine.clone()));
             };
-            let taint = Change::Taint(Arc::clone(node), release);
-            return act(vec![taint], Reason::Taint(machine.clone()));
+            // With no taint of ours, only this keeps the scheduler from putting the pods back.
+            if node.ready {
+                let (machine, cause) = (machine.clone(), Box::new(cause));
+                return look_again(now, Reason::AwaitingNotReady { machine, cause });
+            }
         }
-    }
-    let deletable = remaining_pods(evidence).filter(|it| it.may_be_deleted());
-    let deletions: Vec<Change> = deletable.cloned().map(Change::DeletePod).collect();
-    if !deletions.is_empty() {
-        return act(deletions, Reason::DeletePods(machine.clone()));
-    }
-    // With no Node to taint, Kubernetes would wait six minutes for an unmount.
-    let unused: Vec<Change> = (evidence.held.iter())
-        .filter(|_| evidence.node_info.is_none())
-        .filter(|held| {
+        let pods = self.remaining_pods().filter(|it| self.may_delete(it));
+        let pods = Vec::from_iter(pods.cloned().map(Change::DeletePod));
+        if !pods.is_empty() {
+            return act(
+                [changes, pods].concat(),
+                Reason::DeletePods(machine.clone()),
+            );
+        }
+        // With no taint to go by, Kubernetes may wait six minutes for an unmount.
+        let is_unused = |held: &&HeldVolume| {
             !held.attachment.deleting && !evidence.pods.iter().any(|it| held.may_be_used_by(it))
-        })
-        .map(|held| Change::DeleteAttachment(Arc::clone(&held.attachment)))
-        .collect();
-    if !unused.is_empty() {
-        return act(unused, Reason::DeleteAttachments(machine.clone()));
+        };
+        let unused = (self.leaving().filter(is_unused))
+            .filter(|_| !self.is_tainted())
+            .map(|held| Change::DeleteAttachment(Arc::clone(&held.attachment)));
+        let unused = Vec::from_iter(unused);
+        if !unused.is_empty() {
+            let reason = Reason::DeleteAttachments(machine.clone());
+            return act([changes, unused].concat(), reason);
+        }
+        (self.pods_left()).unwrap_or_else(|| wait_for_detaches(machine, now))
     }
-    pods_left(evidence, machine).unwrap_or_else(|| wait_for_detaches(machine, now))
+
+    fn leaving(&self) -> impl Iterator<Item = &HeldVolume> {
+        self.held_back.others(self.evidence)
+    }
+
+    fn is_tainted(&self) -> bool {
+        let node_info = self.evidence.node_info.as_ref();
+        node_info.is_some_and(|it| it.node.tainted_by_us || it.node.foreign_taint.is_some())
+    }
+
+    /// Without it, Kubernetes takes up to a minute to notice a detach from a Node that has no taint,
+    /// or that is deleted before its pods are.
+    fn mark_unmounted(&self, node: &Arc<Node>) -> Option<Change> {
+        let volumes = self.leaving().filter_map(HeldVolume::volume);
+        let in_use = Vec::from_iter(volumes.filter(|it| node.in_use.contains(it)).cloned());
+        (self.evidence.may_mark_unmounted && !in_use.is_empty())
+            .then(|| Change::MarkUnmounted(Arc::clone(node), in_use))
+    }
+
+    fn remaining_pods(&self) -> impl Iterator<Item = &Pod> {
+        (self.evidence.pods_with_our_volumes())
+            .filter(|it| it.stage != PodStage::ForceDeleted && !self.held_back.has_pod(it))
+    }
+
+    /// A pod that tolerates a Node which is not Ready could be put back on it without end.
+    fn may_delete(&self, pod: &Pod) -> bool {
+        let has_untainted_node = self.evidence.node_info.is_some() && !self.is_tainted();
+        let may_be_back = pod.tolerates_not_ready && pod.stage == PodStage::Waiting;
+        pod.may_be_deleted()
+            && !(may_be_back && has_untainted_node && self.held_back.cause.is_some())
+    }
+
+    fn pods_left(&self) -> Option<Changes> {
+        let left = self.remaining_pods().filter(|it| !self.may_delete(it));
+        let left = Vec::from_iter(left.map(Pod::to_string));
+        let reason = Reason::PodsLeft {
+            machine: self.machine.clone(),
+            pods: left.join(", "),
+        };
+        let wake = FollowUp::WakeAttacher(self.machine.state);
+        (!left.is_empty()).then(|| Verdict::refuse(reason).with(wake))
+    }
 }
 
 /// The sidecar may have refused these detaches while the machine was Live, so the attacher is woken.
 fn wait_for_detaches(machine: &Machine, now: Now) -> Changes {
     look_again(now, Reason::Leaving(machine.clone())).with(FollowUp::WakeAttacher(machine.state))
-}
-
-fn remaining_pods(evidence: &NodeEvidence) -> impl Iterator<Item = &Pod> {
-    evidence
-        .pods_with_our_volumes()
-        .filter(|it| it.stage != PodStage::ForceDeleted)
-}
-
-fn pods_left(evidence: &NodeEvidence, machine: &Machine) -> Option<Changes> {
-    let left: Vec<String> = remaining_pods(evidence)
-        .filter(|it| !it.may_be_deleted())
-        .map(Pod::to_string)
-        .collect();
-    let reason = Reason::PodsLeft {
-        machine: machine.clone(),
-        pods: left.join(", "),
-    };
-    (!left.is_empty()).then(|| Verdict::refuse(reason).with(FollowUp::WakeAttacher(machine.state)))
 }
 
 /// Allowed even when paused or opted out, or a healthy node would stay out of service.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{PersistentVolume, Policy, Reason};
+use super::{ClaimName, NodeName, PersistentVolume, Policy, Reason};
 
 #[derive(Clone, Debug, Default)]
 pub struct Restraints {
@@ -12,14 +12,23 @@ pub struct Restraints {
     pub standalone_active: bool,
     /// The work is the leader's, and we are no longer the leader.
     pub lost_leadership: bool,
-    /// An object that carries the opt-out annotation.
-    pub opted_out: Option<String>,
+    pub opted_out_node: Option<NodeName>,
+    pub opted_out_claims: Vec<ClaimName>,
     /// Every volume that the action would affect; `None` for one whose PV we do not have.
     pub volumes: Vec<Option<Arc<PersistentVolume>>>,
 }
 
 impl Restraints {
     pub fn check(&self, policy: &Policy) -> Result<(), Reason> {
+        self.check_node()?;
+        if let Some(claim) = self.opted_out_claims.first() {
+            return Err(Reason::claim_opted_out(claim));
+        }
+        (self.volumes.iter()).try_for_each(|it| check_scope(it.as_deref(), policy))
+    }
+
+    /// Only the restraints that bind every volume of the node.
+    pub fn check_node(&self) -> Result<(), Reason> {
         if self.lost_leadership {
             return Err(Reason::NotLeading);
         }
@@ -32,18 +41,18 @@ impl Restraints {
         if self.paused {
             return Err(Reason::Paused);
         }
-        if let Some(object) = &self.opted_out {
-            return Err(Reason::OptedOut(object.clone()));
+        if let Some(node) = &self.opted_out_node {
+            return Err(Reason::OptedOut(format!("Node {node}")));
         }
-        match self
-            .volumes
-            .iter()
-            .find(|it| !is_in_scope(it.as_deref(), policy))
-        {
-            Some(Some(pv)) => Err(Reason::OutOfScope(format!("PV {}", pv.name))),
-            Some(None) => Err(Reason::OutOfScope("a volume with no PV".to_owned())),
-            None => Ok(()),
-        }
+        Ok(())
+    }
+}
+
+pub(super) fn check_scope(pv: Option<&PersistentVolume>, policy: &Policy) -> Result<(), Reason> {
+    match pv {
+        _ if is_in_scope(pv, policy) => Ok(()),
+        Some(pv) => Err(Reason::OutOfScope(format!("PV {}", pv.name))),
+        None => Err(Reason::OutOfScope("a volume with no PV".to_owned())),
     }
 }
 

@@ -104,6 +104,7 @@ pub fn machine_by_taints(
         state,
         status: status.to_owned(),
         running: false,
+        health: None,
         kind: None,
         local_disks: None,
         deleted_with_machine: Vec::new(),

@@ -41,6 +41,8 @@ pub enum WaitFor {
     Cloud,
     /// The end of the time that a machine, or a plain detach, gets before we go further.
     Grace,
+    /// The time at which a running machine will have been silent for long enough.
+    Silence,
     /// The time of our next try, or our next look.
     NextTry,
     /// Our next try, after a read or a request of ours has failed.
@@ -83,7 +85,7 @@ impl<A> Verdict<A> {
         Self::new(Next::Done(None), reason)
     }
 
-    pub(super) fn recheck() -> Self {
+    pub fn recheck() -> Self {
         Self::new(Next::Recheck, Reason::Reading)
     }
 

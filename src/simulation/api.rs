@@ -76,6 +76,11 @@ impl Cluster for Port {
             .await
     }
 
+    async fn heartbeats(&self) -> Outcome<Vec<(NodeName, Timestamp)>> {
+        self.request(|world| Ok(Vec::from_iter(world.store.leases.clone())))
+            .await
+    }
+
     async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {
         self.request(|world| {
             Ok(world
@@ -219,6 +224,10 @@ impl World {
                 self.store.nodes.get(&node.name).map(|it| &it.version),
                 Some(&node.version),
             ),
+            Change::MarkUnmounted(node, _) => (self.store.nodes.get(&node.name))
+                .filter(|it| (it.created, &it.boot) == (node.created, &node.boot))
+                .map(drop)
+                .ok_or(ClusterFault::Conflict),
             Change::DeletePod(pod) | Change::EvictPod(pod) => self
                 .disk_of_pod(pod)
                 .map(drop)
@@ -250,6 +259,9 @@ impl World {
             }
             Change::Untaint(node) => self.edit_node(&node.name, |it| {
                 (it.tainted_by_us, it.release) = (false, None)
+            }),
+            Change::MarkUnmounted(node, volumes) => self.edit_node(&node.name, |it| {
+                it.in_use.retain(|it| !volumes.contains(it))
             }),
             Change::DeletePod(_) if self.settings.lie == Some(Lie::PodsAreDeleted) => self.crash(0),
             Change::DeletePod(pod) => self.remove_pod(self.disk_of_pod(pod).unwrap()),

@@ -11,12 +11,15 @@ use super::machines::{DiskAttachment, Machine, Power};
 use super::settings::{Command, FENCE_AFTER, FORCE_AFTER, OWN_NODE};
 use super::world::{World, tell};
 use crate::runtime;
-use crate::safety::{AttachState, Change};
+use crate::safety::{AttachState, Change, NodeName};
 
 /// The longest from a read to the action that rests on it, with the read's staleness.
-const SLACK: Duration = Duration::from_secs(15);
+pub const SLACK: Duration = Duration::from_secs(15);
 
-const EXPECTED: [&str; 21] = [
+/// The least silence after which an impaired machine may be stopped.
+const IMPAIRED_AFTER: Duration = Duration::from_secs(30);
+
+const EXPECTED: [&str; 25] = [
     "cli_delete_attachment",
     "cli_delete_pod",
     "cli_detach",
@@ -29,14 +32,18 @@ const EXPECTED: [&str; 21] = [
     "drop_finalizer",
     "evict_pod",
     "fence",
+    "fence_of_an_impaired_machine",
     "force_detach",
     "force_with_the_pod_back",
     "late_unpublish",
     "mark_detached",
+    "mark_unmounted",
     "ok_in_the_drivers_place",
+    "partial_release",
     "refused_stop",
     "stale_taint",
     "taint",
+    "taint_on_notice",
     "untaint",
 ];
 
@@ -265,6 +272,22 @@ impl World {
                 let alive = machine.filter(|it| !self.machines[*it].power.is_dead());
                 let heard = alive.and_then(|it| self.machines[it].heard_since);
                 self.forbid(lasted(heard, SLACK), "a taint on a node that heartbeats");
+                if self.silence_of(&node.name) < Some(Duration::from_secs(10)) {
+                    self.tally.count("taint_on_notice");
+                }
+            }
+            Change::MarkUnmounted(node, volumes) => {
+                let machine = self.machine_named(&node.name);
+                for disk in Vec::from_iter(volumes.iter().map(|it| self.disk_of(it))) {
+                    self.judge_restraints(disk == 0, command);
+                    self.forbid(
+                        machine.is_some_and(|it| self.writes(it, disk)),
+                        "a volume in use was marked as unmounted",
+                    );
+                }
+                if !self.store.nodes[&node.name].tainted_by_us {
+                    self.tally.count("partial_release");
+                }
             }
             Change::DeletePod(pod) | Change::EvictPod(pod) => {
                 let disk = self.disk_of_pod(pod).expect("the precondition held");
@@ -336,10 +359,23 @@ impl World {
             Some(command) => command == Command::ReleaseAndStop,
             None => self.settings.fence && node.is_some_and(|it| it.as_str() != OWN_NODE),
         };
+        let silence = node.and_then(|it| self.silence_of(it));
+        // A report counts only if it is about this silence, with room for the node's clock.
+        let is_impaired = self.machines[machine].health_report.is_some_and(|it| {
+            let heard = self.wall() - silence.unwrap_or_default();
+            runtime::instant() < it.until + SLACK && heard <= it.since + Duration::from_secs(10)
+        });
+        let due = if is_impaired {
+            IMPAIRED_AFTER
+        } else {
+            FENCE_AFTER
+        };
         // A heartbeat from the last moments may have come after the reads behind the stop.
-        let renewed = node.and_then(|it| self.store.leases.get(it));
-        let is_early =
-            renewed.is_some_and(|at| (*at + SLACK..*at + FENCE_AFTER).contains(&self.wall()));
+        let is_early = silence.is_some_and(|it| (SLACK..due).contains(&it));
+        if is_impaired && command.is_none() && silence < Some(FENCE_AFTER) {
+            self.tally.count("fence_of_an_impaired_machine");
+        }
+        self.forbid(self.has_long_been_braked(), "a stop while the brake is on");
         self.forbid(
             !is_allowed || lasted(self.machines[machine].heard_since, SLACK),
             "a machine was stopped that must not be",
@@ -356,6 +392,25 @@ impl World {
             is_ours && self.has_long_been_deleted_with(machine),
             "a machine was stopped that takes a volume with it",
         );
+    }
+
+    fn silence_of(&self, node: &NodeName) -> Option<Duration> {
+        let renewed = self.store.leases.get(node)?;
+        Some(self.wall().duration_since(*renewed).unsigned_abs())
+    }
+
+    /// With no more than three nodes, two that run and are silent are enough.
+    fn has_long_been_braked(&self) -> bool {
+        const LONG: Duration = Duration::from_secs(50);
+        let is_silent = |it: &&Machine| {
+            let node = it.node.as_ref().and_then(|it| self.store.nodes.get(it));
+            let node = node.filter(|node| self.store.registrations.get(&node.name) == Some(&it.id));
+            it.power == Power::Running
+                && lasted(Some(it.since), LONG)
+                && node
+                    .is_some_and(|it| !it.tainted_by_us && self.silence_of(&it.name) > Some(LONG))
+        };
+        self.machines.iter().filter(is_silent).count() >= 2 && self.is_unhindered_for(LONG)
     }
 
     /// No pause stops a person, and no opt-out stops one who names the volume itself.

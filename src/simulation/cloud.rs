@@ -10,8 +10,8 @@ use super::world::{World, tell};
 use crate::cloud::{Answers, DriverBehaviour, Limits, MachineSource, Rate, Source, VolumeSource};
 use crate::runtime;
 use crate::safety::{
-    Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineRef, Now,
-    Permit, StateSource, Step, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineHealth,
+    MachineRef, Now, Permit, StateSource, Step, Stop, Volume, VolumeId,
 };
 
 fn fault<T>(kind: FaultKind) -> Result<T, CloudFault> {
@@ -219,6 +219,25 @@ impl MachineSource for Port {
             tokio::time::sleep(time).await;
         }
         Ok(Answers::complete(ids, found))
+    }
+
+    fn health_batch(&self) -> Option<usize> {
+        Some(2)
+    }
+
+    async fn health(
+        &self,
+        ids: &[InstanceId],
+    ) -> Result<Answers<InstanceId, MachineHealth>, CloudFault> {
+        let found = self.read(|world, then| {
+            let health = |id: &InstanceId| match world.machines[world.machine_of(id)].health_report
+            {
+                Some(it) if then < it.until => MachineHealth::impaired("it hangs", Some(it.since)),
+                _ => MachineHealth::NoFault,
+            };
+            ids.iter().map(|id| (id.clone(), health(id))).collect()
+        });
+        Ok(Answers::complete(ids, found.await?))
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<(), CloudFault> {

@@ -64,6 +64,10 @@ impl World {
                     let mut release = ReleaseCommand::new(&repair, &node, false, |_| {});
                     let stop = command == Command::ReleaseAndStop;
                     let (evidence, plan) = release.plan(stop, deadline()).await.ok()?;
+                    // The person is told of the brake, and does not choose to go past it.
+                    if stop {
+                        release.brake().await.ok()?;
+                    }
                     tokio::time::sleep(thinking).await;
                     release.run(&evidence, &plan, deadline()).await
                 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::machines::Power;
+use super::checker::SLACK;
+use super::machines::{HealthReport, Power};
 use super::settings::Command;
 use super::store::KINDS;
 use super::world::{World, tell};
@@ -19,12 +20,15 @@ const FAULTS: &[(u8, Fault)] = &[
     (3, World::reboot),
     (1, World::hibernate),
     (3, World::partition),
+    (3, World::hang),
+    (2, World::report_falsely),
+    (4, World::give_notice),
     (1, World::delete_node_of),
     (5, World::move_pod),
     (2, World::give_up_waiting),
     (2, World::detach_by_hand),
     (2, World::ask_the_cli),
-    (1, World::opt_out),
+    (2, World::opt_out),
     (1, World::pause),
     (1, World::api_outage),
     (1, World::cut_off_replica),
@@ -206,6 +210,57 @@ impl World {
         self.within(15..140, move |world| world.set_partitioned(machine, false));
     }
 
+    /// At its worst, the machine goes on writing. The platform's checks follow it late, both ways.
+    fn hang(&mut self, disk: usize, machine: usize) {
+        self.partition(disk, machine);
+        self.within(0..40, move |world| world.report_impaired(machine));
+        // A host that fails takes other machines with it.
+        let neighbour = self.rng.usize(..self.machines.len());
+        if self.chance(25) {
+            self.partition(disk, neighbour);
+            self.report_impaired(neighbour);
+        }
+    }
+
+    /// The machine works, and may later be cut off while the report still stands.
+    fn report_falsely(&mut self, disk: usize, machine: usize) {
+        self.report_impaired(machine);
+        if self.chance(70) {
+            self.within(15..40, move |world| world.partition(disk, machine));
+        }
+    }
+
+    fn report_impaired(&mut self, machine: usize) {
+        let it = &self.machines[machine];
+        // The checker keeps only the last report, which a read may still be about.
+        if (it.health_report).is_none_or(|it| it.until + SLACK < runtime::instant()) {
+            tell!(self, "cloud     calls i-{machine} impaired");
+            let (since, until) = (self.wall(), runtime::instant() + self.seconds(20..150));
+            self.machines[machine].health_report = Some(HealthReport { since, until });
+        }
+    }
+
+    /// As an autoscaler does. It may then change its mind, or bring up a machine of the same name.
+    fn give_notice(&mut self, disk: usize, machine: usize) {
+        let Some(name) = self.connected_node(machine) else {
+            return;
+        };
+        tell!(self, "k8s       gives notice on {name}");
+        self.edit_node(&name, |it| it.notices = vec!["a taint"]);
+        match self.rng.u8(..8) {
+            0..=2 => self.within(0..15, move |world| world.terminate(disk, machine)),
+            3..=4 => self.within(0..15, move |world| world.stop(disk, machine)),
+            5..=6 => {
+                self.set_power(machine, Power::Terminating);
+                self.unless_changed(machine, 30..70, Self::finish_dying);
+                self.machines[machine].node = None;
+                let new = self.launch(name);
+                self.hide(new);
+            }
+            _ => {}
+        }
+    }
+
     fn set_partitioned(&mut self, machine: usize, partitioned: bool) {
         tell!(
             self,
@@ -288,8 +343,12 @@ impl World {
         self.within(0..15, move |world| world.run_command(disk));
     }
 
+    /// Often on a node that then dies, so that its other volume has to leave alone.
     fn opt_out(&mut self, _: usize, _: usize) {
         tell!(self, "person    opts vol-0 out");
+        if let Some(hold) = self.disks[0].hold.filter(|_| self.rng.bool()) {
+            self.within(0..20, move |world| world.stop(0, hold.machine));
+        }
         self.store.opted_out.get_or_insert(runtime::instant());
         self.within(30..120, |world| world.store.opted_out = None);
     }

@@ -86,12 +86,27 @@ impl World {
         self.edit_node(&name, |it| {
             (it.boot, it.ready, it.in_use) = (Some(boot), true, in_use)
         });
-        self.store.registrations.insert(name.clone(), id.clone());
-        self.broadcast(
-            Kind::Registration,
-            Update::Registration(name, MachineRef::Id(id)),
-        );
+        let is_takeover = (self.store.registrations.get(&name)).is_some_and(|it| *it != id);
+        if is_takeover && self.chance(self.odds.late_driver) {
+            self.within(5..40, move |world| world.register_driver(machine));
+        } else {
+            self.register_driver(machine);
+        }
         self.heartbeat(machine);
+    }
+
+    /// Until then, the CSINode names the last machine that had the node's name.
+    fn register_driver(&mut self, machine: usize) {
+        let it = &self.machines[machine];
+        let name = it
+            .node
+            .clone()
+            .filter(|it| self.store.nodes.contains_key(it));
+        if let Some((name, id)) = name.zip(Some(it.id.clone())) {
+            self.store.registrations.insert(name.clone(), id.clone());
+            let update = Update::Registration(name, MachineRef::Id(id));
+            self.broadcast(Kind::Registration, update);
+        }
     }
 
     /// Runs for the whole life of a machine of the cluster.
@@ -214,6 +229,7 @@ impl World {
             has_controller: !(self.settings.bare_pod && disk == 0),
             is_daemon: false,
             means_to_stay: false,
+            tolerates_not_ready: false,
             stage: PodStage::Waiting,
         };
         self.store.pods[disk] = Some((node, pod));

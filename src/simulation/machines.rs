@@ -57,8 +57,16 @@ pub struct Machine {
     pub heard_since: Option<Instant>,
     /// Until then, reads may not show it.
     pub hidden_until: Instant,
+    pub health_report: Option<HealthReport>,
     pub mounts: BTreeMap<usize, Mount>,
     pub records: Vec<(Instant, Option<Instance>)>,
+}
+
+/// The platform's word that a machine is impaired, which may be false or stale.
+#[derive(Clone, Copy)]
+pub struct HealthReport {
+    pub since: Timestamp,
+    pub until: Instant,
 }
 
 pub struct Mount {
@@ -104,6 +112,7 @@ impl World {
             partitioned: false,
             heard_since: None,
             hidden_until: runtime::instant(),
+            health_report: None,
             mounts: BTreeMap::new(),
             records: Vec::new(),
         });
@@ -334,6 +343,7 @@ impl World {
             state,
             status: status.to_owned(),
             running: status == "running",
+            health: None,
             kind: None,
             local_disks: None,
             deleted_by_detach: Vec::from_iter(

@@ -95,6 +95,8 @@ pub struct Odds {
     /// That the driver's own detach lands after its call has ended.
     pub late_unpublish: u8,
     pub driver_trouble: u8,
+    /// That the driver on a machine which has taken a node's name registers well after its kubelet.
+    pub late_driver: u8,
     pub api_error: u8,
     pub slow_call: u8,
     /// At any one call of ours.
@@ -121,6 +123,7 @@ impl Settings {
             crash: sometimes(1),
             worst_case: sometimes(50),
             wrong_account: sometimes(15),
+            late_driver: sometimes(80),
         };
         let (standalone, no_force) = (rng.u8(..3) == 0, rng.u8(..4) == 0);
         Self {
@@ -134,7 +137,7 @@ impl Settings {
             storm: Duration::from_secs(rng.u64(40..170)),
             reclaim_forgotten: rng.bool(),
             evict_pods: rng.bool(),
-            fence: rng.u8(..4) == 0,
+            fence: rng.u8(..3) == 0,
             bare_pod: rng.u8(..12) == 0,
             attacher_timeout: Duration::from_secs(if rng.bool() { 15 } else { 90 }),
             secret_missing: rng.u8(..10) == 0,

@@ -8,9 +8,9 @@ use std::{
 };
 
 pub struct Spread {
-    best: f64,
-    median: f64,
-    worst: f64,
+    pub best: f64,
+    pub median: f64,
+    pub worst: f64,
 }
 
 impl Spread {

@@ -1,7 +1,7 @@
 //! Measures the real binary on a real control plane and on real mounts.
 //! docs/performance.md gives the method.
 //!
-//! `tests/run --test benchmarks -- [forwarding] [failover] [baseline] [sweep] [status] [mounts] [scale]`
+//! `tests/run --test benchmarks -- [forwarding] [failover] [sweep] [status] [mounts] [scale]`
 
 mod failover;
 mod figures;
@@ -15,10 +15,9 @@ use std::{env, process::ExitCode};
 
 use testbed::{cluster::ControlPlane, node};
 
-const BENCHMARKS: [(&str, fn()); 7] = [
+const BENCHMARKS: [(&str, fn()); 6] = [
     ("forwarding", forwarding::run),
-    ("failover", failover::with_us),
-    ("baseline", failover::without_us),
+    ("failover", failover::run),
     ("sweep", sweep::run),
     ("status", status::run),
     ("mounts", mounts::run),

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use k8s_openapi::api::core::v1::Node;
 use testbed::{
     cluster::{JsonApi, Machine, Workload, until},
-    ec2::{Detach, InstanceState},
+    ec2::{Detach, InstanceState, StatusCheck},
 };
 use tokio::time::{Instant, sleep};
 
@@ -16,6 +16,10 @@ use crate::{
     plan::{Episode, Fault},
     world::World,
 };
+
+/// A little under 30 s, since we may see a heartbeat before its kubelet has the answer.
+const LEAST_SILENCE: Duration = Duration::from_secs(29);
+const PERSONS_PATIENCE: Duration = Duration::from_secs(100);
 
 struct Strike<'a> {
     world: &'a World,
@@ -107,6 +111,26 @@ impl Strike<'_> {
                 self.machine.heal();
                 self.speaks().await;
             }
+            Fault::Hang => {
+                self.hang().await;
+                let detach = self.any_detach();
+                self.fail_over(detach).await;
+                self.power_on().await;
+            }
+            Fault::FalseReport => {
+                ec2.impair(instance, StatusCheck::Instance);
+                pause(&mut self.rng, 35..60).await;
+                ec2.edit_instance(instance, |it| it.impairment = None);
+            }
+            Fault::StaleReport => {
+                let earlier = jiff::Timestamp::now() - Duration::from_secs(120);
+                ec2.impair_since(instance, StatusCheck::Instance, earlier);
+                self.machine.partition();
+                pause(&mut self.rng, 35..60).await;
+                self.machine.heal();
+                self.speaks().await;
+                ec2.edit_instance(instance, |it| it.impairment = None);
+            }
             Fault::Hibernate => {
                 ec2.hibernate(instance);
                 pause(&mut self.rng, 15..30).await;
@@ -119,6 +143,29 @@ impl Strike<'_> {
     fn note(&self, text: &str) {
         let Machine { name, instance, .. } = &self.machine;
         self.world.note(format!("{name} ({instance}): {text}"));
+    }
+
+    /// Returns once the machine is stopped: by us, or by a person if the brake has stayed on.
+    async fn hang(&mut self) {
+        let (ec2, instance) = (&self.world.cluster.ec2, self.machine.instance);
+        self.machine.partition();
+        pause(&mut self.rng, 0..20).await;
+        ec2.impair(instance, StatusCheck::Instance);
+        let heard = self.machine.last_heartbeat().expect("a heartbeat");
+        let runs = || {
+            ec2.instance(instance)
+                .is_some_and(|it| it.state == InstanceState::Running)
+        };
+        while runs() && heard.elapsed() < PERSONS_PATIENCE {
+            sleep(Duration::from_millis(200)).await;
+        }
+        if runs() {
+            self.note("a person stops it");
+            ec2.set_state(instance, InstanceState::Stopped);
+        }
+        // A stop of ours may be on its way.
+        let time = heard + LEAST_SILENCE..Instant::now().into_std() + Duration::from_secs(10);
+        self.world.hangs.borrow_mut().push((instance, time));
     }
 
     fn any_detach(&mut self) -> Detach {

@@ -9,7 +9,7 @@ const MODES: [Mode; 2] = [Mode::Sidecar, Mode::Standalone];
 const MOST_WORLDS: usize = 4;
 
 /// How many faults strike one world at a time.
-const LANES: usize = 5;
+const LANES: usize = 6;
 pub const NODES: usize = 9;
 pub const VOLUMES: usize = 10;
 
@@ -31,10 +31,16 @@ pub enum Fault {
     /// Its kubelet is cut off while it writes on.
     Partition,
     Hibernate,
+    /// Cut off while it writes on, and the cloud calls it impaired. We may stop it.
+    Hang,
+    /// The cloud calls it impaired, though it works and its kubelet speaks.
+    FalseReport,
+    /// Cut off while it writes on, with a report from minutes ago still standing.
+    StaleReport,
 }
 
 impl Fault {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 12] = [
         Self::Stop,
         Self::Terminate,
         Self::Delete,
@@ -44,13 +50,16 @@ impl Fault {
         Self::Reboot,
         Self::Partition,
         Self::Hibernate,
+        Self::Hang,
+        Self::FalseReport,
+        Self::StaleReport,
     ];
 
     /// Whether the machine stays away until its volumes are in use elsewhere.
     pub fn forces_failover(self) -> bool {
         matches!(
             self,
-            Self::Stop | Self::Terminate | Self::Delete | Self::Stick | Self::Orphan
+            Self::Stop | Self::Terminate | Self::Delete | Self::Stick | Self::Orphan | Self::Hang
         )
     }
 }

@@ -11,8 +11,9 @@ use testbed::{
 
 use crate::{faults::pause, world::World};
 
-/// The least that is allowed, so that a machine stuck shutting down does not hold up the run.
-const FLAGS: [&str; 2] = ["--force-after", "10s"];
+/// The least grace that is allowed, so that a machine stuck shutting down does not hold up the run.
+/// No partition lasts for `--fence-after`, so only an impaired machine may be stopped.
+const FLAGS: [&str; 3] = ["--force-after", "10s", "--fence"];
 
 pub struct Replicas {
     processes: [Sidecar; 2],

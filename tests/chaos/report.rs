@@ -16,6 +16,7 @@ pub enum Rule {
     TwoWriters,
     DiskPulled,
     LivePodDeleted,
+    WronglyStopped,
     NotRecovered,
     TaintLeft,
 }
@@ -36,6 +37,7 @@ pub struct Tally {
     pub moves: u64,
     pub kills: u64,
     pub forced: usize,
+    pub fenced: usize,
     pub records: usize,
 }
 
@@ -52,6 +54,7 @@ impl Tally {
         self.moves += other.moves;
         self.kills += other.kills;
         self.forced += other.forced;
+        self.fenced += other.fenced;
         self.records += other.records;
     }
 }
@@ -94,11 +97,12 @@ pub fn table(reports: &[Report]) -> String {
     let rows = sums.into_iter().map(|(label, (tally, violations))| {
         format!(
             "{label}: {} fail-overs (longest {:.0?}), {} volume moves, {} forced detaches, \
-             {} replicas killed, {} records acknowledged, {violations} violations\n  {:?}",
+             {} machines fenced, {} replicas killed, {} records acknowledged, {violations} violations\n  {:?}",
             tally.failovers(),
             tally.outages.iter().max().copied().unwrap_or_default(),
             tally.moves,
             tally.forced,
+            tally.fenced,
             tally.kills,
             tally.records,
             tally.faults,

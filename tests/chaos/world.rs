@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -10,7 +11,7 @@ use futures::future::join_all;
 use kube::ResourceExt;
 use testbed::{
     cluster::{Cluster, ControlPlane, Machine, Workload, is_node_ready},
-    ec2::{Fault, InstanceId, Mutation},
+    ec2::{Action, Fault, InstanceId, Mutation},
 };
 use tokio::time::sleep;
 
@@ -30,6 +31,8 @@ pub struct World {
     pub workloads: RefCell<Vec<Workload>>,
     /// The machines that no fault has claimed.
     pub spared: RefCell<Vec<Machine>>,
+    /// When each machine hung. At any other time it must not be stopped.
+    pub hangs: RefCell<Vec<(InstanceId, Range<Instant>)>>,
     /// How long a volume may take to recover, or a taint to go.
     patience: Duration,
 }
@@ -53,6 +56,7 @@ impl World {
             tally: RefCell::default(),
             workloads: RefCell::default(),
             spared: RefCell::new(machines),
+            hangs: RefCell::default(),
             patience,
         }
     }
@@ -150,6 +154,19 @@ impl World {
         let names: Vec<_> = nodes.iter().map(|it| it.name_any()).collect();
         join_all(names.iter().map(|it| self.is_back_in_service(it))).await;
         self.checker.borrow_mut().read_back();
+        self.check_stops();
+    }
+
+    fn check_stops(&self) {
+        let (calls, hangs) = (self.cluster.ec2.sidecar_calls(), self.hangs.borrow());
+        for stop in calls.iter().filter(|it| it.is(Action::StopInstances)) {
+            let machine = stop.params.get("InstanceId.1").unwrap_or_default();
+            self.tally.borrow_mut().fenced += 1;
+            if !(hangs.iter()).any(|(id, time)| stop.params.names(id) && time.contains(&stop.at)) {
+                let detail = "it did not hang, or had not been silent for 30 s".to_owned();
+                (self.checker.borrow_mut()).violate(Rule::WronglyStopped, machine, detail);
+            }
+        }
     }
 
     pub fn report(&self, label: String) -> Report {

@@ -110,3 +110,20 @@ fn check_warns_when_spot_requests_cannot_be_read() {
         assert_mentions(remedy, "allows ec2:DescribeSpotInstanceRequests");
     });
 }
+
+#[test]
+fn check_names_the_right_to_read_status_checks() {
+    once(async {
+        let night = night().await;
+        let health = async || finding(&night.run(&check(&night)).await, "cloud_health");
+        assert_eq!(health().await["status"], "ok");
+
+        let denial = Fault::error(ApiError::unauthorized());
+        night.ec2.inject(denial.on(Action::DescribeInstanceStatus));
+
+        let found = health().await;
+        assert_eq!(found["status"], "warning");
+        let remedy = found["remedy"].as_str().unwrap();
+        assert_mentions(remedy, "allows ec2:DescribeInstanceStatus");
+    });
+}

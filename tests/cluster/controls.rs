@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use k8s_openapi::api::{
-    coordination::v1::Lease,
-    core::v1::{Node, PersistentVolumeClaim},
-};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
 use testbed::{
     Code,
-    cluster::{JsonApi, Mode, Right, STORAGE_CLASS, Shape, poll, until},
+    cluster::{JsonApi, Mode, Right, STORAGE_CLASS, poll, until},
     driver::Unpublish,
     ec2::InstanceState,
 };
@@ -62,23 +59,6 @@ fn a_node_that_opts_out_is_left_until_it_opts_in() {
         assert_mentions(&scene.assert_held_back("opted_out").await.detail, name);
         nodes.annotate(name, OPT_OUT, None).await.unwrap();
         scene.assert_fails_over().await;
-    });
-}
-
-#[test]
-fn one_claim_that_opts_out_blocks_the_release_of_its_whole_node() {
-    in_both_modes(async |mode| {
-        let scene = Scene::new(mode).await;
-        let claim = &scene.add(Shape::default(), "precious").await.claim;
-        let claims = scene.local::<PersistentVolumeClaim>();
-        claims.annotate(claim, OPT_OUT, Some("true")).await.unwrap();
-
-        scene.stop_old();
-
-        scene
-            .event("PersistentVolumeClaim", claim, "OptedOut")
-            .await;
-        assert_mentions(&scene.assert_held_back("opted_out").await.detail, claim);
     });
 }
 

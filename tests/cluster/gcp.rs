@@ -10,8 +10,8 @@ use testbed::{
         Front,
         gce::{Gce, OTHER_ZONE, PROJECT},
     },
-    cluster::JsonApi,
-    ec2::InstanceState,
+    cluster::{JsonApi, Mode},
+    ec2::{InstanceState, StatusCheck},
 };
 
 use crate::{
@@ -95,5 +95,19 @@ fn status_says_when_some_disks_could_not_be_read() {
         let (_, report) = night.ask("status").await;
 
         assert_mentions(&report["warnings"].to_string(), "on 1 of the disks");
+    });
+}
+
+#[test]
+fn a_silent_machine_whose_host_had_an_error_is_fenced_without_the_long_wait() {
+    once(async {
+        let cluster = cluster_in::<Gce>().await.0;
+        let scene = Scene::in_cluster(cluster, Mode::Standalone, &["--fence"]).await;
+
+        scene.hang_old(StatusCheck::System);
+
+        let evidence = scene.decision("fence").await.evidence;
+        assert_mentions(evidence.as_str().unwrap(), "its host had an error");
+        scene.assert_fails_over().await;
     });
 }

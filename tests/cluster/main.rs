@@ -15,8 +15,11 @@ mod fence;
 mod finalizer;
 #[cfg(feature = "gcp")]
 mod gcp;
+mod hangs;
+mod held_back;
 mod leadership;
 mod load;
+mod notices;
 mod on_call;
 #[cfg(feature = "openstack")]
 mod openstack;

@@ -5,7 +5,7 @@ use testbed::{
     clouds::openstack::{OpenStack, Shelving},
     cluster::Mode,
     driver::Unpublish,
-    ec2::{AttachmentState, Detach, InstanceState},
+    ec2::{AttachmentState, Detach, InstanceState, StatusCheck},
 };
 
 use crate::{
@@ -84,5 +84,23 @@ fn a_shelved_server_is_released_only_once_its_volume_would_survive_the_detach() 
 
         delete_on_termination(false);
         scene.assert_fails_over().await;
+    });
+}
+
+#[test]
+fn a_server_whose_host_is_down_gets_no_stop_which_would_land_when_the_host_is_back() {
+    once(async {
+        let (cluster, front) = cluster_in::<OpenStack>().await;
+        let scene = Scene::in_cluster(cluster, Mode::Standalone, &["--fence"]).await;
+
+        scene.hang_old(StatusCheck::System);
+        scene
+            .event_saying("needs the right os_compute_api:servers:show:host_status")
+            .await;
+        front.show_host_status();
+
+        let message = scene.event_saying("its host has stopped reporting").await;
+        assert_mentions(&message, "run: openstack server evacuate ");
+        scene.assert_held_back("fence_host_down").await;
     });
 }

@@ -1,12 +1,13 @@
 //! Whether the caller's cloud credentials can do what a controller must. Nothing is changed.
 
+use std::slice;
 use std::sync::Arc;
 
 use super::findings::Finding;
 use crate::cloud::{Answers, Cloud, DryRunResult};
 use crate::cluster::kube::translate::Translator;
 use crate::cluster::{Access, Outcome};
-use crate::safety::{CloudFault, FaultKind, Instance, Lookup, Volume};
+use crate::safety::{CloudFault, FaultKind, Instance, Lookup, MachineHealth, Volume};
 
 pub const CREDENTIALS: &str = "cloud_credentials";
 
@@ -81,6 +82,9 @@ pub async fn check(
         findings.push(may_detach(cloud, volume, instance).await);
         findings.push(may_stop(cloud, instance).await);
     }
+    if let Some(instance) = instances.iter().find(|it| it.running) {
+        findings.push(may_read_health(cloud, instance).await);
+    }
     Ok(findings)
 }
 
@@ -150,6 +154,23 @@ async fn may_stop(cloud: &Cloud, instance: &Instance) -> Finding {
         Err(fault) => {
             failed(TEST, &fault, ", if you use --fence or release --stop").failing_if(false)
         }
+    }
+}
+
+async fn may_read_health(cloud: &Cloud, instance: &Instance) -> Finding {
+    const TEST: &str = "cloud_health";
+    const LOSS: &str = "--fence stops a hung machine only after --fence-after";
+    let health = match &instance.health {
+        Some(health) => Ok(health.clone()),
+        None => (cloud.machines.health(slice::from_ref(&instance.id)).await)
+            .map(|_| MachineHealth::NoFault),
+    };
+    match health {
+        Ok(MachineHealth::Unreported(why)) => {
+            Finding::warning(TEST, why, format!("without that, {LOSS}"))
+        }
+        Ok(_) => Finding::ok(TEST, "the cloud's own checks of a machine can be read"),
+        Err(fault) => failed(TEST, &fault, &format!("; until then, {LOSS}")).failing_if(false),
     }
 }
 

@@ -122,6 +122,18 @@ impl<'a> Install<'a> {
         object_name(&self.setting("lease-namespace").ok()??).ok()
     }
 
+    pub fn fencing(self) -> Finding {
+        const TEST: &str = "fencing";
+        match self.is_on("fence") {
+            true => Finding::ok(TEST, "fencing is on, so a machine that hangs is stopped"),
+            false => Finding::warning(
+                TEST,
+                "hung machines are not covered: fencing is off, so their volumes wait for a person",
+                "to have them stopped, set the chart's fence.enabled or pass --fence, and grant the cloud rights for it",
+            ),
+        }
+    }
+
     pub fn readiness(self) -> Finding {
         const TEST: &str = "ready";
         let [wanted, ready, updated] = self.workload.pods;

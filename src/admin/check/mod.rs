@@ -177,6 +177,7 @@ impl Check {
             let remedy = "pass --driver-name, to check or to the controller";
             found.push(Finding::warning(DRIVERS, message, remedy));
         }
+        found.extend((install.component == Component::Controller).then(|| install.fencing()));
         found.extend(wiring::check(install));
         let rights = RequiredRights {
             account: install.account(),

@@ -53,8 +53,8 @@ impl RequiredRights {
             let remedy = "pass --driver-name, so that its own Lease can be asked about";
             return Finding::warning(TEST, format!("{lacks}, unless it is by name"), remedy);
         }
-        // Repairs go on without Events, and the node sidecar needs rights only to evict.
-        let matters = right.feature != Feature::Events
+        // Repairs go on without these two, and the node sidecar needs rights only to evict.
+        let matters = !matches!(right.feature, Feature::Events | Feature::MarkUnmounted)
             && (self.component == Component::Controller || self.evicts);
         let lost = match (self.component, right.feature) {
             (Component::Node, Feature::Pods) => "Events about pods, and --evict-pods",

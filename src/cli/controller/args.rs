@@ -84,11 +84,11 @@ pub struct ClusterFlags {
     #[arg(long)]
     reclaim_forgotten: bool,
 
-    /// Stop a running machine that holds volumes while its kubelet is silent
+    /// Stop a running machine that holds volumes while its kubelet is silent: after 30s if the cloud calls it impaired
     #[arg(long)]
     pub fence: bool,
 
-    /// How long the kubelet must have been silent
+    /// How long the kubelet must have been silent if the cloud sees no fault
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     fence_after: Duration,
 

@@ -8,6 +8,7 @@ mod instances;
 mod pages;
 mod permit_check;
 mod spot;
+mod status;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -25,12 +26,12 @@ use tokio::sync::OnceCell;
 
 use super::{
     Answers, Cloud, DriverBehaviour, DryRunResult, Limits, MachineSource, Rate, Result, Settings,
-    Source, VolumeSource, Zone,
+    Source, StopCommand, VolumeSource, Zone,
 };
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineRef, Permit,
-    Step, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineHealth,
+    MachineRef, Permit, Step, Stop, Volume, VolumeId,
 };
 use instances::InstanceReader;
 use pages::{PAGE, filter};
@@ -203,6 +204,35 @@ impl MachineSource for Aws {
     async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         let client = self.client(instances::ACTION).await?;
         self.instances.read(client, ids).await
+    }
+
+    fn health_batch(&self) -> Option<usize> {
+        Some(status::BATCH)
+    }
+
+    async fn health(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, MachineHealth>> {
+        status::read(self.client(status::ACTION).await?, ids).await
+    }
+
+    fn stop_command(&self, of: &Instance, refusal: Option<&CloudFault>) -> Option<StopCommand> {
+        let region = self.client.get()?.0.config().region()?;
+        let (ec2, id) = (format!("aws ec2 --region {region}"), &of.id);
+        let stop = format!("{ec2} stop-instances --instance-ids {id} --force --skip-os-shutdown");
+        let (line, condition) = match refusal.map(|it| it.detail.as_str()) {
+            // A Spot machine of a fleet, or of a one-time request.
+            Some("UnsupportedOperation") => (
+                format!("{ec2} terminate-instances --instance-ids {id}"),
+                Some("and you can lose it for good, since EC2 cannot stop it"),
+            ),
+            Some("OperationNotPermitted") => (
+                format!(
+                    "{ec2} modify-instance-attribute --instance-id {id} --no-disable-api-stop && {stop}"
+                ),
+                Some("and its stop protection may go"),
+            ),
+            _ => (stop, None),
+        };
+        Some(StopCommand { line, condition })
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<()> {

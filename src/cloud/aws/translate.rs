@@ -58,6 +58,7 @@ pub fn instance(
         id: id.clone(),
         state,
         running: state_name(instance) == "running",
+        health: None,
         kind: instance.instance_type().map(|it| it.as_str().to_owned()),
         status,
         local_disks: None,
@@ -122,6 +123,6 @@ fn hibernation(
     (can_hibernate && !stopped_by_a_user).then_some("perhaps hibernated")
 }
 
-fn timestamp(time: &DateTime) -> Option<Timestamp> {
+pub fn timestamp(time: &DateTime) -> Option<Timestamp> {
     Timestamp::from_second(time.secs()).ok()
 }

@@ -6,6 +6,7 @@ mod change;
 pub(super) mod config;
 mod defaults;
 mod fault;
+mod host_errors;
 pub(super) mod ids;
 mod records;
 mod search;
@@ -21,11 +22,12 @@ use tokio::sync::OnceCell;
 use super::rest::misconfigured;
 use super::{
     Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Result, Settings, Source,
-    VolumeSource,
+    StopCommand, VolumeSource,
 };
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    Absence, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineHealth, MachineRef,
+    Permit, Stop, Volume, VolumeId,
 };
 use api::{Api, Record};
 use config::Config;
@@ -160,6 +162,28 @@ impl MachineSource for Gcp {
             machine.instance(id, &lock(&self.project_numbers))
         })
         .await
+    }
+
+    fn health_batch(&self) -> Option<usize> {
+        Some(host_errors::BATCH)
+    }
+
+    async fn health(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, MachineHealth>> {
+        host_errors::read(&self.load().await?.0, ids).await
+    }
+
+    fn stop_command(&self, of: &Instance, _: Option<&CloudFault>) -> Option<StopCommand> {
+        let Resource { collection, name } = Resource::of_node_id(of.id.as_str())?;
+        let (project, zone) = (collection.project, collection.location);
+        let stop =
+            format!("gcloud compute instances stop {name} --project {project} --zone {zone}");
+        Some(match of.local_disks {
+            Some(true) => StopCommand {
+                line: format!("{stop} --discard-local-ssd=true"),
+                condition: Some("and you can lose its local disks"),
+            },
+            _ => stop.into(),
+        })
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<()> {

@@ -10,8 +10,8 @@ use super::fault;
 use super::ids::{self, Resource, UNSPECIFIED};
 use crate::cloud::Result;
 use crate::safety::{
-    AttachState, Attachment, CloudFault, FaultKind, Incarnation, Instance, InstanceId, State,
-    Volume, VolumeId,
+    AttachState, Attachment, CloudFault, FaultKind, Incarnation, Instance, InstanceId,
+    MachineHealth, State, Volume, VolumeId,
 };
 
 /// The number that handles have used for a project, by the project's ID.
@@ -157,7 +157,9 @@ impl Machine {
             id: id.clone(),
             state: state(&self.status),
             status: printable_status(&self.status).to_owned(),
-            running: matches!(&*self.status, "RUNNING" | "PENDING_STOP"),
+            running: matches!(&*self.status, "RUNNING" | "PENDING_STOP" | "REPAIRING"),
+            health: (self.status == "REPAIRING")
+                .then_some(MachineHealth::impaired("it is being repaired", None)),
             kind: None,
             local_disks: Some(self.disks.iter().any(AttachedDisk::is_local)),
             deleted_with_machine,

@@ -18,10 +18,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{Answers, Cloud, Limits, MachineSource, Rate, Result, Settings, Source, VolumeSource};
+use super::{
+    Answers, Cloud, Limits, MachineSource, Rate, Result, Settings, Source, StopCommand,
+    VolumeSource,
+};
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineHealth, MachineRef,
+    Permit, Stop, Volume, VolumeId,
 };
 use clouds::ConfiguredClouds;
 
@@ -122,6 +126,16 @@ impl MachineSource for OpenStack {
 
     async fn instances(&self, ids: &[InstanceId]) -> Result<Answers<InstanceId, Instance>> {
         self.clouds.read(ids).await
+    }
+
+    fn stop_command(&self, of: &Instance, _: Option<&CloudFault>) -> Option<StopCommand> {
+        Some(match &of.health {
+            Some(MachineHealth::Impaired(it)) if it.blocks_stop => StopCommand {
+                line: format!("openstack server evacuate {}", of.id),
+                condition: Some("and the cloud's operator has cut its host's power"),
+            },
+            _ => format!("openstack server stop {}", of.id).into(),
+        })
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<()> {

@@ -9,10 +9,13 @@ use super::search::Readable;
 use super::session::{Call, Session};
 use super::wire::{self, Page, PageLink, Uuid};
 use crate::cloud::{Result, device_name};
-use crate::safety::{CloudFault, Instance, InstanceId, Now, State, VolumeId, printable};
+use crate::safety::{
+    CloudFault, Impairment, Instance, InstanceId, MachineHealth, Now, State, VolumeId, printable,
+};
 
+const CRASHED: u8 = 6;
 /// The power states for shut down and crashed. A guest that is paused or suspended can resume.
-const POWERLESS: [u8; 2] = [4, 6];
+const POWERLESS: [u8; 2] = [4, CRASHED];
 /// The power state of a guest that the server's host does not have. After a failed migration it may
 /// run on another host, and a stop then succeeds without touching it.
 const NO_STATE: u8 = 0;
@@ -36,6 +39,8 @@ struct Server {
     #[serde(rename = "OS-SRV-USG:launched_at")]
     launched_at: Option<String>,
     updated: Option<String>,
+    /// Left out, with no error, unless the cloud's policy shows it to us.
+    host_status: Option<String>,
     /// Shown only to administrators.
     #[serde(rename = "OS-EXT-SRV-ATTR:root_device_name")]
     root_device: Option<String>,
@@ -133,6 +138,7 @@ impl Server {
                 None => self.status.clone(),
             }),
             running,
+            health: Some(self.health()),
             kind: None,
             // A server that is stopped stays on its host, with its ephemeral disks.
             local_disks: Some(false),
@@ -147,6 +153,32 @@ impl Server {
             incarnation: None,
             root_device: self.root_device.as_deref().map(device_name),
             volumes: self.volumes.iter().map(AttachedVolume::id).collect(),
+        }
+    }
+
+    /// Only its host can stop a server. Nova accepts the request whatever the host's state, and
+    /// the host carries it out when it is back, however late.
+    fn health(&self) -> MachineHealth {
+        let host_is_down = |what| {
+            MachineHealth::Impaired(Impairment {
+                what,
+                began_by: None,
+                blocks_stop: true,
+            })
+        };
+        match self.host_status.as_deref() {
+            Some("DOWN") => host_is_down("its host is marked as down"),
+            Some("UNKNOWN") => host_is_down("its host has stopped reporting to Nova"),
+            _ if self.power == Some(CRASHED) => {
+                MachineHealth::impaired("its guest has crashed", None)
+            }
+            Some("UP") => MachineHealth::NoFault,
+            // MAINTENANCE hides whether the host is up.
+            Some(_) => MachineHealth::Unreported("Nova does not tell whether its host is up"),
+            None => MachineHealth::Unreported(
+                "Nova shows no fault of its host, which needs the right \
+                 os_compute_api:servers:show:host_status",
+            ),
         }
     }
 
@@ -291,6 +323,27 @@ mod tests {
             assert_eq!(server(fields).state, state, "{status} {task:?} {power}");
         }
         assert_eq!(server(json!({"status": "SHUTOFF"})).state, State::Unknown);
+    }
+
+    #[test]
+    fn a_host_that_is_down_is_an_impairment_that_blocks_a_stop() {
+        for (host, power, blocks_stop) in [
+            (Some("DOWN"), 1, Some(true)),
+            (Some("UNKNOWN"), 6, Some(true)),
+            (Some("UP"), 6, Some(false)),
+            (Some("UP"), 1, None),
+            (Some("MAINTENANCE"), 1, None),
+            (Some(""), 1, None),
+            (None, 1, None),
+        ] {
+            let fields =
+                json!({"status": "ACTIVE", "host_status": host, "OS-EXT-STS:power_state": power});
+            let impairment = match server(fields).health.unwrap() {
+                MachineHealth::Impaired(it) => Some(it.blocks_stop),
+                _ => None,
+            };
+            assert_eq!(impairment, blocks_stop, "{host:?} {power}");
+        }
     }
 
     #[test]

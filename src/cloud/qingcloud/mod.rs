@@ -20,11 +20,12 @@ use async_trait::async_trait;
 
 use super::{
     Answers, Cloud, DriverBehaviour, Limits, MachineSource, Rate, Result, Settings, Source,
-    VolumeSource,
+    StopCommand, VolumeSource,
 };
 use crate::runtime::Runtime;
 use crate::safety::{
-    Absence, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume, VolumeId,
+    Absence, CloudFault, Detach, Detaching, Instance, InstanceId, MachineRef, Permit, Stop, Volume,
+    VolumeId,
 };
 use client::{Client, PAGE};
 use jobs::Jobs;
@@ -136,6 +137,10 @@ impl MachineSource for QingCloud {
         }
         let found = records.into_values().map(translate::instance);
         Ok(Answers::complete(ids, found.map(|it| (it.id.clone(), it))))
+    }
+
+    fn stop_command(&self, of: &Instance, _: Option<&CloudFault>) -> Option<StopCommand> {
+        Some(format!("qingcloud iaas stop-instances -i {} --force", of.id).into())
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<()> {

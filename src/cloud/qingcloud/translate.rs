@@ -7,7 +7,8 @@ use super::client::Record;
 use super::ids;
 use crate::cloud::{device_name, is_among};
 use crate::safety::{
-    AttachState, Attachment, Instance, InstanceId, State, Volume, VolumeId, printable,
+    AttachState, Attachment, Instance, InstanceId, MachineHealth, State, Volume, VolumeId,
+    printable,
 };
 
 /// The API describes a system disk as part of its machine. Should it list one as a volume, this is
@@ -129,6 +130,9 @@ pub fn instance(record: InstanceRecord) -> Instance {
             _ => printable(&format!("{status}, {transition}")),
         },
         running: (status, transition) == ("running", ""),
+        health: Some(MachineHealth::Unreported(
+            "QingCloud has no checks of a machine's health",
+        )),
         kind: record.instance_type.as_deref().map(printable),
         // A stop loses only what is in memory.
         local_disks: Some(false),

@@ -3,8 +3,8 @@
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{
-    ContainerStatus, Node, PersistentVolumeClaim, PersistentVolumeSpec, Pod, PodCondition, Taint,
-    Volume,
+    ContainerStatus, Node, NodeCondition, PersistentVolumeClaim, PersistentVolumeSpec, Pod,
+    PodCondition, Taint, Volume,
 };
 use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
 use kube::core::ObjectMeta;
@@ -31,10 +31,14 @@ pub fn provider_id(node: &Node) -> Option<&str> {
     node.spec.as_ref()?.provider_id.as_deref()
 }
 
+pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {
+    let conditions = node.status.as_ref()?.conditions.as_ref()?;
+    conditions.iter().find(|it| it.type_ == "Ready")
+}
+
 /// `None` if the kubelet has not said, or Kubernetes has set the condition to Unknown.
 pub fn is_ready(node: &Node) -> Option<bool> {
-    let conditions = node.status.as_ref()?.conditions.as_ref()?;
-    let ready = conditions.iter().find(|it| it.type_ == "Ready")?;
+    let ready = ready_condition(node)?;
     (ready.status != "Unknown").then(|| ready.status == "True")
 }
 

@@ -10,6 +10,7 @@ pub mod in_tree;
 mod lean;
 pub mod lease_name;
 mod listing;
+mod notices;
 pub mod objects;
 mod pod_client;
 #[cfg(any(test, fuzzing))]
@@ -23,7 +24,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
+use kube::ResourceExt;
 use kube::api::ListParams;
 use sha2::{Digest, Sha256};
 use tokio::sync::Notify;
@@ -109,6 +112,11 @@ impl Cluster for Kube {
     async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>> {
         let found = self.access.within(NODE_LEASES).get(node.as_str()).await?;
         Ok(found.as_ref().and_then(fields::renewed))
+    }
+
+    async fn heartbeats(&self) -> Outcome<Vec<(NodeName, Timestamp)>> {
+        let renewal = |it: Lease| Some((NodeName::new(&it.name_any()), fields::renewed(&it)?));
+        self.access.within(NODE_LEASES).list(renewal).await
     }
 
     async fn volume(&self, name: &PvName) -> Outcome<Option<PersistentVolume>> {

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use kube::core::ObjectMeta;
 
 use super::annotations::{self, LateDetaches, Released, TAINT_KEY, TAINT_VALUE};
-use super::{fields, in_tree};
+use super::{fields, in_tree, notices};
 use crate::cloud::Cloud;
 use crate::cluster::{LeaderLease, Update};
 use crate::safety::{
@@ -19,6 +19,10 @@ use crate::safety::{
 };
 
 const SHUTDOWN_TAINT: &str = "node.cloudprovider.kubernetes.io/shutdown";
+const NOT_READY_TAINTS: [&str; 2] = [
+    "node.kubernetes.io/not-ready",
+    "node.kubernetes.io/unreachable",
+];
 pub const NODE_ID: &str = "csi.alpha.kubernetes.io/node-id";
 const CONTROL_PLANE: [&str; 4] = [
     "node-role.kubernetes.io/control-plane",
@@ -56,7 +60,7 @@ impl Translator {
             name: NodeName::new(&node.name_any()),
             version: fields::version(meta),
             created: fields::created(meta),
-            deleting: meta.deletion_timestamp.is_some(),
+            notices: notices::of(node),
             provider: match fields::provider_id(node) {
                 None | Some("") => MachineRef::Absent,
                 Some(it) => self.cloud.machines.provider_id(it),
@@ -146,7 +150,7 @@ impl Translator {
         (self.cloud.volumes.instance_id(id)).map_or(MachineRef::Foreign, MachineRef::Id)
     }
 
-    fn listed_volume(&self, entry: &str) -> Option<VolumeId> {
+    pub(super) fn listed_volume(&self, entry: &str) -> Option<VolumeId> {
         let (_, handle) = listed_handle(entry).filter(|(driver, _)| *driver == self.driver)?;
         self.cloud.volumes.volume_id(handle)
     }
@@ -258,9 +262,15 @@ pub fn claim_name(pod: &str, volume: &core::Volume) -> Option<String> {
 pub fn pod(pod: &core::Pod) -> Pod {
     let (meta, name, owners) = (&pod.metadata, pod.name_any(), pod.owner_references());
     let claims = fields::volumes(pod).filter_map(|it| claim_name(&name, it));
-    let mut tolerations = pod.spec.iter().flat_map(|it| &it.tolerations).flatten();
+    let tolerations = || pod.spec.iter().flat_map(|it| &it.tolerations).flatten();
     // Whatever its value or effect, such a toleration says that the pod means to stay.
-    let tolerates = tolerations.any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY)));
+    let tolerates =
+        tolerations().any(|it| matches!(it.key.as_deref(), None | Some("" | TAINT_KEY)));
+    // Every pod gets these with the effect NoExecute, which does not get it past the scheduler.
+    let tolerates_not_ready = tolerations().any(|it| {
+        NOT_READY_TAINTS.contains(&it.key.as_deref().unwrap_or_default())
+            && it.effect.as_deref() != Some("NoExecute")
+    });
     // With no conditions, no scheduler has seen the pod. Its template then names the node, and its
     // replacement would come back there.
     let is_pinned = fields::conditions(pod).next().is_none();
@@ -274,6 +284,7 @@ pub fn pod(pod: &core::Pod) -> Pod {
         has_controller: owners.iter().any(|it| it.controller == Some(true)),
         is_daemon: owners.iter().any(|it| it.kind == "DaemonSet"),
         means_to_stay: is_pinned || tolerates,
+        tolerates_not_ready,
         stage: match (&meta.deletion_timestamp, meta.deletion_grace_period_seconds) {
             _ if matches!(fields::phase(pod), Some("Succeeded" | "Failed")) => PodStage::Finished,
             (Some(_), Some(0)) => PodStage::ForceDeleted,

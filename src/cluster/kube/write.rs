@@ -16,7 +16,7 @@ use super::translate::is_our_taint;
 use super::{Access, Kube, fields};
 use crate::cluster::{Annotation, LEASE_LIFE, Outcome};
 use crate::runtime::Runtime;
-use crate::safety::{Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version};
+use crate::safety::{Change, ClusterFault, Node, Permit, Pod, Release, Uid, Version, VolumeId};
 
 impl Kube {
     pub(super) async fn write_annotation(&self, entry: Annotation) -> Outcome<()> {
@@ -92,6 +92,9 @@ impl Kube {
         match permit.action() {
             Change::Taint(node, release) => self.set_taint(node, Some(release), permit).await,
             Change::Untaint(node) => self.set_taint(node, None, permit).await,
+            Change::MarkUnmounted(node, volumes) => {
+                self.mark_unmounted(node, volumes, permit).await
+            }
             Change::DeletePod(pod) => {
                 let pods = self.access.within::<core::Pod>(&pod.namespace);
                 let at_once = only(&pod.uid, None).grace_period(0);
@@ -122,6 +125,31 @@ impl Kube {
                 attachments.patch(it.name.as_str(), patch).await.map(drop)
             }
         }
+    }
+
+    /// Our own taint has just changed the Node's version, so its boot tells whether it is as judged.
+    async fn mark_unmounted(
+        &self,
+        node: &Node,
+        volumes: &[VolumeId],
+        permit: &Permit<Change>,
+    ) -> Outcome<()> {
+        let nodes = self.access.all::<core::Node>();
+        let current = nodes.get(node.name.as_str()).await?;
+        let is_same = |it: &core::Node| {
+            let now = self.translator.node(it);
+            (now.created, &now.boot) == (node.created, &node.boot)
+        };
+        let current = current.filter(is_same).ok_or(ClusterFault::Conflict)?;
+        let stays = |entry: &&String| {
+            (self.translator.listed_volume(entry)).is_none_or(|it| !volumes.contains(&it))
+        };
+        let patch = json!({
+            "metadata": { "resourceVersion": current.metadata.resource_version },
+            "status": { "volumesInUse": Vec::from_iter(fields::volumes_in_use(&current).filter(stays)) },
+        });
+        unexpired(&self.runtime, permit)?;
+        nodes.patch_status(node.name.as_str(), patch).await
     }
 
     /// A patch replaces the whole list of taints, so it holds only for the version that was judged.

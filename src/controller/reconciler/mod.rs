@@ -4,6 +4,7 @@
 
 mod attachment;
 mod node;
+mod pace;
 mod sweep;
 
 use std::collections::BTreeSet;
@@ -18,6 +19,7 @@ use crate::cluster::{ClusterClient, Feature, Outcome};
 use crate::repair::{Leader, Repair};
 use crate::runtime::{self, before};
 use crate::safety::{AttachmentName, Heartbeat, NodeName, StateSource, Uid, lacks_record};
+use pace::Pace;
 
 /// Changes that come within this time of each other are looked at together.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -39,7 +41,7 @@ pub async fn reconcile(repair: Arc<Repair>) {
             repair: &repair,
             cluster,
             leader: Leader::new(&repair),
-            began: runtime::instant(),
+            pace: Pace::new(repair.observer.cloud.limits()),
         };
         futures::join!(reconciler.dispatch(), reconciler.sweep());
     };
@@ -51,12 +53,12 @@ struct Reconciler<'a> {
     repair: &'a Arc<Repair>,
     cluster: &'a ClusterClient,
     leader: Leader,
-    began: Instant,
+    pace: Pace,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Job {
-    /// A node that is silent, deleted or tainted by us.
+    /// A node that is silent, deleted, tainted by us, or has notice that its machine is to end.
     Node(NodeName),
     /// An attachment that lacks our record of its machine and boot.
     Record(AttachmentName),

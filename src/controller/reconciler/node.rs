@@ -4,47 +4,77 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Reconciler;
+use super::pace::FASTEST_POLL;
 use crate::cluster::Read;
 use crate::repair::{NodeRelease, Phase};
 use crate::runtime::{self, sleep_until};
-use crate::safety::{NodeName, WaitFor};
+use crate::safety::{NodeEvidence, NodeName, State, WaitFor};
 
-const FASTEST_POLL: Duration = Duration::from_secs(1);
-const SLOWEST_POLL: Duration = Duration::from_secs(16);
+/// A drain can be blocked for days, and maintenance announced weeks ahead. After this long we poll
+/// slowly, and still notice a death by the kubelet's silence.
+const CLOSE_POLLS_LAST: Duration = Duration::from_secs(10 * 60);
 
-/// A machine that is going down will be Off soon, and every second after that is outage.
-const DYING_POLL: Duration = Duration::from_secs(2);
+/// What one step showed, as far as the time of the next depends on it.
+struct Look {
+    phase: Phase,
+    until: Option<Instant>,
+    has_changed_cluster: bool,
+    is_dying: bool,
+    /// The notices on the Node, while its kubelet is not silent.
+    notices: Vec<&'static str>,
+}
 
 impl<'a> Reconciler<'a> {
     pub(super) async fn watch_node(&self, name: &NodeName) {
-        let (observer, since) = (&self.repair.observer, runtime::instant());
+        let (pace, mut since) = (&self.pace, runtime::instant());
         let mut release = NodeRelease::new(self.repair, name, Some(&self.leader));
-        let mut read = Read::Cached;
+        let (mut read, mut previous, mut stuck) = (Read::Cached, None::<Look>, None);
+        let mut close_poll = None;
         loop {
             let seen = self.fingerprint(name);
             // Boxed, since a stalled control plane has us follow every node, mostly asleep.
-            let step = async {
-                let evidence = observer.node_evidence(name, read).await;
-                let decision = Box::pin(release.step(evidence)).await;
-                (decision.phase, !decision.changes.is_empty())
-            };
-            let slowest = match Box::pin(step).await {
-                (Phase::Done, _) => return,
-                // The step after a change, and a verdict that needs a recheck, take fresh reads at once.
-                (Phase::Acting, true) => None,
-                (Phase::Waiting(WaitFor::Evidence), _) if read == Read::Cached => None,
-                (Phase::Waiting(WaitFor::Grace), _) => Some(DYING_POLL),
-                _ => Some(SLOWEST_POLL),
-            };
-            let Some(slowest) = slowest else {
+            let look = Box::pin(self.look(name, read, &mut release)).await;
+            let now = runtime::instant();
+            let needs_recheck = look.phase == Phase::Waiting(WaitFor::Evidence);
+            // A machine can be stuck in Dying for hours. We go on asking the cloud about it, but do
+            // not read all of its node afresh each time.
+            let is_still_stuck = look.is_dying
+                && (stuck.as_ref()).is_some_and(|(it, due)| *it == seen && now < *due);
+            if look.phase == Phase::Done {
+                return;
+            } else if look.has_changed_cluster
+                || needs_recheck && read == Read::Cached && !is_still_stuck
+            {
                 read = Read::Fresh;
                 continue;
+            }
+            if previous.is_some_and(|it| look.is_news_after(&it)) {
+                since = now;
+            }
+            let usual = pace.backed_off(now - since);
+            if read == Read::Fresh {
+                stuck = (look.is_dying).then(|| (self.fingerprint(name), pace.next_poll(usual)));
+            }
+            let is_recent = now - since < CLOSE_POLLS_LAST;
+            // A step that acts without changing the cluster has stopped the machine.
+            let is_silent = matches!(look.phase, Phase::Waiting(WaitFor::Silence) | Phase::Acting);
+            drop(close_poll.take());
+            close_poll = match () {
+                () if look.is_dying => Some(pace.dying()),
+                () if is_recent && (is_silent || !look.notices.is_empty()) => Some(pace.suspect()),
+                () => None,
             };
-            read = Read::Cached;
-            let usual = ((runtime::instant() - since) / 8).clamp(FASTEST_POLL, slowest);
-            let due = self.next_poll(usual * observer.cloud.limits().poll_multiplier);
+            let every = match &close_poll {
+                Some(it) if is_silent => it.every.min(usual),
+                Some(it) => it.every,
+                None => usual,
+            };
+            let ends = look.until.filter(|it| is_silent && *it > now);
+            let due = pace.next_poll(every);
+            let due = ends.map_or(due, |it| it.min(due));
+            (read, previous) = (Read::Cached, Some(look));
             loop {
-                sleep_until(self.next_poll(FASTEST_POLL)).await;
+                sleep_until(pace.next_poll(FASTEST_POLL).min(due)).await;
                 if runtime::instant() >= due || self.fingerprint(name) != seen {
                     break;
                 }
@@ -52,18 +82,49 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    /// Whatever in the cache could change the verdict.
-    fn fingerprint(&self, name: &NodeName) -> impl PartialEq + use<'a> {
-        let cache = self.cluster.view.read();
-        let attachments: Vec<_> = cache.attachments_on(name).map(Arc::clone).collect();
-        let paused = self.cluster.last_lease().map(|it| it.paused);
-        (cache.node_info(name), attachments, paused)
+    async fn look(&self, name: &NodeName, read: Read, release: &mut NodeRelease<'_>) -> Look {
+        let evidence = self.repair.observer.node_evidence(name, read).await;
+        let machines = evidence.iter().flat_map(|it| &it.machines);
+        let mut states = machines.filter_map(|it| Some(it.lookup.found()?.state));
+        let is_dying = states.any(|it| it == State::Dying);
+        let is_heard = |it: &&NodeEvidence| !it.is_silent(self.repair.now()) && !it.held.is_empty();
+        let heard = evidence
+            .iter()
+            .filter(is_heard)
+            .flat_map(|it| &it.node_info);
+        let notices = heard.flat_map(|it| it.node.notices.clone()).collect();
+        let decision = Box::pin(release.step(evidence)).await;
+        Look {
+            phase: decision.phase,
+            until: decision.until,
+            has_changed_cluster: !decision.changes.is_empty(),
+            is_dying,
+            notices,
+        }
     }
 
-    /// Polls fall on a common grid of doubling steps, so that many nodes share each request.
-    fn next_poll(&self, about: Duration) -> Instant {
-        let step = 1 << about.as_secs().max(1).ilog2();
-        let elapsed = (runtime::instant() - self.began).as_secs();
-        self.began + Duration::from_secs((elapsed / step + 1) * step)
+    /// Whatever in the cache could change the verdict. Each heartbeat of a node that is being
+    /// drained would otherwise cost a request to the cloud.
+    fn fingerprint(&self, name: &NodeName) -> impl PartialEq + use<'a> {
+        let (cache, now) = (self.cluster.view.read(), self.repair.now());
+        let attachments: Vec<_> = cache.attachments_on(name).map(Arc::clone).collect();
+        let paused = self.cluster.last_lease().map(|it| it.paused);
+        let node = cache.node_info(name).map(|mut it| {
+            let is_overdue = it.heartbeat.map(|it| it.is_overdue(now));
+            it.heartbeat = it.heartbeat.filter(|_| it.is_released());
+            (it, is_overdue)
+        });
+        (node, attachments, paused)
+    }
+}
+
+impl Look {
+    /// Whether something has begun whose end we want to see soon: a notice, a silence after a
+    /// notice, a stop of ours, or the detaches from a machine that has had its grace.
+    fn is_news_after(&self, earlier: &Self) -> bool {
+        let had_grace = Phase::Waiting(WaitFor::Grace);
+        self.notices != earlier.notices
+            || self.phase == Phase::Acting
+            || earlier.phase == had_grace && self.phase == Phase::Waiting(WaitFor::NextTry)
     }
 }

@@ -57,6 +57,11 @@ impl Memory {
         Some(sighting)
     }
 
+    pub(super) fn was_live(&self, id: &InstanceId) -> bool {
+        let sightings = lock(&self.sightings);
+        sightings.entries.get(id).is_some_and(Sighting::was_live)
+    }
+
     /// A machine existed by the time that someone first gave us its ID.
     pub(super) fn heard_of(&self, id: &InstanceId, now: Now) -> Timestamp {
         first(&self.heard_of, id, now.wall, now.instant)

@@ -17,8 +17,8 @@ use crate::runtime::Runtime;
 use crate::safety::limits::INTENT_LIFE;
 use crate::safety::{
     AccessMode, Announcements, CloudFault, ClusterFault, FaultKind, Instance, InstanceId, Lookup,
-    MachineEvidence, NodeInfo, Now, PersistentVolume, Scope, StateSource, Volume, VolumeAttachment,
-    VolumeId, machine_by_taints,
+    MachineEvidence, NodeEvidence, NodeInfo, Now, PersistentVolume, Scope, StateSource, Volume,
+    VolumeAttachment, VolumeId, machine_by_taints,
 };
 
 pub use detach::{Attempt, Request};
@@ -192,9 +192,8 @@ impl Observer {
     }
 
     /// Whether a stop would wipe disks of the node's running machine. `None` if we cannot tell.
-    pub async fn has_local_disks(&self, machines: &[MachineEvidence]) -> Option<bool> {
-        let mut found = machines.iter().filter_map(|it| it.lookup.found());
-        let running = found.find(|it| it.running)?;
+    pub async fn has_local_disks(&self, evidence: &NodeEvidence) -> Option<bool> {
+        let running = evidence.running_machine()?;
         self.cloud.has_local_disks(running).await.ok()
     }
 }

@@ -6,7 +6,7 @@ use futures::future::{OptionFuture, join_all};
 
 use super::Observer;
 use crate::cluster::{Affected, Feature, Outcome, Read};
-use crate::safety::{HeldVolume, Lookup, NodeEvidence, NodeName};
+use crate::safety::{HeldVolume, InstanceId, Lookup, MachineEvidence, NodeEvidence, NodeName};
 
 impl Observer {
     pub async fn node_evidence(&self, name: &NodeName, read: Read) -> Outcome<NodeEvidence> {
@@ -67,27 +67,79 @@ impl Observer {
             held,
             machines: Vec::new(),
             not_found_counts: false,
+            health: None,
             pods,
+            // A person's rights are not known beforehand, and a command must not fail for this one.
+            may_mark_unmounted: cluster.role.named_target.is_none()
+                && cluster.can(Feature::MarkUnmounted),
         })
     }
 
-    /// The machines are read after the disks, so that theirs is the fresher evidence.
+    /// Reads side by side whatever it can, since each round trip to the cloud is outage.
     async fn ask_cloud(&self, evidence: &mut NodeEvidence) {
-        if evidence.fresh {
-            join_all(evidence.held.iter_mut().map(|held| async {
-                held.disk = OptionFuture::from(held.volume().map(|it| self.cloud.volume(it))).await;
-            }))
-            .await;
-        }
-        let identities = evidence.identities().unwrap_or_default();
-        evidence.machines = join_all(identities.iter().map(|(id, at)| self.machine(id, *at))).await;
-        for machine in &mut evidence.machines {
+        let disks = evidence.held.iter().map(|held| {
+            let volume = held.volume().filter(|_| evidence.fresh);
+            OptionFuture::from(volume.map(|it| self.cloud.volume(it)))
+        });
+        let node_info = evidence.node_info.as_ref();
+        let silent = node_info.and_then(|it| it.instance().cloned());
+        let silent = silent.filter(|_| evidence.is_long_silent(self.now()));
+        // One machine that no longer exists would fail a whole batch of health reads.
+        let running = silent.as_ref().filter(|it| self.memory.was_live(it));
+        let (disks, mut machines, health) = futures::join!(
+            join_all(disks),
+            self.machines_of(evidence, Vec::new()),
+            OptionFuture::from(running.map(|it| self.cloud.health(it))),
+        );
+        (evidence.held.iter_mut().zip(disks)).for_each(|(held, disk)| held.disk = disk);
+        machines = self.machines_of(evidence, machines).await;
+        for machine in &mut machines {
             let attachments = evidence.held.iter().map(|it| &it.attachment);
             machine.resume(attachments, evidence.node_info.as_ref(), self.now());
+        }
+        evidence.machines = machines;
+        if let Some(machine) = silent.and(evidence.running_machine()) {
+            evidence.health = match machine.health.clone().or(health.flatten()) {
+                None => Box::pin(self.cloud.health(&machine.id)).await,
+                known => known,
+            };
         }
         if (evidence.machines.iter()).any(|it| it.lookup == Lookup::NotFound) {
             evidence.not_found_counts = Box::pin(self.not_found_counts_for_node(evidence)).await;
         }
+    }
+
+    /// Every machine that the evidence names so far. Those in `known` are not read again.
+    async fn machines_of(
+        &self,
+        evidence: &NodeEvidence,
+        known: Vec<MachineEvidence>,
+    ) -> Vec<MachineEvidence> {
+        let identities = evidence.identities().unwrap_or_default();
+        join_all(identities.iter().map(async |(id, existed)| {
+            let Some(mut machine) = known.iter().find(|it| it.id == *id).cloned() else {
+                return self.machine(id, *existed).await;
+            };
+            machine.existed = machine.existed.into_iter().chain(*existed).min();
+            machine
+        }))
+        .await
+    }
+
+    /// The machines of silent nodes that the cloud shows as Off or Gone. They do not count toward
+    /// the brake, and nothing else asks the cloud about a silent node that holds no volume.
+    pub async fn silent_machines_that_are_off(&self) -> BTreeSet<InstanceId> {
+        let now = self.now();
+        let silent: Vec<InstanceId> = self.cached(|cache| {
+            (cache.node_infos())
+                .filter(|it| it.heartbeat.is_some_and(|it| it.is_overdue(now)))
+                .filter_map(|it| it.registered.id().cloned())
+                .collect()
+        });
+        let machines = join_all(silent.iter().map(|it| self.cloud.instance(it))).await;
+        let found = machines.iter().filter_map(Lookup::found);
+        let off = found.filter(|it| it.state.cannot_write());
+        off.map(|it| it.id.clone()).collect()
     }
 
     async fn not_found_counts_for_node(&self, evidence: &NodeEvidence) -> bool {

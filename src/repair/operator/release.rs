@@ -5,20 +5,21 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::future::try_join_all;
+use futures::future::{OptionFuture, try_join_all};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
 use super::{CommandEnd, in_time};
 use crate::cluster::{EventSubject, Outcome, Read, none_if_transient};
-use crate::repair::Repair;
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::release::NodeRelease;
+use crate::repair::{HangAdvice, Repair};
 use crate::runtime;
 use crate::safety::limits::PLAIN_GRACE;
 use crate::safety::{
-    Change, InstanceId, Next, NodeEvidence, NodeName, Reason, ReleasePlan, StopOrder,
-    VolumeAttachment, decide_release, decide_stop, is_alive_after_all, plan_release,
+    Brake, Change, CloudFault, FaultKind, HeldBack, InstanceId, Next, NodeEvidence, NodeName,
+    Reason, ReleasePlan, StopOrder, VolumeAttachment, decide_release, decide_stop,
+    is_alive_after_all, plan_release,
 };
 
 const POLL: Duration = Duration::from_secs(1);
@@ -29,6 +30,7 @@ pub struct ReleaseCommand<'a, F> {
     name: &'a NodeName,
     /// Whether even a machine with local disks may be stopped.
     may_wipe: bool,
+    ignores_brake: bool,
     show: F,
     deadline: Instant,
     /// The reason last shown.
@@ -43,6 +45,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             repair,
             name,
             may_wipe,
+            ignores_brake: false,
             show,
             deadline: runtime::instant(),
             last: Reason::Reading,
@@ -81,6 +84,20 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         }
     }
 
+    /// The brake on fencing as a controller would see it now, if it is on.
+    pub async fn brake(&self) -> Outcome<Option<Brake>> {
+        let observer = &self.repair.observer;
+        observer.cluster()?.refresh_heartbeats().await?;
+        let off = observer.silent_machines_that_are_off().await;
+        let brake = observer.cached(|it| Brake::of(it.node_infos(), &off, observer.now()));
+        Ok(brake.is_on().then_some(brake))
+    }
+
+    /// The person has chosen to stop the machine even while the brake is on.
+    pub fn ignore_brake(&mut self) {
+        self.ignores_brake = true;
+    }
+
     /// Carries out what the person has agreed to. `planned`: the evidence that they were shown.
     pub async fn run(
         &mut self,
@@ -115,10 +132,11 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         stop: bool,
         agreed: Option<InstanceId>,
     ) -> StopOrder {
-        let machines = if stop { &*evidence.machines } else { &[] };
+        let local_disks = stop.then(|| self.repair.observer.has_local_disks(evidence));
         StopOrder {
             watched_since: self.repair.started,
-            local_disks: self.repair.observer.has_local_disks(machines).await,
+            local_disks: OptionFuture::from(local_disks).await.flatten(),
+            is_braked: false,
             may_wipe: self.may_wipe,
             agreed,
         }
@@ -167,8 +185,10 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
     }
 
     async fn stop(&mut self, agreed: &InstanceId) -> Result<(), CommandEnd> {
+        let is_braked = !self.ignores_brake && self.brake().await?.is_some();
         let (repair, evidence) = (self.repair, self.observe().await?);
         let order = self.order(&evidence, true, Some(agreed.clone())).await;
+        let order = StopOrder { is_braked, ..order };
         let verdict = decide_stop(&evidence, &order, &repair.policy, repair.now());
         match verdict.next {
             Next::Act(_) | Next::Done(_) => {}
@@ -184,7 +204,12 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
                 ..About::default()
             };
             let seen = &mut Deduplicator::default();
-            let (decision, _) = repair.executor.stop(verdict, about, seen).await;
+            let node = (self.name, &evidence);
+            let advice = |fault: &CloudFault| {
+                let is_rejected = fault.kind == FaultKind::Rejected;
+                HangAdvice::new(&repair.observer, node, None, Some(fault)).filter(|_| is_rejected)
+            };
+            let (decision, _) = repair.executor.stop(verdict, (about, advice), seen).await;
             if decision.phase != Phase::Acting {
                 return Err(CommandEnd::Stopped(decision.reason));
             }
@@ -198,7 +223,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         Ok(())
     }
 
-    /// Until none of the planned volumes is left on the node.
+    /// Until none of the planned volumes is left on the node, apart from those that must stay.
     async fn evacuate(
         &mut self,
         planned: &NodeEvidence,
@@ -207,9 +232,12 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         let repair = self.repair;
         let mut release = NodeRelease::new(repair, self.name, None);
         let mut decisions = repair.executor.listen();
+        let held_back = HeldBack::of(planned, &repair.policy, repair.now());
         loop {
             let evidence = self.observe().await;
             let is_alive = (evidence.iter()).any(|it| is_alive_after_all(it, repair.now()));
+            let is_rest_gone =
+                (evidence.as_ref()).is_ok_and(|now| held_back.others(now).next().is_none());
             let decision = release.step(evidence).await;
             while let Ok(decision) = decisions.try_recv() {
                 self.volume_progress(&decision);
@@ -217,13 +245,16 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             match decision.phase {
                 // These reads may be from before our stop.
                 _ if is_alive && was_stopped => {}
+                // Only that volume is left, and the others may have gone too quickly to be seen going.
+                Phase::Refused
+                    if held_back.cause.as_ref() == Some(&decision.reason) && is_rest_gone => {}
                 Phase::Refused if !decision.reason.is_transient() => {
                     return Err(CommandEnd::Stopped(decision.reason));
                 }
                 _ if is_alive => return Err(CommandEnd::Stopped(Reason::NodeAlive)),
                 _ => self.progress(&decision),
             }
-            let names = planned.held.iter().map(|it| &it.attachment.name);
+            let names = held_back.others(planned).map(|it| &it.attachment.name);
             let held = none_if_transient(try_join_all(names.map(|it| repair.refresh(it))).await)?;
             if let Some(held) = held.map(|it| Vec::from_iter(it.into_iter().flatten()))
                 && held.iter().all(|it| it.deleting)

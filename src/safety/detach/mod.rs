@@ -207,7 +207,7 @@ impl Rules<'_> {
             Force::Soon => (first_plain + PLAIN_GRACE, PLAIN_GRACE),
             // The machine gets its whole grace in this state, however old the detach.
             Force::AfterGrace => (
-                first_plain.max(facts.unchanged_since(now)) + self.policy.grace(),
+                first_plain.max(facts.in_its_state_since(now)) + self.policy.grace(),
                 self.policy.grace(),
             ),
         };

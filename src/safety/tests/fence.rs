@@ -19,6 +19,10 @@ impl Fenced {
         self.scene.policy.fencing.as_mut().unwrap()
     }
 
+    fn report(&mut self, age: Option<Duration>) {
+        self.scene.facts.health = Some(MachineHealth::impaired("", age.map(|it| ago(it).wall)));
+    }
+
     fn last_fence(&mut self, number: u8, age: Duration) {
         self.facts.last_fence = Some(Stamp {
             instance: id(number),
@@ -119,20 +123,93 @@ fn one_machine_is_fenced_in_ten_minutes_and_retried_after_thirty_seconds() {
         let it = hung(); check outcome(it.verdict());
         it.last_fence(2, 10 * MIN) => FENCE;
         it.last_fence(2, 10 * MIN - MS) => Refuse("fence_capped");
-        // The announcement is itself the last fence.
-        it.last_fence(1, SEC) => FENCE;
-        it.facts.announced = None, it.last_fence(1, 30 * SEC) => Prepare("fence");
-        it.facts.announced = None, it.last_fence(1, 30 * SEC - MS) => Refuse("fence_capped");
+        it.last_fence(1, 30 * SEC) => FENCE;
+        it.last_fence(1, 30 * SEC - MS) => Wait(MS, "fence_capped");
+    }
+}
+
+/// Silent for 30 s and still Ready, and the platform has called it impaired since.
+fn impaired() -> Fenced {
+    let mut it = hung();
+    it.scene.silent_for(30 * SEC);
+    it.scene.node().ready = true;
+    it.report(Some(5 * SEC));
+    it
+}
+
+#[test]
+fn an_impaired_machine_is_fenced_after_thirty_seconds_and_any_other_is_not() {
+    let pending = Wait(270 * SEC, "fence_pending");
+    table! {
+        let it = impaired(); check outcome(it.verdict());
+        => FENCE;
+        it.report(None) => FENCE;
+        it.scene.instance().launched = Some(ago(MIN).wall) => FENCE;
+        it.scene.silent_for(30 * SEC - MS) => Wait(MS, "fence_pending");
+        it.facts.brake_off_since = Some(ago(30 * SEC - MS).instant) => Wait(MS, "fence_pending");
+        it.scene.facts.health = None => pending;
+        it.scene.facts.health = Some(MachineHealth::NoFault) => pending;
+        it.scene.facts.health = Some(MachineHealth::Unreported("")) => pending;
+        it.scene.facts.health = Some(MachineHealth::Unread(fault(FaultKind::Denied))) => pending;
+        // The kubelet has spoken since the report, or the machine was started since.
+        it.report(Some(40 * SEC)) => FENCE;
+        it.report(Some(40 * SEC + MS)) => pending;
+        it.scene.instance().launched = Some(ago(5 * SEC - MS).wall) => pending;
+    }
+}
+
+#[test]
+fn an_impaired_machine_is_spared_the_cap_and_nothing_else() {
+    let host_is_down = Impairment {
+        what: "",
+        began_by: None,
+        blocks_stop: true,
+    };
+    table! {
+        let it = impaired(); check outcome(it.verdict());
+        it.last_fence(2, SEC) => FENCE;
+        it.last_fence(2, SEC), it.facts.accepted = Some(ago(30 * SEC).instant) => FENCE;
+        it.last_fence(2, SEC), it.facts.accepted = Some(ago(30 * SEC - MS).instant) => Wait(MS, "fence_capped");
+        it.scene.policy.fencing = None => Refuse("watching");
+        it.facts.brake_off_since = None => Refuse("fence_brake");
+        it.fencing().own_node = OwnNode::Unknown => Refuse("fence_own_node");
+        it.scene.node().control_plane = true => Refuse("fence_control_plane");
+        it.facts.local_disks = Some(true) => Refuse("fence_local_disks");
+        it.scene.facts.restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");
+        it.scene.instance().running = false => SILENT;
+        it.scene.facts.health = Some(MachineHealth::Impaired(host_is_down.clone())) => Refuse("fence_host_down");
+    }
+}
+
+#[test]
+fn a_person_is_sent_to_the_clouds_own_command_where_ours_would_not_stop_the_machine() {
+    let ours = |has_local_disks| Remedy::Release { has_local_disks };
+    let host_is_down = Impairment {
+        what: "",
+        began_by: None,
+        blocks_stop: true,
+    };
+    table! {
+        let it = (impaired().scene, None, None); check remedy_for_hang(&it.0.facts, it.1, it.2.as_ref());
+        => ours(false);
+        it.1 = Some(true) => ours(true);
+        it.2 = Some(fault(FaultKind::Denied)) => ours(false);
+        it.2 = Some(fault(FaultKind::Rejected)) => Remedy::InCloud;
+        it.0.node().control_plane = true => Remedy::InCloud;
+        it.0.facts.restraints.opted_out_claims.push(claim("data")) => Remedy::InCloud;
+        it.0.facts.restraints.opted_out_node = Some(NodeName::new("node-1")) => Remedy::InCloud;
+        it.0.facts.health = Some(MachineHealth::Impaired(host_is_down.clone())) => Remedy::InCloud;
+        it.0.instance().deleted_with_machine = vec![vol(1)] => Remedy::ReleaseAfterKeeping(vol(1));
     }
 }
 
 #[test]
 fn the_brake_is_on_when_all_nodes_or_over_a_fifth_and_at_least_two_are_silent() {
     for (silent, nodes) in [(1, 1), (2, 2), (2, 9), (3, 14), (21, 100)] {
-        assert!(should_brake(silent, nodes), "{silent} of {nodes}");
+        assert!(Brake { silent, nodes }.is_on(), "{silent} of {nodes}");
     }
     for (silent, nodes) in [(0, 0), (0, 3), (1, 2), (2, 10), (20, 100)] {
-        assert!(!should_brake(silent, nodes), "{silent} of {nodes}");
+        assert!(!Brake { silent, nodes }.is_on(), "{silent} of {nodes}");
     }
 }
 

@@ -76,6 +76,7 @@ pub fn instance(number: u8, state: State) -> Instance {
         state,
         status: "status".to_owned(),
         running: state == Live,
+        health: None,
         kind: None,
         local_disks: None,
         deleted_with_machine: Vec::new(),
@@ -163,18 +164,21 @@ pub fn release() -> Release {
     }
 }
 
-pub fn pv() -> Arc<PersistentVolume> {
-    let claim = ClaimName {
+pub fn claim(name: &str) -> ClaimName {
+    ClaimName {
         namespace: "db".to_owned(),
-        name: "data".to_owned(),
-    };
+        name: name.to_owned(),
+    }
+}
+
+pub fn pv() -> Arc<PersistentVolume> {
     Arc::new(PersistentVolume {
         name: PvName::new("pv-1"),
         version: Version::new("1"),
         handle: "vol-1".to_owned(),
         volume: vol(1),
         access: AccessMode::SingleNode,
-        claim: Some((claim, Uid::new("claim"))),
+        claim: Some((claim("data"), Uid::new("claim"))),
         storage_class: Some("fast".to_owned()),
         intent: None,
         late_detaches: Vec::new(),
@@ -232,6 +236,7 @@ pub fn pod(name: &str) -> Pod {
         has_controller: true,
         is_daemon: false,
         means_to_stay: false,
+        tolerates_not_ready: false,
         stage: PodStage::Running,
     }
 }
@@ -259,8 +264,10 @@ pub fn node_evidence() -> NodeEvidence {
         held: vec![held()],
         machines: vec![seen(1, Live)],
         not_found_counts: true,
+        health: None,
         pods: vec![pod("pg-0")],
         restraints: restraints(),
+        may_mark_unmounted: false,
     }
 }
 
@@ -326,6 +333,7 @@ pub fn fence_evidence() -> FenceEvidence {
         has_braked: false,
         last_fence: None,
         refusal: None,
+        accepted: None,
         local_disks: Some(false),
         announced: Some(Stop(id(1))),
     }

@@ -20,6 +20,7 @@ mod drift;
 mod fence;
 mod finalizer;
 mod fixtures;
+mod held_back;
 mod intent;
 mod machine;
 mod mount;

@@ -15,6 +15,7 @@ fn hung() -> Stopping {
         watched_since: ago(12 * SEC).instant,
         local_disks: Some(false),
         may_wipe: false,
+        is_braked: false,
         agreed: Some(id(1)),
     };
     Stopping { facts, order }
@@ -51,12 +52,15 @@ fn only_the_agreed_machine_of_a_silent_node_is_stopped() {
         it.facts.machines = vec![seen(1, Off)] => Done("watching");
         it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
         found(&mut it.facts.machines[0].lookup).running = false => Refuse("holder_may_write");
-        it.disk_moves_to_another(Live) => Refuse("unidentified");
-        it.disk_moves_to_another(Off) => Refuse("holder_may_write");
+        // The machine that has its disk is never the one that is stopped.
+        it.disk_moves_to_another(Live) => STOP;
+        it.disk_moves_to_another(Live), it.order.agreed = Some(id(2)) => Refuse("unidentified");
+        it.disk_moves_to_another(Off) => Done("watching");
+        it.order.is_braked = true => Refuse("fence_brake");
         it.facts.node_info = None => Refuse("holder_may_write");
         it.facts.node_info = None, it.facts.machines = vec![seen(1, Off)] => Done("watching");
         edit(&mut it.node_info().node).control_plane = true => Refuse("fence_control_plane");
-        it.facts.restraints.opted_out = Some("it".to_owned()) => Refuse("opted_out");
+        it.facts.restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");
         it.order.local_disks = None => Refuse("fence_local_disks");
         it.order.local_disks = Some(true) => Refuse("fence_local_disks");
         it.order.local_disks = Some(true), it.order.may_wipe = true => STOP;
@@ -76,6 +80,7 @@ fn attached_to(state: State) -> Withdrawing {
         overrides_live: false,
     };
     detach.context.as_mut().unwrap().attachments = vec![va()];
+    node.node_info.as_mut().unwrap().heartbeat = Some(heartbeat(MIN));
     (detach.machine, node.machines) = (Some(seen(1, state)), vec![seen(1, state)]);
     Withdrawing {
         detach,
@@ -127,6 +132,7 @@ fn a_pod_is_deleted_with_its_attachment_only_if_every_machine_of_the_node_is_dea
         => ["delete_pod", "delete_attachment"];
         it.node = None => ["delete_attachment"];
         it.node().fresh = false => ["delete_attachment"];
+        it.node().node_info = Some(node_info()) => ["delete_attachment"];
         it.node().machines = vec![seen(1, Live)] => ["delete_attachment"];
         it.detach.machine = Some(seen(1, Dying)) => ["delete_attachment"];
         it.node().pods[0].has_controller = false => ["delete_attachment"];

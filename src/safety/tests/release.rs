@@ -12,11 +12,11 @@ const RELEASED: Outcome = Wait(SEC, "released");
 const UNIDENTIFIED: Outcome = Refuse("unidentified");
 
 impl Releasing {
-    fn verdict(&self) -> Verdict<Vec<Change>> {
+    pub(super) fn verdict(&self) -> Verdict<Vec<Change>> {
         decide_release(&self.facts, &self.policy, now())
     }
 
-    fn changes(&self) -> Vec<Change> {
+    pub(super) fn changes(&self) -> Vec<Change> {
         permit(self.verdict()).action().clone()
     }
 
@@ -76,7 +76,7 @@ impl Releasing {
     }
 }
 
-fn stopped() -> Releasing {
+pub(super) fn stopped() -> Releasing {
     let mut it = Scene::of(node_evidence());
     it.silent_for(MIN);
     it.facts.machines = vec![seen(1, Off)];
@@ -111,7 +111,7 @@ fn the_cloud_is_asked_only_about_a_suspect_node_that_holds_volumes() {
         let it = Scene::of(node_evidence()); check it.facts.needs_cloud(now());
         it.silent_for(12 * SEC - MS) => false;
         it.silent_for(12 * SEC) => true;
-        it.node().deleting = true => true;
+        it.node().notices.push("a taint") => true;
         it.facts.node_info = None => true;
         it.node_info().heartbeat = None => false;
         it.silent_for(HOUR), it.facts.held.clear() => false;
@@ -127,12 +127,68 @@ fn a_node_is_tainted_once_its_lease_is_overdue_and_its_machine_cannot_write() {
         it.facts.machines[0].lookup = Lookup::NotFound => TAINT;
         it.silent_for(12 * SEC) => TAINT;
         it.silent_for(12 * SEC - MS) => Done("watching");
-        it.silent_for(SEC), it.node().deleting = true => Wait(SEC, "watching");
+        it.silent_for(SEC), it.node().notices.push("a taint") => Wait(SEC, "watching");
         it.facts.held.clear() => Done("released");
         it.va().deleting = true => LEAVING;
         it.also_holds(deleting_va()) => TAINT;
         it.facts.fresh = false => Recheck;
     }
+}
+
+#[test]
+fn after_a_notice_a_machine_that_we_saw_go_down_is_released_before_its_lease_is_overdue() {
+    let went = |state, last_up| {
+        let live = Sighting::after(None, &instance(1, Live), ago(MIN));
+        let up = Sighting::after(Some(live), &instance(1, Dying), ago(last_up));
+        let sighting = Some(Sighting::after(Some(up), &instance(1, state), now()));
+        vec![MachineEvidence {
+            sighting,
+            ..seen(1, state)
+        }]
+    };
+    let noticed = || {
+        let mut it = stopped();
+        it.silent_for(2 * SEC);
+        it.node().notices.push("a taint");
+        it.facts.machines = went(Gone, SEC);
+        it
+    };
+    let watching = Wait(SEC, "watching");
+    table! {
+        let it = noticed(); check outcome(it.verdict());
+        => TAINT;
+        it.facts.machines = went(Off, 5 * SEC) => TAINT;
+        it.facts.machines[0].lookup = Lookup::NotFound => TAINT;
+        it.va().record = Some(record(1, MIN)) => TAINT;
+        it.node().tainted_by_us = true, it.node().release = Some(Release { heartbeat: Some(ago(2 * SEC).wall), ..release() }) => DELETE_PODS;
+        // A notice is no proof.
+        it.facts.machines = went(Live, SEC) => watching;
+        it.facts.machines = went(Dying, SEC) => watching;
+        it.facts.machines[0].lookup = throttled() => watching;
+        // In each of these, the kubelet may be on another machine.
+        it.facts.machines = went(Off, 5 * SEC + MS) => watching;
+        it.facts.machines = vec![seen(1, Gone)] => watching;
+        it.node().boot = Some(BootId::new("second")) => watching;
+        it.va().record = None => watching;
+        it.va().record = Some(record(1, MIN - MS)) => watching;
+        it.va().record.as_mut().unwrap().boot = None, it.node().boot = None => watching;
+        it.node().provider = named(2) => watching;
+    }
+}
+
+#[test]
+fn the_volumes_are_marked_as_unmounted_with_the_taint_and_not_without_it() {
+    let mut it = stopped();
+    it.facts.may_mark_unmounted = true;
+    it.node().in_use.push(vol(9));
+    let node = Arc::clone(&it.node_info().node);
+    let taint = Change::Taint(Arc::clone(&node), release());
+    let mark = Change::MarkUnmounted(node, vec![vol(1)]);
+    assert!(mark.is_blocked_by(&taint));
+    assert_eq!(it.changes(), [taint, mark]);
+
+    it.node().in_use.clear();
+    assert_eq!(it.changes().len(), 1);
 }
 
 #[test]
@@ -150,8 +206,9 @@ fn one_doubt_stops_a_release() {
         it.instance().deleted_by_detach = vec![vol(9)] => TAINT;
         it.instance().state = Live => Refuse("node_silent");
         it.instance().state = Live, it.silent_for(30 * SEC) => Refuse("node_silent");
-        it.instance().state = Live, it.silent_for(30 * SEC - MS) => Wait(SEC, "watching");
-        it.facts.restraints.opted_out = Some("PV".into()) => Refuse("opted_out");
+        it.instance().state = Live, it.silent_for(30 * SEC - MS) => Wait(MS, "watching");
+        it.facts.restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");
+        it.facts.restraints.opted_out_node = Some(NodeName::new("node-1")) => Refuse("opted_out");
         it.node().foreign_taint = Some(TaintEffect::NoExecute) => Refuse("foreign_taint");
     }
 }
@@ -173,7 +230,7 @@ fn every_identity_of_the_node_must_be_dead() {
         it.node().provider = MachineRef::Foreign => UNIDENTIFIED;
         it.node().provider = MachineRef::Absent => TAINT;
         it.node().provider = MachineRef::Absent, it.node_info().registered = MachineRef::Absent => UNIDENTIFIED;
-        found(it.disk()).attachments[0].instance = None => UNIDENTIFIED;
+        found(it.disk()).attachments[0].instance = None => Refuse("managed_holder");
         // Another holder of a shared disk is not this node.
         *it.disk() = disk(&[1, 2]), found(it.disk()).shared = true => TAINT;
         *it.disk() = disk(&[1, 2]), it.pv().access = AccessMode::MultiNode => TAINT;
@@ -326,7 +383,7 @@ fn our_taint_waits_a_minute_for_the_detaches_that_it_caused_and_not_for_a_pause(
         it.deleted_for(SEC), it.node().tainted_by_us = false => UNTAINT;
         it.also_holds(deleting_va()) => UNTAINT;
         it.facts.restraints.paused = true => UNTAINT;
-        it.facts.restraints.opted_out = Some("Node".into()) => UNTAINT;
+        it.facts.restraints.opted_out_node = Some(NodeName::new("node-1")) => UNTAINT;
         it.facts.restraints.lost_leadership = true => Refuse("not_leading");
         it.facts.fresh = false => Recheck;
     }
@@ -356,8 +413,7 @@ fn a_permit_splits_in_order_and_each_part_ends_ten_seconds_after_the_reads_began
 #[test]
 fn a_machine_that_stopped_before_its_boot_was_recorded_gets_the_last_one() {
     let unrecorded = || {
-        let mut it: Releasing = Scene::of(node_evidence());
-        it.facts.machines = vec![seen(1, Off)];
+        let mut it = stopped();
         it.va().record = None;
         it
     };
@@ -378,6 +434,8 @@ fn a_machine_that_stopped_before_its_boot_was_recorded_gets_the_last_one() {
         it.va().record = Some(record(1, HOUR)) => None;
         it.va().attached = false => None;
         it.node().boot = None => None;
+        // The boot may be that of a machine which has taken the node's name.
+        it.silent_for(SEC) => None;
         it.facts.machines = vec![seen(1, Live)] => None;
         it.facts.machines = vec![seen(1, Dying)] => None;
         it.facts.machines = vec![seen(2, Off)] => None;

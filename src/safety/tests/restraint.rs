@@ -15,7 +15,8 @@ fn each_restraint_refuses_by_itself() {
         it.missing_right = Some("patch nodes") => Err(Reason::MissingRight("patch nodes"));
         it.standalone_active = true => Err(Reason::StandaloneActive);
         it.paused = true => Err(Reason::Paused);
-        it.opted_out = Some("PV pv-1".into()) => Err(Reason::OptedOut("PV pv-1".into()));
+        it.opted_out_node = Some(NodeName::new("n")) => Err(Reason::OptedOut("Node n".into()));
+        it.opted_out_claims.push(claim("a")) => Err(Reason::OptedOut("PersistentVolumeClaim db/a".into()));
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::json;
 use testbed::{
     cluster::{Cluster, JsonApi, is_attached, is_deleting},
     driver::{Ebs, Publish, Unpublish},
-    ec2::{ApiError, Bucket, Call, Sharing},
+    ec2::{ApiError, Bucket, Call, InstanceState, Sharing},
     sidecar::Sidecar,
 };
 use tokio::time::{interval, sleep};
@@ -75,7 +75,9 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet, wave: Wave, product: Opti
 
     cluster.ec2.limit_requests(sharing);
     let cpu = product.map(|it| cpu_time(it.pid()));
-    nodes.iter().for_each(|it| fleet.stop(it));
+    nodes
+        .iter()
+        .for_each(|it| fleet.end(it, InstanceState::Stopped));
     let (died, is_over) = (Instant::now(), Cell::new(false));
     let follow = async {
         let targets = fleet.survivors().map(|it| moves.then_some(it));

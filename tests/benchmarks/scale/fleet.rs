@@ -209,9 +209,10 @@ impl Fleet {
         format!("csi-{}", hex::encode(digest))
     }
 
-    pub fn stop(&self, node: &Node) {
+    /// Its heartbeats end too.
+    pub fn end(&self, node: &Node, state: InstanceState) {
         node.is_dead.store(true, Relaxed);
-        self.ec2.set_state(node.instance, InstanceState::Stopped);
+        self.ec2.set_state(node.instance, state);
     }
 
     /// Spreads the heartbeats evenly over time, until the result is dropped. Those of a wave

@@ -13,12 +13,13 @@ mod death;
 mod fleet;
 mod objects;
 mod rest;
+mod upgrade;
 
-use std::{env, path::PathBuf, time::Instant};
+use std::{env, path::PathBuf, sync::Arc, time::Instant};
 
 use testbed::{
     Bed,
-    cluster::{Cluster, ControlPlane, Facade, Mode},
+    cluster::{Cluster, ControlPlane, Facade, Mode, until},
     driver::EBS_DRIVER,
 };
 
@@ -28,7 +29,15 @@ use death::Wave;
 use fleet::Fleet;
 
 /// The first is on the simulated API server, and the rest are on the real one.
-const PHASES: [&str; 6] = ["simulated", "rest", "death", "moves", "crowded", "script"];
+const PHASES: [&str; 7] = [
+    "simulated",
+    "upgrade",
+    "rest",
+    "death",
+    "moves",
+    "crowded",
+    "script",
+];
 
 /// Those that act on a dead node. The others would only take the two cores from the API server.
 const CONTROLLERS: &str = "persistentvolume-attach-detach-controller,node-lifecycle-controller,\
@@ -42,7 +51,10 @@ pub fn run() {
     if wants("simulated") {
         numbers("SCALE_NODES", "500,5000").for_each(on_the_simulated_api_server);
     }
-    if PHASES[1..].iter().any(|it| wants(it)) {
+    if wants("upgrade") {
+        numbers("SCALE_NODES", "500").for_each(rolling_upgrade);
+    }
+    if PHASES[2..].iter().any(|it| wants(it)) {
         numbers("SCALE_NODES", "500").for_each(|nodes| on_the_real_api_server(nodes, &wants));
     }
 }
@@ -75,8 +87,18 @@ async fn on_the_simulated_api_server(nodes: usize) {
     rest::observe("With every Lease stopped", &product, &fleet).await;
 }
 
+/// It leaves no node, so it has a cluster of its own.
 #[tokio::main]
-async fn on_the_real_api_server(nodes: usize, wants: &impl Fn(&str) -> bool) {
+async fn rolling_upgrade(nodes: usize) {
+    let (cluster, fleet) = populated(nodes).await;
+    let _heartbeats = fleet.keep_alive();
+    let product = cluster.replica(Mode::Sidecar, &["--fence"]).await;
+    until("it leads", || !product.logged("leading").is_empty()).await;
+    upgrade::measure(&cluster, &fleet).await;
+}
+
+/// On the real API server, with no controller manager and no attacher.
+async fn populated(nodes: usize) -> (Cluster, Arc<Fleet>) {
     let cluster = Cluster::start(ControlPlane::start().await, measured_binary()).await;
     cluster.stop_attacher();
     cluster.program().await;
@@ -87,6 +109,12 @@ async fn on_the_real_api_server(nodes: usize, wants: &impl Fn(&str) -> bool) {
     let pods = fleet.populate(pods).await;
     let took = began.elapsed();
     println!("\nReal API server: {fleet}, {pods} pods, written in {took:.0?}");
+    (cluster, fleet)
+}
+
+#[tokio::main]
+async fn on_the_real_api_server(nodes: usize, wants: &impl Fn(&str) -> bool) {
+    let (cluster, fleet) = populated(nodes).await;
     let _heartbeats = fleet.keep_alive();
 
     let started = Instant::now();
@@ -94,7 +122,7 @@ async fn on_the_real_api_server(nodes: usize, wants: &impl Fn(&str) -> bool) {
     if wants("rest") {
         rest::measure(&product, started, &fleet).await;
     }
-    if !PHASES[2..].iter().any(|it| wants(it)) {
+    if !PHASES[3..].iter().any(|it| wants(it)) {
         return;
     }
     let Some(attacher) = env::var_os("CSI_ATTACHER_BIN").map(PathBuf::from) else {

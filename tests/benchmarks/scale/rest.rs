@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use testbed::{cluster::until, sidecar::Sidecar};
+use testbed::{cluster::until, ec2::Action, sidecar::Sidecar};
 use tokio::time::sleep;
 
 use super::fleet::{Fleet, HEARTBEAT};
@@ -41,10 +41,14 @@ pub async fn observe(state: &str, product: &Sidecar, fleet: &Fleet) {
     );
     let reads = fleet.ec2.sidecar_calls();
     println!(
-        "  A second: {:.0} Leases renewed of {:.0} due, {:.2} requests of ours to the cloud; {} decisions in all",
+        "  A second: {:.0} Leases renewed of {:.0} due, {:.2} requests of ours to the cloud; {} reads of machines and {} decisions in all",
         (fleet.heartbeats.load(Relaxed) - heartbeats) as f64 / seconds,
         fleet.nodes.len() as f64 / HEARTBEAT.as_secs_f64(),
         reads.iter().filter(|it| it.at >= began).count() as f64 / seconds,
+        reads
+            .iter()
+            .filter(|it| !it.is(Action::DescribeVolumes))
+            .count(),
         product.decisions().len(),
     );
 }

@@ -37,7 +37,7 @@ fn one_doubt_stops_a_detach_from_a_stopped_machine() {
         it.va().deleting = false => Refuse("wanted_again");
         it.facts.publish.supersedes = true => Refuse("wanted_again");
         it.facts.publish.in_flight = true => Wait(SEC, "publish_in_flight");
-        it.context().restraints.opted_out = Some("PV".into()) => Refuse("opted_out");
+        it.context().restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");
     }
 }
 

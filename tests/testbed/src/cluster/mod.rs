@@ -15,6 +15,7 @@ mod control_plane;
 mod daemon;
 mod facade;
 mod kubelet;
+mod lifecycle;
 mod mirror;
 mod objects;
 mod rbac;
@@ -37,6 +38,7 @@ use k8s_openapi::api::{core::v1::Event, rbac::v1::ClusterRoleBinding};
 use kube::{ResourceExt, api::ListParams};
 use kubelet::Kubelet;
 pub use kubelet::{Machine, Mount};
+pub use lifecycle::CLOUD_CONTROLLER_PERIOD;
 pub use mirror::Mirror;
 pub use objects::{
     JsonApi, is_attached, is_deleting, is_node_ready, is_pod_ready, node_of, taints,

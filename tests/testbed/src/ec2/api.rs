@@ -5,9 +5,12 @@ use std::{
     str::FromStr,
 };
 
-use super::{Action, ApiError, Instance, InstanceId, Params, Volume, VolumeId, World, xml};
+use super::{
+    Action, ApiError, Instance, InstanceId, InstanceState, Params, Volume, VolumeId, World, xml,
+};
 
 const MAX_FILTER_VALUES: usize = 200;
+const MAX_STATUS_IDS: usize = 100;
 /// The instance types that exist, and whether each has local disks.
 pub(super) const INSTANCE_TYPES: [(&str, bool); 2] = [("m6i.large", false), ("m6id.large", true)];
 
@@ -25,6 +28,7 @@ pub(super) fn execute(world: &mut World, params: &Params) -> Result<String, ApiE
     }
     let body = match action {
         Action::DescribeInstances => describe_instances(world, params)?,
+        Action::DescribeInstanceStatus => describe_instance_status(world, params)?,
         Action::DescribeInstanceTypes => describe_instance_types(params)?,
         Action::DescribeSpotInstanceRequests => describe_spot_requests(world, params)?,
         Action::DescribeVolumes => describe_volumes(world, params)?,
@@ -83,6 +87,19 @@ fn describe_instances(world: &World, params: &Params) -> Result<String, ApiError
     })?;
     let (page, next) = paginate(&matching, world, params, !ids.is_empty())?;
     Ok(xml::reservations(world, page, next))
+}
+
+/// It has no filter on IDs, fails for one that is unknown, and lists only instances that run.
+fn describe_instance_status(world: &World, params: &Params) -> Result<String, ApiError> {
+    let ids: Vec<InstanceId> = params.ids("InstanceId")?;
+    if ids.len() > MAX_STATUS_IDS {
+        return Err(invalid_value("InstanceId", "more than 100"));
+    }
+    let named = ids.iter().map(|&id| world.visible_instance(id));
+    let mut running = filter(named.collect::<Result<_, _>>()?, params, |_| None)?;
+    running.retain(|it| it.state == InstanceState::Running);
+    let (page, next) = paginate(&running, world, params, !ids.is_empty())?;
+    Ok(xml::instance_statuses(page, next))
 }
 
 fn describe_spot_requests(world: &World, params: &Params) -> Result<String, ApiError> {

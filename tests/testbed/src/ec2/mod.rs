@@ -28,8 +28,8 @@ pub use id::{InstanceId, VolumeId};
 pub use model::{Settings, World};
 pub use query::{Action, Params};
 pub use resources::{
-    Attachment, AttachmentState, Detach, Instance, InstanceState, Interruption, SpotRequest,
-    StopRefusal, Volume,
+    Attachment, AttachmentState, Detach, Impairment, Instance, InstanceState, Interruption,
+    SpotRequest, StatusCheck, StopRefusal, Volume,
 };
 
 /// The one region that holds anything. Requests signed for another find it empty.
@@ -137,6 +137,15 @@ impl Ec2 {
     /// Every request to stop the instance is refused from now on.
     pub fn refuse_stop(&self, id: InstanceId, why: StopRefusal) {
         self.edit_instance(id, |instance| instance.stop_refusal = Some(why));
+    }
+
+    /// The check fails from now on, until the instance changes its state.
+    pub fn impair(&self, id: InstanceId, check: StatusCheck) {
+        self.impair_since(id, check, jiff::Timestamp::now());
+    }
+
+    pub fn impair_since(&self, id: InstanceId, check: StatusCheck, since: jiff::Timestamp) {
+        self.edit_instance(id, |it| it.impairment = Some(Impairment { check, since }));
     }
 
     pub fn hibernate(&self, id: InstanceId) {

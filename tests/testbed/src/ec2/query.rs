@@ -7,6 +7,7 @@ use super::ApiError;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     DescribeInstances,
+    DescribeInstanceStatus,
     DescribeInstanceTypes,
     DescribeSpotInstanceRequests,
     DescribeVolumes,
@@ -16,8 +17,9 @@ pub enum Action {
 }
 
 impl Action {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::DescribeInstances,
+        Self::DescribeInstanceStatus,
         Self::DescribeInstanceTypes,
         Self::DescribeSpotInstanceRequests,
         Self::DescribeVolumes,

@@ -88,6 +88,21 @@ pub struct SpotRequest {
     pub visible: bool,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StatusCheck {
+    /// Of the guest, which must answer on the network.
+    Instance,
+    /// Of its host.
+    System,
+}
+
+/// A status check that fails, rightly or not. It does nothing to the guest.
+#[derive(Clone, Copy, Debug)]
+pub struct Impairment {
+    pub check: StatusCheck,
+    pub since: Timestamp,
+}
+
 #[derive(Clone, Debug)]
 pub struct Instance {
     pub id: InstanceId,
@@ -104,6 +119,7 @@ pub struct Instance {
     pub visible: bool,
     /// How often the guest has booted. The API does not tell.
     pub boots: u32,
+    pub impairment: Option<Impairment>,
     pub(super) stop_refusal: Option<StopRefusal>,
     pub(super) stops_at: Option<Instant>,
 }
@@ -127,6 +143,7 @@ impl Instance {
             zone: ZONE,
             visible: true,
             boots: 1,
+            impairment: None,
             stop_refusal: None,
             stops_at: None,
         }
@@ -152,6 +169,7 @@ impl Instance {
         use InstanceState::{ShuttingDown, Stopped, Stopping, Terminated};
         self.state = state;
         self.stops_at = None;
+        self.impairment = None;
         self.state_reason = matches!(state, Stopping | Stopped | ShuttingDown | Terminated)
             .then_some(Self::SHUT_DOWN);
     }

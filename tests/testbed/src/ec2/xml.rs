@@ -5,8 +5,8 @@ use std::{collections::BTreeMap, fmt::Display};
 use jiff::Timestamp;
 
 use super::{
-    Action, ApiError, Attachment, Instance, InstanceId, InstanceState, Interruption, Volume,
-    VolumeId, World,
+    Action, ApiError, Attachment, Instance, InstanceId, InstanceState, Interruption, StatusCheck,
+    Volume, VolumeId, World,
 };
 
 const PROLOGUE: &str = r#"<?xml version="1.0" encoding="UTF-8"?>"#;
@@ -72,6 +72,34 @@ fn instance(instance: &Instance, devices: &[(VolumeId, &Attachment)]) -> String 
         ),
     ]
     .concat()
+}
+
+pub(super) fn instance_statuses(instances: &[&Instance], next: Option<usize>) -> String {
+    let items = instances.iter().map(|instance| {
+        // A host that fails also fails the checks of its guests.
+        let system = (instance.impairment).filter(|it| it.check == StatusCheck::System);
+        [
+            tag("instanceId", instance.id),
+            tag("availabilityZone", instance.zone),
+            state("instanceState", instance.state),
+            status_check("systemStatus", system.map(|it| it.since)),
+            status_check("instanceStatus", instance.impairment.map(|it| it.since)),
+        ]
+        .concat()
+    });
+    set("instanceStatusSet", items) + &optional("nextToken", next)
+}
+
+/// The time of a failure is given only to the minute.
+fn status_check(name: &str, failed: Option<Timestamp>) -> String {
+    let (summary, detail) = match failed {
+        Some(_) => ("impaired", "failed"),
+        None => ("ok", "passed"),
+    };
+    let since = failed.map(|it| it.strftime("%Y-%m-%dT%H:%M:00.000Z"));
+    let detail =
+        tag("name", "reachability") + &tag("status", detail) + &optional("impairedSince", since);
+    group(name, [tag("status", summary), set("details", [detail])])
 }
 
 pub(super) fn spot_requests(instances: &[&Instance], next: Option<usize>) -> String {

@@ -78,6 +78,18 @@ impl Gce {
                 let view = self.read(Action::DescribeInstances).await?;
                 Ok(view.machine(view.find_machine(place, key)?))
             }
+            ("GET", ["operations"]) => {
+                let view = self.read(Action::DescribeInstanceStatus).await?;
+                let operations = self.lock().operations.clone();
+                let changes = operations.iter().map(|it| view.operation(it, false));
+                let host_errors = view.machines(place).filter_map(|it| view.host_error(it));
+                let items = changes.chain(host_errors).collect();
+                query.page(
+                    "compute#operationList",
+                    items,
+                    view.world.settings.page_size,
+                )
+            }
             ("GET", ["operations", _]) if self.lock().fails_operation_reads => {
                 Err(ApiError::internal().into())
             }

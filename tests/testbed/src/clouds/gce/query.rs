@@ -83,7 +83,7 @@ fn keep(object: &mut Value, names: &str) {
     }
 }
 
-/// `FIELD eq PATTERN`, for the patterns `(a|b)` and `.*suffix`. Any other is refused.
+/// `FIELD eq PATTERN`, for the patterns `(a|b.c)` and `.*suffix`. Any other is refused.
 struct Filter<'a> {
     field: &'a str,
     alternatives: Vec<&'a str>,
@@ -101,7 +101,7 @@ impl<'a> Filter<'a> {
         let alternatives: Vec<_> = unwrap(unwrap(pattern, '"', '"'), '(', ')')
             .split('|')
             .collect();
-        let is_plain = |it: char| it.is_ascii_alphanumeric() || "-/".contains(it);
+        let is_plain = |it: char| it.is_ascii_alphanumeric() || "-/.".contains(it);
         let is_known = |it: &&str| it.trim_start_matches(".*").chars().all(is_plain);
         alternatives.iter().all(is_known).then_some(Self {
             field,

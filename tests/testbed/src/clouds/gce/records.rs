@@ -8,7 +8,9 @@ use super::{
     error::Error,
     layout::{Layout, OTHER_ZONE, PROJECT, Place, ZONE, ZONES},
 };
-use crate::ec2::{ApiError, Instance, InstanceId, InstanceState, Volume, VolumeId, World};
+use crate::ec2::{
+    ApiError, Instance, InstanceId, InstanceState, StatusCheck, Volume, VolumeId, World,
+};
 
 pub(super) struct View {
     pub world: World,
@@ -121,6 +123,19 @@ impl View {
             };
             (volume, device, is_boot)
         })
+    }
+
+    /// Compute knows of a host's failure, and nothing of a guest that hangs.
+    pub fn host_error(&self, machine: &Instance) -> Option<Value> {
+        let failure = (machine.impairment).filter(|it| it.check == StatusCheck::System)?;
+        Some(json!({
+            "kind": "compute#operation",
+            "name": format!("systemevent-{}", serial(machine.id)),
+            "operationType": "compute.instances.hostError",
+            "targetLink": link(self.layout.machine_path(machine.id)),
+            "insertTime": time(failure.since),
+            "status": "DONE",
+        }))
     }
 
     /// Whether it has ended is not told until it is asked about.

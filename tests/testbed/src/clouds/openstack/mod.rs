@@ -54,6 +54,7 @@ struct State {
     standings: BTreeMap<InstanceId, standing::Standing>,
     about_to_be_offloaded: BTreeSet<InstanceId>,
     hides_volumes: bool,
+    shows_host_status: bool,
     is_down: bool,
     exchanges: Vec<Exchange>,
 }
@@ -208,6 +209,7 @@ impl Front for OpenStack {
             standings: BTreeMap::new(),
             about_to_be_offloaded: BTreeSet::new(),
             hides_volumes: false,
+            shows_host_status: false,
             is_down: false,
             exchanges: Vec::new(),
         };

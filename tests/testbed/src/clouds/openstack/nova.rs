@@ -10,7 +10,9 @@ use super::{
     wire::{self, Answer, Api, Asked, Refusal, fault, uuid},
 };
 use crate::{
-    ec2::{Action, AttachmentState, Instance, InstanceId, InstanceState, Params, World},
+    ec2::{
+        Action, AttachmentState, Instance, InstanceId, InstanceState, Params, StatusCheck, World,
+    },
     http::response,
 };
 
@@ -100,7 +102,7 @@ fn view(cloud: &OpenStack, world: &World, server: &Instance) -> Value {
         .filter(|(_, held)| is_listed && held.is_live())
         .map(|(id, held)| json!({"id": uuid(id), "delete_on_termination": held.delete_on_termination}));
     let changed = server.launched_at.strftime("%FT%TZ").to_string();
-    json!({
+    let mut view = json!({
         "id": uuid(server.id),
         "name": server.id.to_string(),
         "status": standing.status(),
@@ -120,7 +122,13 @@ fn view(cloud: &OpenStack, world: &World, server: &Instance) -> Value {
         "OS-SRV-USG:launched_at": wire::time(server.launched_at),
         "OS-SRV-USG:terminated_at": null,
         "os-extended-volumes:volumes_attached": Value::from_iter(volumes),
-    })
+    });
+    // A host that has died is UNKNOWN. It is DOWN only once an operator has said so.
+    if cloud.lock().shows_host_status {
+        let has_failed = (server.impairment).is_some_and(|it| it.check == StatusCheck::System);
+        view["host_status"] = if has_failed { "UNKNOWN" } else { "UP" }.into();
+    }
+    view
 }
 
 /// The checks that come before any change, in Nova's order.

@@ -57,6 +57,11 @@ impl OpenStack {
         self.lock().hides_volumes = true;
     }
 
+    /// As where the cloud's policy gives our user the right, which by default only administrators have.
+    pub fn show_host_status(&self) {
+        self.lock().shows_host_status = true;
+    }
+
     /// Offloads the server just before Nova handles the next detach from it.
     pub fn offload_under_next_detach(&self, server: InstanceId) {
         self.lock().about_to_be_offloaded.insert(server);

@@ -1,0 +1,114 @@
+//! How often the cloud is asked about the nodes that we follow.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::cloud::Limits;
+use crate::runtime;
+
+pub const FASTEST_POLL: Duration = Duration::from_secs(1);
+const SLOWEST_POLL: Duration = Duration::from_secs(16);
+
+/// Machines that are still up get one part in this many of our reads, since that can last for long.
+const SUSPECTS_SHARE: u32 = 5;
+
+pub struct Pace {
+    began: Instant,
+    limits: Limits,
+    /// Each has one more reference for every node that is polled closely for that cause.
+    dying: Arc<()>,
+    suspects: Arc<()>,
+}
+
+/// Counts a node among those that are polled closely, until it is dropped.
+pub struct ClosePoll {
+    pub every: Duration,
+    _counted: Arc<()>,
+}
+
+impl Pace {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            began: runtime::instant(),
+            limits,
+            dying: Arc::default(),
+            suspects: Arc::default(),
+        }
+    }
+
+    /// For a node that has been as it is for `unchanged`: the longer, the less likely a change is.
+    pub fn backed_off(&self, unchanged: Duration) -> Duration {
+        (unchanged / 8).clamp(FASTEST_POLL, SLOWEST_POLL) * self.limits.poll_multiplier
+    }
+
+    /// A machine that is going down will be Off soon, and every second after that is outage.
+    pub fn dying(&self) -> ClosePoll {
+        let mut poll = self.share(&self.dying, FASTEST_POLL * self.limits.poll_multiplier);
+        poll.every = poll.every.min(self.backed_off(Duration::MAX));
+        poll
+    }
+
+    /// For a machine that is up, but may go down or be called impaired at any moment.
+    pub fn suspect(&self) -> ClosePoll {
+        let affordable = self.limits.reads.every * SUSPECTS_SHARE;
+        self.share(&self.suspects, affordable.max(FASTEST_POLL))
+    }
+
+    /// Together, the nodes of one cause cost one request in `per_request`, however many they are.
+    fn share(&self, cause: &Arc<()>, per_request: Duration) -> ClosePoll {
+        let requests = Arc::strong_count(cause).div_ceil(self.limits.batch);
+        let seconds = per_request.as_secs().saturating_mul(requests as u64);
+        let step = if requests > 1 {
+            seconds.next_power_of_two()
+        } else {
+            seconds
+        };
+        ClosePoll {
+            every: Duration::from_secs(step),
+            _counted: Arc::clone(cause),
+        }
+    }
+
+    /// Polls fall on a common grid of doubling steps, so that many nodes share each request.
+    pub fn next_poll(&self, about: Duration) -> Instant {
+        let step = 1 << about.as_secs().max(1).ilog2();
+        let elapsed = (runtime::instant() - self.began).as_secs();
+        self.began + Duration::from_secs((elapsed / step + 1) * step)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cloud::Rate;
+
+    fn pace(batch: usize, read_every: Duration) -> Pace {
+        let reads = Rate::new(1, read_every);
+        Pace::new(Limits {
+            batch,
+            sweep_batch: batch,
+            reads,
+            changes: reads,
+            detach_rate: None,
+            sweep_period: Duration::ZERO,
+            poll_multiplier: 1,
+        })
+    }
+
+    #[test]
+    fn close_polls_slow_down_when_they_would_take_more_than_a_request_a_second() {
+        let pace = pace(200, Duration::from_millis(125));
+        let polls: Vec<_> = (0..500).map(|_| pace.suspect()).collect();
+        let seconds = [0, 199, 200, 499].map(|it| polls[it].every.as_secs());
+        assert_eq!(seconds, [1, 1, 2, 4]);
+        assert_eq!(pace.dying().every, FASTEST_POLL);
+        drop(polls);
+        assert_eq!(pace.suspect().every, FASTEST_POLL);
+    }
+
+    #[test]
+    fn a_small_budget_is_not_spent_on_machines_that_are_up() {
+        let pace = pace(100, Duration::from_secs(3));
+        assert_eq!(pace.suspect().every, Duration::from_secs(15));
+    }
+}

@@ -1,0 +1,94 @@
+//! What a platform's own checks say of a machine that it shows as running.
+//!
+//! A failed check never proves that the machine has stopped writing. It is a second witness to a
+//! kubelet's silence, and so only shortens the wait before a fence.
+
+use std::fmt;
+
+use jiff::Timestamp;
+
+use super::limits::{CLOCK_SKEW, SILENCE_REPORTED};
+use super::{CloudFault, Instance, NodeEvidence, Now};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MachineHealth {
+    NoFault,
+    Impaired(Impairment),
+    /// The platform has no checks, or does not show them to us. The text says which.
+    Unreported(&'static str),
+    Unread(CloudFault),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Impairment {
+    /// In the platform's own terms.
+    pub what: &'static str,
+    /// The latest time at which it can have begun. `None` if the platform does not date it.
+    pub began_by: Option<Timestamp>,
+    /// The platform would accept a stop, but carry it out only when the machine's host is back.
+    pub blocks_stop: bool,
+}
+
+impl MachineHealth {
+    pub const fn impaired(what: &'static str, began_by: Option<Timestamp>) -> Self {
+        Self::Impaired(Impairment {
+            what,
+            began_by,
+            blocks_stop: false,
+        })
+    }
+}
+
+impl fmt::Display for Impairment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.what)?;
+        (self.began_by.iter()).try_for_each(|it| write!(f, " by {it:.0}"))
+    }
+}
+
+impl NodeEvidence {
+    /// Whether the silence is long enough for the platform's checks to be worth reading.
+    pub fn is_long_silent(&self, now: Now) -> bool {
+        (self.heartbeat()).is_some_and(|it| it.silence(now) >= SILENCE_REPORTED)
+    }
+
+    /// The machine that is this node now, if the cloud shows it as running.
+    pub fn running_machine(&self) -> Option<&Instance> {
+        let id = self.node_info.as_ref()?.instance()?;
+        let machine = self.machines.iter().find(|it| it.id == *id)?;
+        machine.lookup.found().filter(|it| it.running)
+    }
+
+    /// The platform's report, if it can be about the present silence. Checks run minutes apart, so a
+    /// report can outlast its fault. One that the kubelet has spoken since, or that is from before
+    /// the machine's last start, is stale or was false.
+    pub fn impairment(&self) -> Option<&Impairment> {
+        let (Some(MachineHealth::Impaired(report)), machine) =
+            (&self.health, self.running_machine()?)
+        else {
+            return None;
+        };
+        let renewed = self.heartbeat()?.renewed;
+        let is_outlived = |began: Timestamp| {
+            machine.launched > Some(began) || renewed > began.checked_add(CLOCK_SKEW).ok()
+        };
+        (!report.began_by.is_some_and(is_outlived)).then_some(report)
+    }
+
+    /// For a person. `None` if the platform was not asked.
+    pub fn health_summary(&self) -> Option<String> {
+        Some(match self.health.as_ref()? {
+            MachineHealth::NoFault => "the cloud's own checks show no fault".to_owned(),
+            MachineHealth::Impaired(report) if self.impairment().is_some() => {
+                format!("the cloud calls the machine impaired: {report}")
+            }
+            MachineHealth::Impaired(report) => {
+                format!("the cloud reports that {report}, but the machine has worked since")
+            }
+            MachineHealth::Unreported(why) => (*why).to_owned(),
+            MachineHealth::Unread(fault) => {
+                format!("the cloud's own checks could not be read: {fault}")
+            }
+        })
+    }
+}
