@@ -217,7 +217,10 @@ impl Command<'_> {
             end => end,
         };
         if let (CommandEnd::Done(Reason::Released), Some(cause)) = (&end, &held_back.cause) {
-            let message = format!("the other volumes are released, but {cause}");
+            let message = match held_back.others(&evidence).next() {
+                Some(_) => format!("the other volumes are released, but {cause}"),
+                None => cause.to_string(),
+            };
             return Ok(Conclusion::stopped(cause, message));
         }
         Ok(self.conclusion(end))

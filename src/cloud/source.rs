@@ -181,7 +181,7 @@ pub struct Zone(pub(super) Box<str>);
 pub struct StopCommand {
     /// It holds only IDs that we have parsed, so no part of it needs quoting.
     pub line: String,
-    /// What must be true before it is run, to follow "if the machine hangs".
+    /// What must be true before it is run, to follow "if the machine hangs and".
     pub condition: Option<&'static str>,
 }
 
@@ -227,4 +227,11 @@ pub struct Limits {
     pub sweep_period: Duration,
     /// The pauses between polls are this many times as long as usual.
     pub poll_multiplier: u32,
+}
+
+impl Limits {
+    /// The shortest pause between reads that may go on for long. It leaves four fifths of the budget.
+    pub fn lasting_poll(&self) -> Duration {
+        (self.reads.every * 5).max(Duration::from_secs(1))
+    }
 }

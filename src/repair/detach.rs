@@ -25,9 +25,6 @@ use crate::safety::{
 const FASTEST_POLL: Duration = Duration::from_millis(200);
 const SLOWEST_POLL: Duration = Duration::from_secs(5);
 
-/// A machine that is going down will be Off soon, and its detach may then end or be forced.
-const DYING_POLL: Duration = Duration::from_secs(1);
-
 /// Lets the cancellation of the first Unpublish reach the driver before the second does.
 const CANCEL_LEAD: Duration = Duration::from_millis(100);
 
@@ -239,12 +236,14 @@ impl DetachWorkflow {
     }
 
     fn poll_interval(&self, evidence: &DetachEvidence, at_most: Duration) -> Duration {
+        let limits = self.repair.observer.cloud.limits();
         let slowest = match evidence.holder(self.repair.now()).map(|it| it.state) {
-            Some(State::Dying) => DYING_POLL,
+            // It will be Off soon, and its detach may then end or be forced.
+            Some(State::Dying) => limits.lasting_poll().min(SLOWEST_POLL),
             _ => SLOWEST_POLL,
         };
         let usual = ((runtime::instant() - self.changed_at) / 8).clamp(FASTEST_POLL, slowest);
-        usual.min(at_most) * self.repair.observer.cloud.limits().poll_multiplier
+        usual.min(at_most) * limits.poll_multiplier
     }
 
     async fn announce(&mut self, instance: &InstanceId) -> Result<(), Reason> {

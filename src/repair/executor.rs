@@ -118,7 +118,10 @@ impl Executor {
         let (mut failed, mut refusal, mut outcome) = (Vec::new(), None, Ok(()));
         for permit in permit.split() {
             let (change, mut about) = (permit.action().clone(), decision.about.clone());
-            if failed.iter().any(|it| change.is_blocked_by(it)) {
+            if failed
+                .iter()
+                .any(|(it, fault)| change.is_blocked_by(it, fault))
+            {
                 continue;
             }
             let pod = change.pod().map(EventSubject::from);
@@ -140,7 +143,7 @@ impl Executor {
             if fault != ClusterFault::Conflict {
                 refusal = Some(self.failed(format!("{}: {fault}", change.code()), about));
             }
-            failed.push(change);
+            failed.push((change, fault.clone()));
             outcome = Err(fault);
         }
         if outcome.is_err() {

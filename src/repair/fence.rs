@@ -12,7 +12,7 @@ use crate::cluster::{Annotation, Outcome, Read};
 use crate::runtime::{self, lock};
 use crate::safety::{
     CloudFault, ClusterFault, FenceEvidence, FenceState, FollowUp, InstanceId, Next, NodeEvidence,
-    NodeName, Stamp, Stop, Verdict, decide_fence,
+    NodeName, Stamp, Stop, Verdict, decide_fence, fence_again_soon,
 };
 
 /// How often the cloud is asked which of the silent machines are off.
@@ -58,7 +58,7 @@ impl Fencer {
         let verdict = self.decide_twice(node, local_disks, &mut announced).await;
         let verdict = verdict.unwrap_or_else(|fault| match fault {
             // Our own renewal of the Lease came first.
-            ClusterFault::Conflict => Verdict::recheck(),
+            ClusterFault::Conflict => fence_again_soon(repair.now()),
             fault => Verdict::refuse(fault.into()),
         });
         let machine = match &verdict.next {

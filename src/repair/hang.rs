@@ -9,7 +9,7 @@ pub struct HangAdvice {
     pub is_impaired: bool,
     health: Option<String>,
     /// What else must be true before the command is run.
-    condition: Option<String>,
+    conditions: Vec<String>,
     command: Command,
 }
 
@@ -31,31 +31,30 @@ impl HangAdvice {
         let machine = evidence.running_machine()?;
         let release = |flag| Command::Ours(format!("release node/{node} --stop{flag}"));
         let remedy = remedy_for_hang(evidence, local_disks.or(machine.local_disks), refusal);
-        let (condition, command) = match remedy {
-            Remedy::Release {
-                has_local_disks: false,
-            } => (None, release("")),
-            Remedy::Release {
-                has_local_disks: true,
-            } => (
-                Some("and you can lose its local disks".to_owned()),
-                release(" --fence-local-disks"),
-            ),
-            Remedy::ReleaseAfterKeeping(volume) => (
-                Some(format!(
-                    "and {volume} is no longer set to be deleted with it"
-                )),
-                release(""),
-            ),
-            Remedy::InCloud => {
+        let wipes = |may: bool| may.then(|| "you can lose any local disks that it has".to_owned());
+        let (conditions, command) = match remedy {
+            Remedy::Release { has_local_disks } => {
+                let flag = has_local_disks.then_some(" --fence-local-disks");
+                let command = release(flag.unwrap_or_default());
+                (Vec::from_iter(wipes(has_local_disks)), command)
+            }
+            Remedy::ReleaseAfterKeeping(volume) => {
+                let is_kept = format!("{volume} is no longer set to be deleted with it");
+                (vec![is_kept], release(""))
+            }
+            Remedy::InCloud {
+                may_have_local_disks,
+            } => {
                 let it = observer.cloud.stop_command(machine, refusal)?;
-                (it.condition.map(str::to_owned), Command::Clouds(it.line))
+                let own = it.condition.map(str::to_owned).into_iter();
+                let conditions = own.chain(wipes(may_have_local_disks)).collect();
+                (conditions, Command::Clouds(it.line))
             }
         };
         Some(Self {
             is_impaired: evidence.impairment().is_some(),
             health: evidence.health_summary(),
-            condition,
+            conditions,
             command,
         })
     }
@@ -63,11 +62,11 @@ impl HangAdvice {
     /// `our_command` makes a whole command line of our program's arguments.
     pub fn text(&self, our_command: impl FnOnce(&str) -> String) -> String {
         let health = String::from_iter(self.health.iter().map(|it| format!("{it}; ")));
-        let condition = String::from_iter(self.condition.iter().map(|it| format!(" {it}")));
+        let conditions = String::from_iter(self.conditions.iter().map(|it| format!(" and {it}")));
         let command = match &self.command {
             Command::Ours(arguments) => our_command(arguments),
             Command::Clouds(line) => line.clone(),
         };
-        format!("{health}if the machine hangs{condition}, run: {command}")
+        format!("{health}if the machine hangs{conditions}, run: {command}")
     }
 }

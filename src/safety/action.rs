@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{InstanceId, Node, Pod, Release, VolumeAttachment, VolumeId};
+use super::{ClusterFault, InstanceId, Node, Pod, Release, VolumeAttachment, VolumeId};
 
 /// Always names the instance, so that a request that lands late cannot hit the next holder.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,12 +54,13 @@ impl Change {
 
     /// Whether this change must be left out because `failed`, of the same permit, did not go
     /// through. While a pod remains, Kubernetes would only attach its volume again. A taint that
-    /// fails may mean that the Node is no longer as it was judged.
-    pub fn is_blocked_by(&self, failed: &Self) -> bool {
+    /// fails, or a conflict over the Node's status, may mean that it is no longer as it was judged.
+    pub fn is_blocked_by(&self, failed: &Self, fault: &ClusterFault) -> bool {
         matches!(
-            (self, failed),
-            (Self::DeleteAttachment(_), Self::DeletePod(_))
-                | (Self::MarkUnmounted(..), Self::Taint(..))
+            (self, failed, fault),
+            (Self::DeleteAttachment(_), Self::DeletePod(_), _)
+                | (Self::MarkUnmounted(..), Self::Taint(..), _)
+                | (_, Self::MarkUnmounted(..), ClusterFault::Conflict)
         )
     }
 }

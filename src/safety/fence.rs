@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::limits::{FENCE_INTERVAL, FORCE_REPEAT, REFUSED_STOP_REPEAT, SILENCE_REPORTED};
+use super::limits::{
+    FENCE_INTERVAL, FORCE_REPEAT, READS_APART, REFUSED_STOP_REPEAT, SILENCE_REPORTED,
+};
 use super::{
-    AccessMode, CloudFault, FaultKind, Fencing, FollowUp, HeldVolume, Instance, InstanceId,
-    NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop, Verdict,
-    WaitFor,
+    AccessMode, CloudFault, FaultKind, Fencing, FollowUp, HeldBack, HeldVolume, Instance,
+    InstanceId, NodeEvidence, NodeInfo, Now, OwnNode, Policy, Reason, Span, Stamp, State, Stop,
+    Verdict, WaitFor,
 };
 
 #[derive(Clone, Debug)]
@@ -164,6 +166,11 @@ pub fn decide_fence(
     fence(evidence, facts, (policy, fencing), node_info, now).unwrap_or_else(Verdict::refuse)
 }
 
+/// For a fence that could not be put on record, because our Lease had just been written.
+pub fn fence_again_soon(now: Now) -> Verdict<Stop> {
+    Verdict::wait(now.instant + READS_APART, WaitFor::Silence, Reason::Reading)
+}
+
 /// Whether `running` is the machine that `fence` was to stop, and has not been started since.
 pub(super) fn was_not_stopped_by(running: &Instance, fence: &Stamp) -> bool {
     running.id == fence.instance && running.launched.is_some_and(|at| at < fence.at)
@@ -211,8 +218,11 @@ fn fence(
         && !node_info.node.ready
         && (instance.launched).is_some_and(|it| now.age_of(it) >= fencing.after);
     // An impaired machine does not wait for the Node's condition. Kubernetes would derive that, 20 s
-    // later, from the same Lease that we read afresh before a stop.
-    let impaired_due = impairment.map(|_| watched + SILENCE_REPORTED);
+    // later, from the same Lease that we read afresh before a stop. But one whose kubelet has not
+    // spoken since it was started may only be booting.
+    let renewed = evidence.heartbeat().and_then(|it| it.renewed);
+    let has_booted = instance.launched.is_some_and(|it| Some(it) <= renewed);
+    let impaired_due = (impairment.filter(|_| has_booted)).map(|_| watched + SILENCE_REPORTED);
     let is_impaired = impaired_due.is_some_and(|it| now.instant >= it);
     if !is_due && !is_impaired {
         let (until, after) = impaired_due.map_or((due, fencing.after), |it| (it, SILENCE_REPORTED));
@@ -250,9 +260,8 @@ fn fence(
             .as_ref()
             .is_some_and(|it| it.access == AccessMode::SingleNode)
     };
-    let mut disks = evidence
-        .held
-        .iter()
+    let held_back = HeldBack::of(evidence, policy, now);
+    let mut disks = (held_back.others(evidence))
         .filter(single_node)
         .filter_map(HeldVolume::exclusive_disk);
     disks

@@ -103,7 +103,9 @@ impl NodeEvidence {
                 is_sound && it.boot.is_some() && it.boot == node_info.node.boot
             })
         };
+        // One read that misses a machine which was Live a moment ago may be a lapse of the cloud.
         (machine.judge(self.not_found_counts, now).state).cannot_write()
+            && !seen.was_live()
             && (seen.last_up).is_some_and(|it| heartbeat.changed_at <= it + LAST_HEARTBEAT)
             && self.held.iter().all(is_of_this_boot)
     }

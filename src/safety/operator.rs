@@ -143,6 +143,9 @@ fn stop(
     if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
+    if evidence.impairment().is_some_and(|it| it.blocks_stop) {
+        return Err(Reason::FenceHostDown);
+    }
     evidence.restraints.check(policy)?;
     let may_wipe = order.local_disks == Some(false) || order.may_wipe;
     loses_no_disk(evidence, instance, may_wipe)?;
@@ -164,8 +167,8 @@ pub enum Remedy {
     Release { has_local_disks: bool },
     /// The same, once this volume is no longer set to be deleted with the machine.
     ReleaseAfterKeeping(VolumeId),
-    /// That command would refuse or fail, so it takes the cloud's own.
-    InCloud,
+    /// That command would refuse or fail, so it takes the cloud's own, which spares no local disk.
+    InCloud { may_have_local_disks: bool },
 }
 
 /// `refusal`: why the cloud would not stop the machine for us.
@@ -184,7 +187,9 @@ pub fn remedy_for_hang(
     let would_fail = refusal.is_some_and(|it| it.kind == FaultKind::Rejected)
         || evidence.impairment().is_some_and(|it| it.blocks_stop);
     match is_refused || would_fail {
-        true => Remedy::InCloud,
+        true => Remedy::InCloud {
+            may_have_local_disks: local_disks != Some(false),
+        },
         false => Remedy::Release {
             has_local_disks: local_disks == Some(true),
         },

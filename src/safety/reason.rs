@@ -112,8 +112,8 @@ pub enum Reason {
     #[error("cannot tell which machine the node is")]
     Unidentified,
     #[error(
-        "the kubelet is silent, but {0} and may still write. Its volumes move once it is stopped, \
-         which the controller does only with --fence"
+        "the kubelet is silent, but {0} and may still write. Its volumes move once it is stopped \
+         (see --fence)"
     )]
     NodeSilent(Machine),
     #[error(

@@ -124,8 +124,14 @@ impl<'a> Install<'a> {
 
     pub fn fencing(self) -> Finding {
         const TEST: &str = "fencing";
+        let has_no_cloud = matches!(self.cloud(), Some(CloudChoice::Driver | CloudChoice::None));
         match self.is_on("fence") {
-            true => Finding::ok(TEST, "fencing is on, so a machine that hangs is stopped"),
+            _ if has_no_cloud => Finding::warning(
+                TEST,
+                "hung machines are not covered: with no cloud to ask, we cannot stop one",
+                "power such a machine off, and give its Node the out-of-service taint",
+            ),
+            true => Finding::ok(TEST, "fencing is on"),
             false => Finding::warning(
                 TEST,
                 "hung machines are not covered: fencing is off, so their volumes wait for a person",

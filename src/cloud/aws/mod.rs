@@ -222,13 +222,13 @@ impl MachineSource for Aws {
             // A Spot machine of a fleet, or of a one-time request.
             Some("UnsupportedOperation") => (
                 format!("{ec2} terminate-instances --instance-ids {id}"),
-                Some("and you can lose it for good, since EC2 cannot stop it"),
+                Some("you can lose it for good, since EC2 cannot stop it"),
             ),
             Some("OperationNotPermitted") => (
                 format!(
                     "{ec2} modify-instance-attribute --instance-id {id} --no-disable-api-stop && {stop}"
                 ),
-                Some("and its stop protection may go"),
+                Some("its stop protection may go"),
             ),
             _ => (stop, None),
         };

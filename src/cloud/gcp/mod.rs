@@ -178,10 +178,7 @@ impl MachineSource for Gcp {
         let stop =
             format!("gcloud compute instances stop {name} --project {project} --zone {zone}");
         Some(match of.local_disks {
-            Some(true) => StopCommand {
-                line: format!("{stop} --discard-local-ssd=true"),
-                condition: Some("and you can lose its local disks"),
-            },
+            Some(true) => format!("{stop} --discard-local-ssd=true").into(),
             _ => stop.into(),
         })
     }

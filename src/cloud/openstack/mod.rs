@@ -132,7 +132,9 @@ impl MachineSource for OpenStack {
         Some(match &of.health {
             Some(MachineHealth::Impaired(it)) if it.blocks_stop => StopCommand {
                 line: format!("openstack server evacuate {}", of.id),
-                condition: Some("and the cloud's operator has cut its host's power"),
+                condition: Some(
+                    "the cloud's operator has cut its host's power and you can lose every disk of it that is not a volume",
+                ),
             },
             _ => format!("openstack server stop {}", of.id).into(),
         })

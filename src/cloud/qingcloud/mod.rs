@@ -140,7 +140,13 @@ impl MachineSource for QingCloud {
     }
 
     fn stop_command(&self, of: &Instance, _: Option<&CloudFault>) -> Option<StopCommand> {
-        Some(format!("qingcloud iaas stop-instances -i {} --force", of.id).into())
+        let zone = self.client.config().ok()?.zone;
+        let is_plain = zone.chars().all(|it| it.is_ascii_alphanumeric());
+        let line = format!(
+            "qingcloud iaas stop-instances -z {zone} -i {} --force",
+            of.id
+        );
+        is_plain.then(|| line.into())
     }
 
     async fn stop(&self, permit: Permit<Stop>) -> Result<()> {

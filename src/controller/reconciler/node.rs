@@ -11,7 +11,7 @@ use crate::runtime::{self, sleep_until};
 use crate::safety::{NodeEvidence, NodeName, State, WaitFor};
 
 /// A drain can be blocked for days, and maintenance announced weeks ahead. After this long we poll
-/// slowly, and still notice a death by the kubelet's silence.
+/// more slowly, and still notice a death by the kubelet's silence.
 const CLOSE_POLLS_LAST: Duration = Duration::from_secs(10 * 60);
 
 /// What one step showed, as far as the time of the next depends on it.
@@ -28,7 +28,7 @@ impl<'a> Reconciler<'a> {
     pub(super) async fn watch_node(&self, name: &NodeName) {
         let (pace, mut since) = (&self.pace, runtime::instant());
         let mut release = NodeRelease::new(self.repair, name, Some(&self.leader));
-        let (mut read, mut previous, mut stuck) = (Read::Cached, None::<Look>, None);
+        let (mut read, mut previous, mut last_fresh) = (Read::Cached, None::<Look>, None);
         let mut close_poll = None;
         loop {
             let seen = self.fingerprint(name);
@@ -38,12 +38,12 @@ impl<'a> Reconciler<'a> {
             let needs_recheck = look.phase == Phase::Waiting(WaitFor::Evidence);
             // A machine can be stuck in Dying for hours. We go on asking the cloud about it, but do
             // not read all of its node afresh each time.
-            let is_still_stuck = look.is_dying
-                && (stuck.as_ref()).is_some_and(|(it, due)| *it == seen && now < *due);
+            let is_unchanged = look.is_dying
+                && (last_fresh.as_ref()).is_some_and(|(it, due)| *it == seen && now < *due);
             if look.phase == Phase::Done {
                 return;
             } else if look.has_changed_cluster
-                || needs_recheck && read == Read::Cached && !is_still_stuck
+                || needs_recheck && read == Read::Cached && !is_unchanged
             {
                 read = Read::Fresh;
                 continue;
@@ -53,23 +53,28 @@ impl<'a> Reconciler<'a> {
             }
             let usual = pace.backed_off(now - since);
             if read == Read::Fresh {
-                stuck = (look.is_dying).then(|| (self.fingerprint(name), pace.next_poll(usual)));
+                last_fresh =
+                    (look.is_dying).then(|| (self.fingerprint(name), pace.next_poll(usual)));
             }
             let is_recent = now - since < CLOSE_POLLS_LAST;
             // A step that acts without changing the cluster has stopped the machine.
-            let is_silent = matches!(look.phase, Phase::Waiting(WaitFor::Silence) | Phase::Acting);
+            let awaits_fence =
+                matches!(look.phase, Phase::Waiting(WaitFor::Silence) | Phase::Acting);
             drop(close_poll.take());
             close_poll = match () {
-                () if look.is_dying => Some(pace.dying()),
-                () if is_recent && (is_silent || !look.notices.is_empty()) => Some(pace.suspect()),
+                () if look.is_dying && is_recent => Some(pace.dying()),
+                () if look.is_dying => Some(pace.suspect()),
+                () if is_recent && (awaits_fence || !look.notices.is_empty()) => {
+                    Some(pace.suspect())
+                }
                 () => None,
             };
             let every = match &close_poll {
-                Some(it) if is_silent => it.every.min(usual),
+                Some(it) if awaits_fence => it.every.min(usual),
                 Some(it) => it.every,
                 None => usual,
             };
-            let ends = look.until.filter(|it| is_silent && *it > now);
+            let ends = look.until.filter(|it| awaits_fence && *it > now);
             let due = pace.next_poll(every);
             let due = ends.map_or(due, |it| it.min(due));
             (read, previous) = (Read::Cached, Some(look));
@@ -120,10 +125,11 @@ impl<'a> Reconciler<'a> {
 
 impl Look {
     /// Whether something has begun whose end we want to see soon: a notice, a silence after a
-    /// notice, a stop of ours, or the detaches from a machine that has had its grace.
+    /// notice, a shutdown, a stop of ours, or the detaches from a machine that has had its grace.
     fn is_news_after(&self, earlier: &Self) -> bool {
         let had_grace = Phase::Waiting(WaitFor::Grace);
         self.notices != earlier.notices
+            || self.is_dying && !earlier.is_dying
             || self.phase == Phase::Acting
             || earlier.phase == had_grace && self.phase == Phase::Waiting(WaitFor::NextTry)
     }

@@ -9,9 +9,6 @@ use crate::runtime;
 pub const FASTEST_POLL: Duration = Duration::from_secs(1);
 const SLOWEST_POLL: Duration = Duration::from_secs(16);
 
-/// Machines that are still up get one part in this many of our reads, since that can last for long.
-const SUSPECTS_SHARE: u32 = 5;
-
 pub struct Pace {
     began: Instant,
     limits: Limits,
@@ -48,23 +45,18 @@ impl Pace {
         poll
     }
 
-    /// For a machine that is up, but may go down or be called impaired at any moment.
+    /// For a machine that may go down or be called impaired at any moment, or not for hours.
     pub fn suspect(&self) -> ClosePoll {
-        let affordable = self.limits.reads.every * SUSPECTS_SHARE;
-        self.share(&self.suspects, affordable.max(FASTEST_POLL))
+        self.share(&self.suspects, self.limits.lasting_poll())
     }
 
     /// Together, the nodes of one cause cost one request in `per_request`, however many they are.
     fn share(&self, cause: &Arc<()>, per_request: Duration) -> ClosePoll {
         let requests = Arc::strong_count(cause).div_ceil(self.limits.batch);
         let seconds = per_request.as_secs().saturating_mul(requests as u64);
-        let step = if requests > 1 {
-            seconds.next_power_of_two()
-        } else {
-            seconds
-        };
         ClosePoll {
-            every: Duration::from_secs(step),
+            // Or `next_poll` would round it down.
+            every: Duration::from_secs(seconds.next_power_of_two()),
             _counted: Arc::clone(cause),
         }
     }
@@ -109,6 +101,6 @@ mod tests {
     #[test]
     fn a_small_budget_is_not_spent_on_machines_that_are_up() {
         let pace = pace(100, Duration::from_secs(3));
-        assert_eq!(pace.suspect().every, Duration::from_secs(15));
+        assert_eq!(pace.suspect().every, Duration::from_secs(16));
     }
 }

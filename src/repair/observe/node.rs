@@ -1,8 +1,9 @@
 //! Gathers the evidence about one node.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 
-use futures::future::{OptionFuture, join_all};
+use futures::future::{Either, FutureExt, OptionFuture, join, join_all, select};
 
 use super::Observer;
 use crate::cluster::{Affected, Feature, Outcome, Read};
@@ -86,11 +87,18 @@ impl Observer {
         let silent = silent.filter(|_| evidence.is_long_silent(self.now()));
         // One machine that no longer exists would fail a whole batch of health reads.
         let running = silent.as_ref().filter(|it| self.memory.was_live(it));
-        let (disks, mut machines, health) = futures::join!(
-            join_all(disks),
-            self.machines_of(evidence, Vec::new()),
-            OptionFuture::from(running.map(|it| self.cloud.health(it))),
-        );
+        let health = OptionFuture::from(running.map(|it| self.cloud.health(it))).shared();
+        let (disks, mut machines) = {
+            let reads = pin!(join(
+                join_all(disks),
+                self.machines_of(evidence, Vec::new())
+            ));
+            // We wait for the health only if the machine turns out to run.
+            match select(reads, health.clone()).await {
+                Either::Left((answers, _)) => answers,
+                Either::Right((_, reads)) => reads.await,
+            }
+        };
         (evidence.held.iter_mut().zip(disks)).for_each(|(held, disk)| held.disk = disk);
         machines = self.machines_of(evidence, machines).await;
         for machine in &mut machines {
@@ -98,8 +106,8 @@ impl Observer {
             machine.resume(attachments, evidence.node_info.as_ref(), self.now());
         }
         evidence.machines = machines;
-        if let Some(machine) = silent.and(evidence.running_machine()) {
-            evidence.health = match machine.health.clone().or(health.flatten()) {
+        if let Some(machine) = silent.as_ref().and(evidence.running_machine()) {
+            evidence.health = match machine.health.clone().or(health.await.flatten()) {
                 None => Box::pin(self.cloud.health(&machine.id)).await,
                 known => known,
             };

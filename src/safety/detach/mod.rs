@@ -205,7 +205,7 @@ impl Rules<'_> {
                 return Ok(self.ask_again(attachment, facts, plain_since, machine));
             }
             Force::Soon => (first_plain + PLAIN_GRACE, PLAIN_GRACE),
-            // The machine gets its whole grace in this state, however old the detach.
+            // The grace counts from when the machine entered this state, however old the detach.
             Force::AfterGrace => (
                 first_plain.max(facts.in_its_state_since(now)) + self.policy.grace(),
                 self.policy.grace(),

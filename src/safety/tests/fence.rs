@@ -78,6 +78,7 @@ fn only_one_running_machine_that_holds_a_single_node_volume_is_fenced() {
         it.scene.pv().access = AccessMode::Unknown => SILENT;
         it.scene.facts.held[0].pv = None => SILENT;
         it.scene.va().deleting = true => SILENT;
+        it.scene.instance().deleted_by_detach = vec![vol(1)] => SILENT;
         it.scene.facts.restraints.paused = true => Refuse("paused");
     }
 }
@@ -155,16 +156,14 @@ fn an_impaired_machine_is_fenced_after_thirty_seconds_and_any_other_is_not() {
         it.report(Some(40 * SEC)) => FENCE;
         it.report(Some(40 * SEC + MS)) => pending;
         it.scene.instance().launched = Some(ago(5 * SEC - MS).wall) => pending;
+        // It may be booting.
+        it.scene.instance().launched = Some(ago(30 * SEC - MS).wall) => pending;
+        it.scene.instance().launched = None => pending;
     }
 }
 
 #[test]
 fn an_impaired_machine_is_spared_the_cap_and_nothing_else() {
-    let host_is_down = Impairment {
-        what: "",
-        began_by: None,
-        blocks_stop: true,
-    };
     table! {
         let it = impaired(); check outcome(it.verdict());
         it.last_fence(2, SEC) => FENCE;
@@ -177,28 +176,27 @@ fn an_impaired_machine_is_spared_the_cap_and_nothing_else() {
         it.facts.local_disks = Some(true) => Refuse("fence_local_disks");
         it.scene.facts.restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");
         it.scene.instance().running = false => SILENT;
-        it.scene.facts.health = Some(MachineHealth::Impaired(host_is_down.clone())) => Refuse("fence_host_down");
+        it.scene.facts.health = Some(host_is_down()) => Refuse("fence_host_down");
     }
 }
 
 #[test]
 fn a_person_is_sent_to_the_clouds_own_command_where_ours_would_not_stop_the_machine() {
     let ours = |has_local_disks| Remedy::Release { has_local_disks };
-    let host_is_down = Impairment {
-        what: "",
-        began_by: None,
-        blocks_stop: true,
+    let clouds = |may_have_local_disks| Remedy::InCloud {
+        may_have_local_disks,
     };
     table! {
         let it = (impaired().scene, None, None); check remedy_for_hang(&it.0.facts, it.1, it.2.as_ref());
         => ours(false);
         it.1 = Some(true) => ours(true);
         it.2 = Some(fault(FaultKind::Denied)) => ours(false);
-        it.2 = Some(fault(FaultKind::Rejected)) => Remedy::InCloud;
-        it.0.node().control_plane = true => Remedy::InCloud;
-        it.0.facts.restraints.opted_out_claims.push(claim("data")) => Remedy::InCloud;
-        it.0.facts.restraints.opted_out_node = Some(NodeName::new("node-1")) => Remedy::InCloud;
-        it.0.facts.health = Some(MachineHealth::Impaired(host_is_down.clone())) => Remedy::InCloud;
+        it.2 = Some(fault(FaultKind::Rejected)) => clouds(true);
+        it.2 = Some(fault(FaultKind::Rejected)), it.1 = Some(false) => clouds(false);
+        it.0.node().control_plane = true => clouds(true);
+        it.0.facts.restraints.opted_out_claims.push(claim("data")) => clouds(true);
+        it.0.facts.restraints.opted_out_node = Some(NodeName::new("node-1")) => clouds(true);
+        it.0.facts.health = Some(host_is_down()) => clouds(true);
         it.0.instance().deleted_with_machine = vec![vol(1)] => Remedy::ReleaseAfterKeeping(vol(1));
     }
 }

@@ -359,3 +359,11 @@ impl<E> Scene<E> {
         Self { facts, policy }
     }
 }
+
+pub fn host_is_down() -> MachineHealth {
+    MachineHealth::Impaired(Impairment {
+        what: "",
+        began_by: None,
+        blocks_stop: true,
+    })
+}

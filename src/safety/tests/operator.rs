@@ -57,6 +57,7 @@ fn only_the_agreed_machine_of_a_silent_node_is_stopped() {
         it.disk_moves_to_another(Live), it.order.agreed = Some(id(2)) => Refuse("unidentified");
         it.disk_moves_to_another(Off) => Done("watching");
         it.order.is_braked = true => Refuse("fence_brake");
+        it.facts.health = Some(host_is_down()) => Refuse("fence_host_down");
         it.facts.node_info = None => Refuse("holder_may_write");
         it.facts.node_info = None, it.facts.machines = vec![seen(1, Off)] => Done("watching");
         edit(&mut it.node_info().node).control_plane = true => Refuse("fence_control_plane");
@@ -230,7 +231,7 @@ fn an_attachment_is_kept_if_its_pod_could_not_be_deleted() {
         Change::DeletePod(pod("pg-0")),
         Change::EvictPod(pod("pg-0")),
     );
-    assert!(Change::DeleteAttachment(va()).is_blocked_by(&deletion));
-    assert!(!deletion.is_blocked_by(&deletion));
-    assert!(!Change::MarkDetached(va()).is_blocked_by(&eviction));
+    assert!(Change::DeleteAttachment(va()).is_blocked_by(&deletion, &ClusterFault::Conflict));
+    assert!(!deletion.is_blocked_by(&deletion, &ClusterFault::Conflict));
+    assert!(!Change::MarkDetached(va()).is_blocked_by(&eviction, &ClusterFault::Conflict));
 }

@@ -165,6 +165,7 @@ fn after_a_notice_a_machine_that_we_saw_go_down_is_released_before_its_lease_is_
         it.facts.machines = went(Live, SEC) => watching;
         it.facts.machines = went(Dying, SEC) => watching;
         it.facts.machines[0].lookup = throttled() => watching;
+        it.facts.machines = went(Live, SEC), it.facts.machines[0].lookup = Lookup::NotFound => watching;
         // In each of these, the kubelet may be on another machine.
         it.facts.machines = went(Off, 5 * SEC + MS) => watching;
         it.facts.machines = vec![seen(1, Gone)] => watching;
@@ -184,7 +185,10 @@ fn the_volumes_are_marked_as_unmounted_with_the_taint_and_not_without_it() {
     let node = Arc::clone(&it.node_info().node);
     let taint = Change::Taint(Arc::clone(&node), release());
     let mark = Change::MarkUnmounted(node, vec![vol(1)]);
-    assert!(mark.is_blocked_by(&taint));
+    let deletion = Change::DeletePod(pod("pg-0"));
+    assert!(mark.is_blocked_by(&taint, &ClusterFault::Conflict));
+    assert!(deletion.is_blocked_by(&mark, &ClusterFault::Conflict));
+    assert!(!deletion.is_blocked_by(&mark, &ClusterFault::Denied(String::new())));
     assert_eq!(it.changes(), [taint, mark]);
 
     it.node().in_use.clear();
