@@ -35,7 +35,8 @@ trust: []
 #              and ec2:DescribeInstanceStatus (deploy/aws/policy.json)
 #   Google     compute.instances.stop (deploy/gcp/fencing-role.yaml),
 #              and compute.zoneOperations.list (deploy/gcp/role.yaml)
-#   OpenStack  os_compute_api:servers:stop (deploy/openstack/fencing-access-rules.json)
+#   OpenStack  os_compute_api:servers:stop (deploy/openstack/fencing-access-rules.json),
+#              and, to see that a host is down, os_compute_api:servers:show:host_status
 #   QingCloud  StopInstances (deploy/qingcloud/fencing-policy.json)
 fence:
   enabled: false

@@ -103,7 +103,7 @@ impl Executor {
         }
     }
 
-    /// The decision is Acting only if every change was made. It is pending if someone else changed
+    /// The decision is Acting only if every needed change was made. It is pending if someone else changed
     /// an object first, since the next look will show what they did. Also gives the last failure.
     pub(super) async fn change(
         &self,
@@ -115,13 +115,13 @@ impl Executor {
         let Some((permit, cluster)) = permit.zip(self.observer.cluster.as_ref()) else {
             return (decision, Ok(()));
         };
-        let (mut failed, mut refusal, mut outcome) = (Vec::new(), None, Ok(()));
+        let mut failed: Vec<(Change, ClusterFault)> = Vec::new();
+        let (mut refusal, mut outcome) = (None, Ok(()));
         for permit in permit.split() {
             let (change, mut about) = (permit.action().clone(), decision.about.clone());
-            if failed
-                .iter()
-                .any(|(it, fault)| change.is_blocked_by(it, fault))
-            {
+            let mut earlier = failed.iter();
+            if let Some((_, fault)) = earlier.find(|(it, fault)| change.is_blocked_by(it, fault)) {
+                outcome = Err(fault.clone());
                 continue;
             }
             let pod = change.pod().map(EventSubject::from);
@@ -140,11 +140,16 @@ impl Executor {
                 decision.changes.push(change);
                 continue;
             };
-            if fault != ClusterFault::Conflict {
-                refusal = Some(self.failed(format!("{}: {fault}", change.code()), about));
+            if let Change::MarkUnmounted(node, _) = &change {
+                // It only saves time, and a person may well lack the right.
+                tracing::info!(node = %node.name, %fault, "cannot mark the volumes as unmounted");
+            } else {
+                if fault != ClusterFault::Conflict {
+                    refusal = Some(self.failed(format!("{}: {fault}", change.code()), about));
+                }
+                outcome = Err(fault.clone());
             }
-            failed.push((change, fault.clone()));
-            outcome = Err(fault);
+            failed.push((change, fault));
         }
         if outcome.is_err() {
             let failure = refusal.unwrap_or_else(Decision::pending);

@@ -204,8 +204,7 @@ fn fence(
     if facts.brake_off_since.is_none() {
         return Ok(Verdict::refuse(Reason::FenceBrake).with(FollowUp::StoreSilence));
     }
-    let impairment = evidence.impairment();
-    if impairment.is_some_and(|it| it.blocks_stop) {
+    if evidence.is_stop_blocked() {
         return Err(Reason::FenceHostDown);
     }
     let watched = facts.watched_since(evidence).ok_or_else(silent)?;
@@ -222,7 +221,8 @@ fn fence(
     // spoken since it was started may only be booting.
     let renewed = evidence.heartbeat().and_then(|it| it.renewed);
     let has_booted = instance.launched.is_some_and(|it| Some(it) <= renewed);
-    let impaired_due = (impairment.filter(|_| has_booted)).map(|_| watched + SILENCE_REPORTED);
+    let impairment = evidence.impairment().filter(|_| has_booted);
+    let impaired_due = impairment.map(|_| watched + SILENCE_REPORTED);
     let is_impaired = impaired_due.is_some_and(|it| now.instant >= it);
     if !is_due && !is_impaired {
         let (until, after) = impaired_due.map_or((due, fencing.after), |it| (it, SILENCE_REPORTED));

@@ -75,6 +75,13 @@ impl NodeEvidence {
         (!report.began_by.is_some_and(is_outlived)).then_some(report)
     }
 
+    /// A person may ask for a stop before the silence is long, so the machine's own record counts too.
+    pub(super) fn is_stop_blocked(&self) -> bool {
+        let on_record = self.running_machine().and_then(|it| it.health.as_ref());
+        (self.health.iter().chain(on_record))
+            .any(|health| matches!(health, MachineHealth::Impaired(it) if it.blocks_stop))
+    }
+
     /// For a person. `None` if the platform was not asked.
     pub fn health_summary(&self) -> Option<String> {
         Some(match self.health.as_ref()? {

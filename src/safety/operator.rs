@@ -143,7 +143,7 @@ fn stop(
     if node_info.node.control_plane {
         return Err(Reason::FenceControlPlane);
     }
-    if evidence.impairment().is_some_and(|it| it.blocks_stop) {
+    if evidence.is_stop_blocked() {
         return Err(Reason::FenceHostDown);
     }
     evidence.restraints.check(policy)?;
@@ -184,8 +184,8 @@ pub fn remedy_for_hang(
     let is_refused = restraints.opted_out_node.is_some()
         || !restraints.opted_out_claims.is_empty()
         || (evidence.node_info.as_ref()).is_some_and(|it| it.node.control_plane);
-    let would_fail = refusal.is_some_and(|it| it.kind == FaultKind::Rejected)
-        || evidence.impairment().is_some_and(|it| it.blocks_stop);
+    let would_fail =
+        refusal.is_some_and(|it| it.kind == FaultKind::Rejected) || evidence.is_stop_blocked();
     match is_refused || would_fail {
         true => Remedy::InCloud {
             may_have_local_disks: local_disks != Some(false),

@@ -85,7 +85,7 @@ impl Scene {
         }]);
         spec["initContainers"] = json!([{
             "name": "csi-unstick", "image": "ours", "restartPolicy": "Always",
-            "args": ["controller", "--listen", "unix:///csi/unstick.sock", "--driver=/csi/csi.sock"],
+            "args": ["controller", "--listen", "unix:///csi/unstick.sock", "--driver=/csi/csi.sock", "--fence"],
             "env": [{"name": "CSI_UNSTICK_CLOUD", "value": "aws"}],
             "volumeMounts": [{"name": "sockets", "mountPath": "/csi"}],
         }]);
@@ -342,21 +342,22 @@ fn cloud_rights_are_tried_without_changing_anything() {
         let program = scene.inside_controller().await;
         let unnamed = admin(cluster).args(["-n", &cluster.namespace]);
         let found = format!("driver {}\n  ok    its cloud is aws", cluster.driver_name);
-        assert_says(&unnamed.run(["check"]).await, 0, &[&found, "standalone"]);
+        assert_says(
+            &unnamed.run(["check"]).await,
+            0,
+            &[&found, "standalone", "hung machines are not covered"],
+        );
 
         for (action, failed, warned) in [
-            (
-                Action::DescribeVolumes,
-                &["cloud_volumes"][..],
-                &["lease"][..],
-            ),
-            (Action::DescribeInstances, &["cloud_machines"], &["lease"]),
-            (Action::DetachVolume, &["cloud_detach"], &["lease"]),
-            (Action::StopInstances, &[], &["lease", "cloud_stop"]),
+            (Action::DescribeVolumes, &["cloud_volumes"][..], &[][..]),
+            (Action::DescribeInstances, &["cloud_machines"], &[]),
+            (Action::DetachVolume, &["cloud_detach"], &[]),
+            (Action::StopInstances, &[], &["cloud_stop"]),
+            (Action::DescribeInstanceStatus, &[], &["cloud_health"]),
         ] {
             ec2.inject(Fault::error(ApiError::unauthorized()).on(action));
             let output = check(&program).await;
-            assert_finds(&output, failed, warned);
+            assert_finds(&output, failed, &[&["fencing", "lease"], warned].concat());
             assert_mentions(&output.stdout, format!("allows ec2:{action:?}"));
             ec2.clear_faults();
         }
@@ -364,14 +365,14 @@ fn cloud_rights_are_tried_without_changing_anything() {
         assert_finds(
             &check(&elsewhere).await,
             &["cloud_volumes", "cloud_machines"],
-            &["lease"],
+            &["fencing", "lease"],
         );
 
         let lookalike = program.env("AWS_ENDPOINT_URL", ignoring_dry_runs(&ec2.url()).await);
         assert_finds(
             &check(&lookalike).await,
             &[],
-            &["lease", "cloud_detach", "cloud_stop"],
+            &["fencing", "lease", "cloud_detach", "cloud_stop"],
         );
         assert_eq!(ec2.sidecar_mutations(), []);
     });

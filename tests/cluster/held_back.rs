@@ -3,7 +3,9 @@
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use testbed::{
-    cluster::{Cluster, JsonApi, Machine, Mode, Right, Shape, Workload, is_deleting},
+    cluster::{
+        Cluster, JsonApi, Machine, Mode, Right, Shape, Workload, is_deleting, is_node_ready, until,
+    },
     ec2::Mutation,
 };
 
@@ -98,6 +100,9 @@ fn a_persons_release_moves_the_others_and_names_the_one_that_stays() {
         let precious = night.deploy("precious", &night.old).await;
         opt_out(&night, &precious).await;
         night.stop_old();
+        // The command would wait for this too, but might then outlast the test's limit.
+        let node = || night.nodes.get(&night.old.name).unwrap();
+        until("the Node is not Ready", || !is_node_ready(&node())).await;
 
         let output = night
             .run(&format!("release {} --yes", night.old_node()))

@@ -53,6 +53,7 @@ fn the_taint_stays_until_the_released_attachments_are_gone() {
         scene.ec2.set_detach(scene.db.volume, Detach::NeverFinishes);
         scene.stop_old();
         scene.is_detaching(&scene.db).await;
+        scene.decision("leaving").await;
 
         scene.ec2.power_on(scene.old.instance);
 

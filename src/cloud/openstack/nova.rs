@@ -120,8 +120,10 @@ impl Server {
     fn translate(self) -> Instance {
         let state = self.state();
         let running = state == State::Live && self.status == "ACTIVE";
-        // A start or a reboot leaves `launched_at` alone, but is never later than `updated`.
-        let restarted = wire::time(self.updated.as_deref()).filter(|_| running);
+        // A start or a reboot leaves `launched_at` alone, but is never later than `updated`. A crash
+        // moves that too, and is no start.
+        let may_be_booting = running && self.power != Some(CRASHED);
+        let restarted = wire::time(self.updated.as_deref()).filter(|_| may_be_booting);
         let deleted_with_machine: Vec<_> = (self.volumes.iter())
             .filter(|it| it.delete_on_termination != Some(false))
             .map(AttachedVolume::id)
@@ -344,6 +346,18 @@ mod tests {
             };
             assert_eq!(impairment, blocks_stop, "{host:?} {power}");
         }
+    }
+
+    #[test]
+    fn the_record_of_a_crash_is_not_taken_for_a_start() {
+        let updated = "2026-01-02T03:04:05Z";
+        let launched = |power: u8| {
+            let fields =
+                json!({"status": "ACTIVE", "updated": updated, "OS-EXT-STS:power_state": power});
+            server(fields).launched
+        };
+        assert_eq!(launched(1), updated.parse().ok());
+        assert!(launched(CRASHED) < launched(1));
     }
 
     #[test]

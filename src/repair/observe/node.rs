@@ -70,9 +70,7 @@ impl Observer {
             not_found_counts: false,
             health: None,
             pods,
-            // A person's rights are not known beforehand, and a command must not fail for this one.
-            may_mark_unmounted: cluster.role.named_target.is_none()
-                && cluster.can(Feature::MarkUnmounted),
+            may_mark_unmounted: cluster.can(Feature::MarkUnmounted),
         })
     }
 

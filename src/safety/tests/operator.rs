@@ -57,7 +57,7 @@ fn only_the_agreed_machine_of_a_silent_node_is_stopped() {
         it.disk_moves_to_another(Live), it.order.agreed = Some(id(2)) => Refuse("unidentified");
         it.disk_moves_to_another(Off) => Done("watching");
         it.order.is_braked = true => Refuse("fence_brake");
-        it.facts.health = Some(host_is_down()) => Refuse("fence_host_down");
+        found(&mut it.facts.machines[0].lookup).health = Some(host_is_down()) => Refuse("fence_host_down");
         it.facts.node_info = None => Refuse("holder_may_write");
         it.facts.node_info = None, it.facts.machines = vec![seen(1, Off)] => Done("watching");
         edit(&mut it.node_info().node).control_plane = true => Refuse("fence_control_plane");
