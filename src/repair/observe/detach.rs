@@ -10,8 +10,8 @@ use super::Observer;
 use crate::cluster::{Affected, ClusterClient, Feature, Outcome, Read};
 use crate::runtime;
 use crate::safety::{
-    Cause, ClusterContext, DetachCase, DetachEvidence, InstanceId, Owner, Progress, Step,
-    VolumeAttachment, VolumeId,
+    Attachment, Cause, ClusterContext, DetachCase, DetachEvidence, InstanceId, Owner, Progress,
+    Step, VolumeAttachment, VolumeId,
 };
 
 /// Someone's wish for a detach.
@@ -103,10 +103,19 @@ impl Observer {
             announced: attempt.announced.take(),
         };
         let now = self.now();
-        // Only a call that went through us is known to have reached the driver.
-        let driver_asked = (request.driver_asked_since).filter(|_| case.cause == Cause::Unpublish);
+        // Only a call that went through us is known to have reached the driver. Any other detach dates
+        // from when the cloud first showed it, even to an earlier operation that had to refuse.
+        let began = |held: &Attachment| match case.cause {
+            Cause::Unpublish => request.driver_asked_since,
+            Cause::Unfinished if held.state.is_detaching() => (evidence.context.iter())
+                .flat_map(|it| &it.attachments)
+                .filter(|it| it.deleting)
+                .map(|it| self.memory.detaching_since(&it.uid, now.instant))
+                .max(),
+            _ => None,
+        };
         match evidence.attachment() {
-            Ok(Some(it)) => attempt.progress.saw_attached(it, driver_asked, now.instant),
+            Ok(Some(it)) => attempt.progress.saw_attached(it, began(it), now.instant),
             Ok(None) => attempt.progress.saw_absent(now.instant),
             Err(_) => attempt.progress.saw_doubt(),
         }

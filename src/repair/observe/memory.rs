@@ -32,6 +32,7 @@ pub struct Memory {
     sightings: Mutex<ExpiringMap<InstanceId, Sighting>>,
     heard_of: Recent<InstanceId, Timestamp>,
     quiet: Recent<Uid, Instant>,
+    detaching: Recent<Uid, Instant>,
     capped_times: Recent<Timestamp, Timestamp>,
     attached_pairs: Mutex<VecDeque<(VolumeId, InstanceId)>>,
     intents: Mutex<BTreeMap<VolumeId, DetachIntent>>,
@@ -71,6 +72,11 @@ impl Memory {
     /// an operation, since an attacher's retries can be minutes apart.
     pub(super) fn publishing_over_since(&self, attachment: &Uid, now: Instant) -> Instant {
         first(&self.quiet, attachment, now, now)
+    }
+
+    /// When the cloud first showed us a detach under way for an attachment that is being deleted.
+    pub(super) fn detaching_since(&self, attachment: &Uid, now: Instant) -> Instant {
+        first(&self.detaching, attachment, now, now)
     }
 
     /// A time that someone stored `span` ahead of their clock. However wrong that clock was, the

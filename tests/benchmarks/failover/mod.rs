@@ -1,6 +1,7 @@
 //! How long a StatefulSet's volume takes to reach another node, for each way in which a machine fails.
 //!
 //! `FAILOVER_ONLY` keeps the cases whose names contain one of its words, which commas separate.
+//! A name has the form `KernelHang/Quick/Sidecar`.
 
 mod failure;
 mod floor;
@@ -15,7 +16,7 @@ use failure::{Failure, Speed};
 use run::{RUNS, Sample, WATCHED_FOR};
 
 /// Between the starts of two runs. Any quicker, and their set-ups would slow each other on two cores.
-const STAGGER: Duration = Duration::from_millis(1900);
+const STAGGER: Duration = Duration::from_millis(2700);
 
 /// Who frees the volume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +51,12 @@ struct Case {
     actor: Actor,
 }
 
+impl Case {
+    fn name(self) -> String {
+        format!("{:?}/{:?}/{:?}", self.failure, self.speed, self.actor)
+    }
+}
+
 /// For each case, what each run measured. `None` is a volume that never arrived.
 type Results = BTreeMap<Case, Vec<Option<Sample>>>;
 
@@ -57,13 +64,14 @@ pub fn run() {
     let (alone, helped): (Vec<_>, Vec<_>) = cases()
         .into_iter()
         .partition(|it| it.actor == Actor::Kubernetes);
-    // Kubernetes alone mostly waits. It gets a control plane of its own, so that its many idle nodes
-    // are no work for the controllers that we measure.
-    let runs = [start(&alone, STAGGER / 2), start(&helped, STAGGER)];
+    // Kubernetes alone mostly waits. It goes first, on a control plane of its own, so that its many
+    // idle nodes take no time from the controllers that we measure.
     let mut results = Results::new();
-    for (case, run) in runs.into_iter().flatten() {
-        let sample = run.join().expect("the run is set up");
-        results.entry(case).or_default().push(sample);
+    for cases in [alone, helped] {
+        for (case, run) in start(&cases) {
+            let sample = run.join().expect("the run is set up");
+            results.entry(case).or_default().push(sample);
+        }
     }
     print(&results);
 }
@@ -81,22 +89,23 @@ fn cases() -> Vec<Case> {
         }
     }
     cases.retain(|it| it.failure.applies_to(it.speed, it.actor));
-    cases.retain(|case| words.split(',').any(|it| format!("{case:?}").contains(it)));
+    cases.retain(|case| words.split(',').any(|it| case.name().contains(it)));
     // The longest first, so that the others run while those wait.
     cases.sort_by_key(|it| !matches!(it.failure, Failure::Partition | Failure::RebootInMidDetach));
     cases
 }
 
-fn start(cases: &[Case], stagger: Duration) -> Vec<(Case, thread::JoinHandle<Option<Sample>>)> {
+/// The cases take turns, so that all meet the same load.
+fn start(cases: &[Case]) -> Vec<(Case, thread::JoinHandle<Option<Sample>>)> {
     let (mut runs, mut plane) = (Vec::new(), None);
-    for &case in cases {
-        for number in 0..RUNS {
+    for number in 0..RUNS {
+        for &case in cases {
             let plane = Arc::clone(plane.get_or_insert_with(start_plane));
             runs.push((
                 case,
                 thread::spawn(move || run::measure(plane, case, number)),
             ));
-            thread::sleep(stagger);
+            thread::sleep(STAGGER);
         }
     }
     runs

@@ -90,7 +90,8 @@ pub async fn measure(plane: Arc<ControlPlane>, case: Case, number: u32) -> Optio
         lost_the_race: lost.contains(&true),
     });
     eprintln!(
-        "{case:?}, run {number}: {:.1?}",
+        "{}, run {number}: {:.1?}",
+        case.name(),
         sample.map(|it| it.from_fault)
     );
     sample
