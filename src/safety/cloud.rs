@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{InstanceId, MachineHealth, VolumeId};
+use super::{InstanceId, VolumeId};
 
 /// The answer to a read. Not found is an answer; a failure is not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -248,4 +248,41 @@ pub fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// What a platform's own checks say of a machine that it shows as running.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum MachineHealth {
+    NoFault,
+    Impaired(Impairment),
+    /// The platform has no checks, or does not show them to us. The text says which.
+    Unreported(&'static str),
+    Unread(CloudFault),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Impairment {
+    /// In the platform's own terms.
+    pub what: &'static str,
+    /// The latest time at which it can have begun. `None` if the platform does not date it.
+    pub began_by: Option<Timestamp>,
+    /// The platform would accept a stop, but carry it out only when the machine's host is back.
+    pub blocks_stop: bool,
+}
+
+impl MachineHealth {
+    pub const fn impaired(what: &'static str, began_by: Option<Timestamp>) -> Self {
+        Self::Impaired(Impairment {
+            what,
+            began_by,
+            blocks_stop: false,
+        })
+    }
+}
+
+impl fmt::Display for Impairment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.what)?;
+        (self.began_by.iter()).try_for_each(|it| write!(f, " by {it:.0}"))
+    }
 }

@@ -1,50 +1,12 @@
-//! What a platform's own checks say of a machine that it shows as running.
+//! When a platform's report on a machine's health counts.
 //!
 //! A failed check never proves that the machine has stopped writing. It is a second witness to a
 //! kubelet's silence, and so only shortens the wait before a fence.
 
-use std::fmt;
-
 use jiff::Timestamp;
 
 use super::limits::{CLOCK_SKEW, SILENCE_REPORTED};
-use super::{CloudFault, Instance, NodeEvidence, Now};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum MachineHealth {
-    NoFault,
-    Impaired(Impairment),
-    /// The platform has no checks, or does not show them to us. The text says which.
-    Unreported(&'static str),
-    Unread(CloudFault),
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Impairment {
-    /// In the platform's own terms.
-    pub what: &'static str,
-    /// The latest time at which it can have begun. `None` if the platform does not date it.
-    pub began_by: Option<Timestamp>,
-    /// The platform would accept a stop, but carry it out only when the machine's host is back.
-    pub blocks_stop: bool,
-}
-
-impl MachineHealth {
-    pub const fn impaired(what: &'static str, began_by: Option<Timestamp>) -> Self {
-        Self::Impaired(Impairment {
-            what,
-            began_by,
-            blocks_stop: false,
-        })
-    }
-}
-
-impl fmt::Display for Impairment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.what)?;
-        (self.began_by.iter()).try_for_each(|it| write!(f, " by {it:.0}"))
-    }
-}
+use super::{Impairment, Instance, MachineHealth, NodeEvidence, Now};
 
 impl NodeEvidence {
     /// Whether the silence is long enough for the platform's checks to be worth reading.

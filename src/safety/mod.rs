@@ -48,7 +48,6 @@ pub use detach::*;
 pub use drift::*;
 pub use fence::*;
 pub use finalizer::*;
-pub use health::*;
 pub use held_back::*;
 pub use ids::*;
 pub use intent::*;
