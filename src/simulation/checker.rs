@@ -360,10 +360,13 @@ impl World {
             None => self.settings.fence && node.is_some_and(|it| it.as_str() != OWN_NODE),
         };
         let silence = node.and_then(|it| self.silence_of(it));
-        // A report counts only if it is about this silence, with room for the node's clock.
+        // A report counts only if it is about this silence, with room for the node's clock, and the
+        // machine has finished booting.
         let is_impaired = self.machines[machine].health_report.is_some_and(|it| {
             let heard = self.wall() - silence.unwrap_or_default();
-            runtime::instant() < it.until + SLACK && heard <= it.since + Duration::from_secs(10)
+            runtime::instant() < it.until + SLACK
+                && self.machines[machine].launched <= heard
+                && heard <= it.since + Duration::from_secs(10)
         });
         let due = if is_impaired {
             IMPAIRED_AFTER

@@ -230,7 +230,7 @@ impl World {
         }
     }
 
-    fn report_impaired(&mut self, machine: usize) {
+    pub fn report_impaired(&mut self, machine: usize) {
         let it = &self.machines[machine];
         // The checker keeps only the last report, which a read may still be about.
         if (it.health_report).is_none_or(|it| it.until + SLACK < runtime::instant()) {
@@ -261,7 +261,7 @@ impl World {
         }
     }
 
-    fn set_partitioned(&mut self, machine: usize, partitioned: bool) {
+    pub fn set_partitioned(&mut self, machine: usize, partitioned: bool) {
         tell!(
             self,
             "world     i-{machine} is {}",

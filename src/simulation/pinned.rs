@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::machines::Power;
 use super::scenario::run;
-use super::settings::{DriverHabit, Odds, Settings};
+use super::settings::{Command, DriverHabit, Odds, Settings};
 use super::store::attachment_name;
 use super::world::World;
 use super::{check, replay};
@@ -89,4 +89,53 @@ fn delete_the_attachment_after_a_reboot(world: &mut World) {
         world.report_attached(0);
     });
     world.after(Duration::from_secs(280), |world| world.remove_pod(0));
+}
+
+#[test]
+fn the_rules_hold_if_a_person_asks_for_a_stop_while_every_node_is_silent() {
+    check(Settings {
+        script: Some(ask_for_a_stop_in_an_outage),
+        command: Command::ReleaseAndStop,
+        refuses_stops: false,
+        storm: Duration::from_secs(200),
+        odds: Odds::default(),
+        ..Settings::plain(0)
+    });
+}
+
+fn ask_for_a_stop_in_an_outage(world: &mut World) {
+    for machine in 0..world.machines.len() {
+        world.set_partitioned(machine, true);
+        world.after(Duration::from_secs(180), move |world| {
+            world.set_partitioned(machine, false);
+        });
+    }
+    world.after(Duration::from_secs(70), |world| world.run_command(0));
+}
+
+#[test]
+fn the_rules_hold_if_a_machine_fails_its_checks_while_it_boots() {
+    check(Settings {
+        script: Some(fail_the_checks_in_a_slow_boot),
+        fence: true,
+        refuses_stops: false,
+        nodes: 3,
+        storm: Duration::from_secs(200),
+        odds: Odds::default(),
+        ..Settings::plain(0)
+    });
+}
+
+/// It is started again too soon for anyone to see it Off.
+fn fail_the_checks_in_a_slow_boot(world: &mut World) {
+    let machine = world.disks[0].hold.expect("it starts attached").machine;
+    world.after(Duration::from_secs(40), move |world| {
+        world.set_partitioned(machine, true);
+        world.set_power(machine, Power::Stopped);
+        world.boot(machine);
+        world.report_impaired(machine);
+    });
+    world.after(Duration::from_secs(150), move |world| {
+        world.set_partitioned(machine, false);
+    });
 }
