@@ -22,7 +22,7 @@ const DRAIN: Duration = Duration::from_secs(10);
 const SHUTDOWN: Duration = Duration::from_secs(30);
 
 /// One drain in this many is blocked, so its machine is terminated with its volumes on it.
-const BLOCKED: usize = 10;
+const BLOCKED: u32 = 10;
 
 const WINDOW: Duration = Duration::from_secs(10);
 
@@ -39,15 +39,12 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet) {
     }
     let replace = async |(node, number): (&Node, u32)| {
         sleep(STAGGER * number).await;
-        replace(
-            cluster,
-            fleet,
-            node,
-            (number as usize).is_multiple_of(BLOCKED),
-        )
-        .await
+        let is_blocked = number.is_multiple_of(BLOCKED) && !node.disks.is_empty();
+        let was_released = replace(cluster, fleet, node, is_blocked).await;
+        is_blocked.then_some(was_released)
     };
-    let released = join_all(fleet.nodes.iter().zip(0..).map(replace)).await;
+    let outcomes = join_all(fleet.nodes.iter().zip(0..).map(replace)).await;
+    let released = Vec::from_iter(outcomes.into_iter().flatten());
 
     let (took, calls) = (began.elapsed(), cluster.ec2.sidecar_calls());
     let reads = calls
@@ -78,7 +75,7 @@ pub async fn measure(cluster: &Cluster, fleet: &Fleet) {
     println!(
         "  We released {} of the {} nodes whose drain was blocked",
         released.iter().filter(|it| **it).count(),
-        fleet.nodes.len().div_ceil(BLOCKED)
+        released.len()
     );
 }
 
