@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::limits::OVERDUE;
+use super::limits::{LAST_HEARTBEAT, OVERDUE};
 use super::{
     Cause, Change, CloudFault, DetachEvidence, FaultKind, FollowUp, InstanceId, Machine, Next,
     NodeEvidence, Now, Pod, PodStage, Policy, Reason, State, Stop, Verdict, VolumeId, WaitFor,
@@ -275,7 +275,11 @@ pub fn pods_may_soon_go(
     now: Now,
 ) -> bool {
     let is_off = (evidence.holder(now)).is_some_and(|it| it.state.cannot_write());
-    is_off && node.is_some_and(|it| !it.is_silent(now)) && now.instant <= since + OVERDUE
+    // As of the read, since the cloud is asked about a node only if it is silent by then.
+    let was_too_early = |node: &NodeEvidence| {
+        !node.is_silent(node.read_at) && node.read_at.instant <= since + LAST_HEARTBEAT + OVERDUE
+    };
+    is_off && node.is_some_and(was_too_early)
 }
 
 /// `--force` counts only for a machine that the person was warned of, and not for one that starts later.

@@ -148,6 +148,23 @@ fn a_pod_is_deleted_with_its_attachment_only_if_every_machine_of_the_node_is_dea
 }
 
 #[test]
+fn a_plan_waits_for_a_read_of_the_node_that_began_after_its_lease_was_overdue() {
+    let (asked, last) = (ago(15 * SEC).instant, |it: &mut Withdrawing, silence| {
+        it.node().node_info.as_mut().unwrap().heartbeat = Some(heartbeat(silence));
+    });
+    table! {
+        let it = attached_to(Off); check pods_may_soon_go(&it.detach, it.node.as_ref(), asked, now());
+        last(&mut it, 12 * SEC) => false;
+        last(&mut it, 12 * SEC - MS) => true;
+        last(&mut it, 12 * SEC), it.node().read_at = ago(MS) => true;
+        // Heartbeats that go on are another machine's.
+        last(&mut it, SEC), it.node().read_at = ahead(MS) => false;
+        last(&mut it, SEC), it.detach.machine = Some(seen(1, Live)) => false;
+        it.node = None => false;
+    }
+}
+
+#[test]
 fn where_a_detach_is_abrupt_a_dying_machine_keeps_its_attachment_for_its_grace() {
     table! {
         let it = attached_to(Dying); check { it.detach.capabilities.detaching = Detaching::Abrupt; it.changes() };

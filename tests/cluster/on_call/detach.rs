@@ -1,11 +1,13 @@
 //! `detach pvc/NAME` keeps Kubernetes in step.
 
+use std::time::Duration;
+
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::json;
 use testbed::{
     cluster::{JsonApi, Mode, until},
-    ec2::Detach,
+    ec2::{Action, Detach, Fault},
 };
 
 use super::{Night, OnCall};
@@ -51,6 +53,25 @@ fn the_volume_stays_off_the_dead_machine_and_its_pod_moves() {
         scene.runs_on(db, &scene.new).await;
         assert_eq!(scene.ec2.holders(db.volume), [scene.new.instance]);
         assert_eq!(scene.requests("patch", "volumeattachments/status"), []);
+    });
+}
+
+#[test]
+fn the_plan_has_the_pod_though_the_lease_becomes_overdue_while_the_cloud_is_read() {
+    once(async {
+        let night = Night::new().await;
+        let last = night.old.last_heartbeat();
+        until("a heartbeat", || night.old.last_heartbeat() != last).await;
+        night.stop_old();
+        let slow = Fault::delay(Duration::from_secs(5)).on(Action::DescribeVolumes);
+        night.ec2.inject(slow);
+
+        let plan = night
+            .run(&format!("detach {} --dry-run", night.claim()))
+            .await;
+
+        assert_mentions(&plan.stdout, &night.db.pod);
+        assert!(!plan.stderr.contains("stays"), "{plan:#?}");
     });
 }
 
