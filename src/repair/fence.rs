@@ -1,5 +1,7 @@
 //! The fence workflow: stops a machine whose kubelet is silent, where `--fence` allows it.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -22,6 +24,8 @@ pub struct Fencer {
     repair: Arc<Repair>,
     state: Mutex<FenceState>,
     asked_at: Mutex<Option<Instant>>,
+    /// Whether each machine type that we have asked about has local disks, if the cloud has said.
+    local_disks: Mutex<BTreeMap<String, Option<bool>>>,
     /// Fences go one at a time, since each takes the last one's place on our Lease and may have to
     /// put it back.
     turn: tokio::sync::Mutex<()>,
@@ -39,6 +43,7 @@ impl Fencer {
             repair: Arc::clone(repair),
             state: Mutex::default(),
             asked_at: Mutex::default(),
+            local_disks: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
         }
     }
@@ -50,8 +55,7 @@ impl Fencer {
     ) -> Decision {
         let (repair, observer) = (&self.repair, &self.repair.observer);
         self.ask_which_are_off().await;
-        let local_disks = (evidence.fresh).then(|| observer.has_local_disks(evidence));
-        let local_disks = OptionFuture::from(local_disks).await.flatten();
+        let local_disks = self.has_local_disks(evidence).await;
         // Only fresh evidence can lead to a fence.
         let _turn = OptionFuture::from(evidence.fresh.then(|| self.turn.lock())).await;
         let mut announced = None;
@@ -84,6 +88,22 @@ impl Fencer {
             }
         }
         decision
+    }
+
+    /// Each machine type is read at the first look, so that the answer is there for the advice and
+    /// does not delay the fence. A read that failed is repeated only for a fence that is due.
+    async fn has_local_disks(&self, evidence: &NodeEvidence) -> Option<bool> {
+        let machine = evidence.running_machine()?;
+        let (None, Some(kind)) = (machine.local_disks, &machine.kind) else {
+            return machine.local_disks;
+        };
+        match lock(&self.local_disks).entry(kind.clone()) {
+            Entry::Occupied(it) if it.get().is_some() || !evidence.fresh => return *it.get(),
+            entry => entry.or_default(),
+        };
+        let answer = self.repair.observer.has_local_disks(evidence).await?;
+        lock(&self.local_disks).insert(kind.clone(), Some(answer));
+        Some(answer)
     }
 
     /// The fence goes on our Lease first, by compare-and-swap, so that the cap holds across nodes,

@@ -344,7 +344,7 @@ impl World {
             status: status.to_owned(),
             running: status == "running",
             health: None,
-            kind: None,
+            kind: Some("general".to_owned()),
             local_disks: None,
             deleted_by_detach: Vec::from_iter(
                 flagged

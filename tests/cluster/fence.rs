@@ -10,7 +10,7 @@ use testbed::{
 
 use crate::{
     runner::in_both_modes,
-    scene::{Scene, empty_cluster},
+    scene::{Scene, assert_mentions, empty_cluster},
 };
 
 const FENCE: [&str; 3] = ["--fence", "--fence-after", "10s"];
@@ -90,7 +90,10 @@ fn a_machine_with_local_disks_is_not_fenced() {
 
         scene.old.partition();
 
+        let pending = scene.event("Node", &scene.old.name, "FencePending").await;
+        assert_mentions(&pending.message.unwrap(), "--stop --fence-local-disks");
         scene.assert_held_back("fence_local_disks").await;
+        assert_eq!(scene.cloud_calls(Action::DescribeInstanceTypes).len(), 1);
     });
 }
 
