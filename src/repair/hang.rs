@@ -62,7 +62,11 @@ impl HangAdvice {
     /// `our_command` makes a whole command line of our program's arguments.
     pub fn text(&self, our_command: impl FnOnce(&str) -> String) -> String {
         let health = String::from_iter(self.health.iter().map(|it| format!("{it}; ")));
-        let conditions = String::from_iter(self.conditions.iter().map(|it| format!(" and {it}")));
+        let conditions = match self.conditions.as_slice() {
+            [] => String::new(),
+            [only] => format!(" and {only}"),
+            several => String::from_iter(several.iter().map(|it| format!(", and if {it}"))),
+        };
         let command = match &self.command {
             Command::Ours(arguments) => our_command(arguments),
             Command::Clouds(line) => line.clone(),

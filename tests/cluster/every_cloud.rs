@@ -1,9 +1,11 @@
 //! The loop and the commands on each cloud but AWS, which the other files cover in depth.
 
+use k8s_openapi::api::core::v1::Node;
+use serde_json::json;
 use testbed::{
     Code,
     clouds::Front,
-    cluster::Mode,
+    cluster::{JsonApi, Mode},
     driver::Unpublish,
     ec2::{Action, Mutation},
 };
@@ -21,6 +23,11 @@ macro_rules! on_cloud {
             #[test]
             fn a_hung_machine_is_fenced_and_its_volume_detached_by_us() {
                 crate::runner::once(super::fence_and_fail_over::<$front>());
+            }
+
+            #[test]
+            fn a_machine_that_we_may_not_stop_is_left_to_the_clouds_own_command() {
+                crate::runner::once(super::advise_the_clouds_command::<$front>());
             }
 
             #[test]
@@ -55,6 +62,28 @@ async fn fence_and_fail_over<F: Front + Clone>() {
     assert!(stop.names(scene.old.instance));
     // There a stop that is not forced asks the guest, which may hang.
     assert!(stop.flag("Force") || scene.front.cloud() != "qingcloud");
+}
+
+async fn advise_the_clouds_command<F: Front + Clone>() {
+    let scene = Scene::in_cluster(cluster_in::<F>().await.0, Mode::Standalone, &[]).await;
+    let role = json!({"metadata": {"labels": {"node-role.kubernetes.io/control-plane": ""}}});
+    let nodes = scene.api::<Node>();
+    nodes.merge(&scene.old.name, role).await.unwrap();
+
+    scene.old.partition();
+
+    let id = scene.front.node_id(scene.old.instance);
+    let command = match (scene.front.cloud(), &Vec::from_iter(id.split('/'))[..]) {
+        ("gcp", [_, project, _, zone, _, name]) => {
+            format!("gcloud compute instances stop {name} --project {project} --zone {zone}")
+        }
+        ("openstack", _) => format!("openstack server stop {id}"),
+        ("qingcloud", _) => format!("qingcloud iaas stop-instances -z pek3b -i {id} --force"),
+        other => panic!("no command is known for {other:?}"),
+    };
+    let message = scene.event_saying("if the machine hangs").await;
+    assert!(message.ends_with(&format!("run: {command}")), "{message}");
+    scene.assert_untouched();
 }
 
 async fn diagnose_and_release<F: Front + Clone>() {
