@@ -5,6 +5,7 @@
 mod attachment;
 mod node;
 mod pace;
+mod schedule;
 mod sweep;
 
 use std::collections::BTreeSet;

@@ -1,35 +1,20 @@
 //! Follows one suspect node until it is well again or its volumes have left.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::Reconciler;
 use super::pace::FASTEST_POLL;
+use super::schedule::{Look, Schedule};
 use crate::cluster::Read;
 use crate::repair::{NodeRelease, Phase};
 use crate::runtime::{self, sleep_until};
 use crate::safety::{NodeEvidence, NodeName, State, WaitFor};
 
-/// A drain can be blocked for days, and maintenance announced weeks ahead. After this long we poll
-/// more slowly, and still notice a death by the kubelet's silence.
-const CLOSE_POLLS_LAST: Duration = Duration::from_secs(10 * 60);
-
-/// What one step showed, as far as the time of the next depends on it.
-struct Look {
-    phase: Phase,
-    until: Option<Instant>,
-    has_changed_cluster: bool,
-    is_dying: bool,
-    /// The notices on the Node, while its kubelet is not silent.
-    notices: Vec<&'static str>,
-}
-
 impl<'a> Reconciler<'a> {
     pub(super) async fn watch_node(&self, name: &NodeName) {
-        let (pace, mut since) = (&self.pace, runtime::instant());
+        let (pace, mut schedule) = (&self.pace, Schedule::new(&self.pace));
         let mut release = NodeRelease::new(self.repair, name, Some(&self.leader));
-        let (mut read, mut previous, mut last_fresh) = (Read::Cached, None::<Look>, None);
-        let mut close_poll = None;
+        let (mut read, mut last_fresh) = (Read::Cached, None);
         loop {
             let seen = self.fingerprint(name);
             // Boxed, since a stalled control plane has us follow every node, mostly asleep.
@@ -48,36 +33,12 @@ impl<'a> Reconciler<'a> {
                 read = Read::Fresh;
                 continue;
             }
-            if previous.is_some_and(|it| look.is_news_after(&it)) {
-                since = now;
-            }
-            let usual = pace.backed_off(now - since);
+            let (is_dying, due) = (look.is_dying, schedule.next_after(look));
             if read == Read::Fresh {
-                last_fresh =
-                    (look.is_dying).then(|| (self.fingerprint(name), pace.next_poll(usual)));
+                let fresh_due = pace.next_poll(schedule.backed_off());
+                last_fresh = is_dying.then(|| (self.fingerprint(name), fresh_due));
             }
-            let is_recent = now - since < CLOSE_POLLS_LAST;
-            // A step that acts without changing the cluster has stopped the machine.
-            let awaits_fence =
-                matches!(look.phase, Phase::Waiting(WaitFor::Silence) | Phase::Acting);
-            drop(close_poll.take());
-            close_poll = match () {
-                () if look.is_dying && is_recent => Some(pace.dying()),
-                () if look.is_dying => Some(pace.suspect()),
-                () if is_recent && (awaits_fence || !look.notices.is_empty()) => {
-                    Some(pace.suspect())
-                }
-                () => None,
-            };
-            let every = match &close_poll {
-                Some(it) if awaits_fence => it.every.min(usual),
-                Some(it) => it.every,
-                None => usual,
-            };
-            let ends = look.until.filter(|it| awaits_fence && *it > now);
-            let due = pace.next_poll(every);
-            let due = ends.map_or(due, |it| it.min(due));
-            (read, previous) = (Read::Cached, Some(look));
+            read = Read::Cached;
             loop {
                 sleep_until(pace.next_poll(FASTEST_POLL).min(due)).await;
                 if runtime::instant() >= due || self.fingerprint(name) != seen {
@@ -120,17 +81,5 @@ impl<'a> Reconciler<'a> {
             (it, is_overdue)
         });
         (node, attachments, paused)
-    }
-}
-
-impl Look {
-    /// Whether something has begun whose end we want to see soon: a notice, a silence after a
-    /// notice, a shutdown, a stop of ours, or the detaches from a machine that has had its grace.
-    fn is_news_after(&self, earlier: &Self) -> bool {
-        let had_grace = Phase::Waiting(WaitFor::Grace);
-        self.notices != earlier.notices
-            || self.is_dying && !earlier.is_dying
-            || self.phase == Phase::Acting
-            || earlier.phase == had_grace && self.phase == Phase::Waiting(WaitFor::NextTry)
     }
 }

@@ -1,6 +1,6 @@
 //! How often the cloud is asked about the nodes that we follow.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::cloud::Limits;
@@ -12,15 +12,21 @@ const SLOWEST_POLL: Duration = Duration::from_secs(16);
 pub struct Pace {
     began: Instant,
     limits: Limits,
-    /// Each has one more reference for every node that is polled closely for that cause.
-    dying: Arc<()>,
-    suspects: Arc<()>,
+    /// How many nodes are polled closely, for each of the two causes.
+    dying: AtomicUsize,
+    suspects: AtomicUsize,
 }
 
 /// Counts a node among those that are polled closely, until it is dropped.
-pub struct ClosePoll {
+pub struct ClosePoll<'a> {
     pub every: Duration,
-    _counted: Arc<()>,
+    count: &'a AtomicUsize,
+}
+
+impl Drop for ClosePoll<'_> {
+    fn drop(&mut self) {
+        self.count.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Pace {
@@ -28,8 +34,8 @@ impl Pace {
         Self {
             began: runtime::instant(),
             limits,
-            dying: Arc::default(),
-            suspects: Arc::default(),
+            dying: AtomicUsize::default(),
+            suspects: AtomicUsize::default(),
         }
     }
 
@@ -39,25 +45,25 @@ impl Pace {
     }
 
     /// A machine that is going down will be Off soon, and every second after that is outage.
-    pub fn dying(&self) -> ClosePoll {
+    pub fn dying(&self) -> ClosePoll<'_> {
         let mut poll = self.share(&self.dying, FASTEST_POLL * self.limits.poll_multiplier);
         poll.every = poll.every.min(self.backed_off(Duration::MAX));
         poll
     }
 
     /// For a machine that may go down or be called impaired at any moment, or not for hours.
-    pub fn suspect(&self) -> ClosePoll {
+    pub fn suspect(&self) -> ClosePoll<'_> {
         self.share(&self.suspects, self.limits.lasting_poll())
     }
 
     /// Together, the nodes of one cause cost one request in `per_request`, however many they are.
-    fn share(&self, cause: &Arc<()>, per_request: Duration) -> ClosePoll {
-        let requests = Arc::strong_count(cause).div_ceil(self.limits.batch);
+    fn share<'a>(&self, count: &'a AtomicUsize, per_request: Duration) -> ClosePoll<'a> {
+        let requests = (count.fetch_add(1, Relaxed) + 1).div_ceil(self.limits.batch);
         let seconds = per_request.as_secs().saturating_mul(requests as u64);
         ClosePoll {
             // Or `next_poll` would round it down.
             every: Duration::from_secs(seconds.next_power_of_two()),
-            _counted: Arc::clone(cause),
+            count,
         }
     }
 
