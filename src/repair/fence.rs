@@ -1,7 +1,6 @@
 //! The fence workflow: stops a machine whose kubelet is silent, where `--fence` allows it.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -25,7 +24,7 @@ pub struct Fencer {
     state: Mutex<FenceState>,
     asked_at: Mutex<Option<Instant>>,
     /// Whether each machine type that we have asked about has local disks, if the cloud has said.
-    local_disks: Mutex<BTreeMap<String, Option<bool>>>,
+    local_disks: tokio::sync::Mutex<BTreeMap<String, Option<bool>>>,
     /// Fences go one at a time, since each takes the last one's place on our Lease and may have to
     /// put it back.
     turn: tokio::sync::Mutex<()>,
@@ -43,7 +42,7 @@ impl Fencer {
             repair: Arc::clone(repair),
             state: Mutex::default(),
             asked_at: Mutex::default(),
-            local_disks: Mutex::default(),
+            local_disks: tokio::sync::Mutex::default(),
             turn: tokio::sync::Mutex::default(),
         }
     }
@@ -90,20 +89,22 @@ impl Fencer {
         decision
     }
 
-    /// Each machine type is read at the first look, so that the answer is there for the advice and
-    /// does not delay the fence. A read that failed is repeated only for a fence that is due.
+    /// Each machine type is read at the first look, so that even the first Event names the right
+    /// command. A read that failed is repeated only for a fence that is due.
     async fn has_local_disks(&self, evidence: &NodeEvidence) -> Option<bool> {
         let machine = evidence.running_machine()?;
         let (None, Some(kind)) = (machine.local_disks, &machine.kind) else {
             return machine.local_disks;
         };
-        match lock(&self.local_disks).entry(kind.clone()) {
-            Entry::Occupied(it) if it.get().is_some() || !evidence.fresh => return *it.get(),
-            entry => entry.or_default(),
-        };
-        let answer = self.repair.observer.has_local_disks(evidence).await?;
-        lock(&self.local_disks).insert(kind.clone(), Some(answer));
-        Some(answer)
+        let mut kinds = self.local_disks.lock().await;
+        match kinds.get(kind) {
+            Some(known) if known.is_some() || !evidence.fresh => *known,
+            _ => {
+                let answer = self.repair.observer.has_local_disks(evidence).await;
+                kinds.insert(kind.clone(), answer);
+                answer
+            }
+        }
     }
 
     /// The fence goes on our Lease first, by compare-and-swap, so that the cap holds across nodes,
