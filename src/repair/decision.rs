@@ -103,7 +103,7 @@ impl Decision {
 
 /// Keeps a decision that is made over and over from being reported more than once.
 #[derive(Default)]
-pub struct Deduplicator(Option<(&'static str, &'static str, bool)>);
+pub struct Deduplicator(Option<(&'static str, &'static str, Option<bool>)>);
 
 impl Deduplicator {
     pub fn has_reported(&self) -> bool {
@@ -116,8 +116,10 @@ impl Deduplicator {
             Reason::DryRun(action) => action.code(),
             reason => reason.code(),
         };
-        // A platform may call a machine impaired minutes after we first report its silence.
-        let is_impaired = (decision.about.advice.as_ref()).is_some_and(|it| it.is_impaired);
+        // A platform may call a machine impaired minutes after we first report its silence. A read
+        // of its checks that fails leaves the last answer standing.
+        let is_impaired = (decision.about.advice.as_ref()).and_then(|it| it.is_impaired);
+        let is_impaired = is_impaired.or(self.0.and_then(|(.., last)| last));
         let key = (decision.phase.code(), code, is_impaired);
         self.0.replace(key) != Some(key) || decision.phase == Phase::Acting
     }

@@ -2,11 +2,12 @@
 //! and the command that stops it.
 
 use super::observe::Observer;
-use crate::safety::{CloudFault, NodeEvidence, NodeName, Remedy, remedy_for_hang};
+use crate::safety::{CloudFault, MachineHealth, NodeEvidence, NodeName, Remedy, remedy_for_hang};
 
 #[derive(Clone, Debug)]
 pub struct HangAdvice {
-    pub is_impaired: bool,
+    /// `None` if the platform's checks were not read.
+    pub is_impaired: Option<bool>,
     health: Option<String>,
     /// What else must be true before the command is run.
     conditions: Vec<String>,
@@ -51,8 +52,9 @@ impl HangAdvice {
                 (conditions, Command::Clouds(it.line))
             }
         };
+        let is_read = !matches!(evidence.health, None | Some(MachineHealth::Unread(_)));
         Some(Self {
-            is_impaired: evidence.impairment().is_some(),
+            is_impaired: is_read.then(|| evidence.impairment().is_some()),
             health: evidence.health_summary(),
             conditions,
             command,

@@ -74,7 +74,12 @@ fn without_the_flag_an_impaired_machine_is_reported_with_the_evidence_and_the_co
         let scene = Scene::new(Mode::Sidecar).await;
         let command = format!("run: csi-unstick release node/{} --stop", scene.old.name);
 
+        let failing = Fault::error(ApiError::internal()).on(Action::DescribeInstanceStatus);
+        scene.ec2.inject(failing);
+
         scene.old.partition();
+        assert_mentions(&scene.event_saying("could not be read").await, &command);
+        scene.ec2.clear_faults();
         assert_mentions(&scene.event_saying("checks show no fault").await, &command);
         scene.ec2.impair(scene.old.instance, StatusCheck::Instance);
 
