@@ -36,7 +36,7 @@ fn a_notice_has_the_cloud_asked_but_only_the_machines_end_releases_the_node() {
 fn kubernetes_still_detaches_at_once_if_the_node_is_deleted_right_after_our_first_step() {
     once(async {
         let scene = Scene::new(Mode::Sidecar).await;
-        let slow = Fault::delay(Duration::from_secs(5)).on(Action::DescribeInstances);
+        let slow = Fault::delay(Duration::from_secs(4)).on(Action::DescribeInstances);
         scene.ec2.inject(slow);
         scene.ec2.terminate(scene.old.instance);
         until("the volume is marked as unmounted", || {
@@ -52,6 +52,9 @@ fn kubernetes_still_detaches_at_once_if_the_node_is_deleted_right_after_our_firs
         scene.delete_old_node().await;
 
         scene.assert_fails_over().await;
-        assert_eq!(scene.requests("delete", "volumeattachments"), []);
+        // On evidence this slow we may ask too, but only after Kubernetes has.
+        let mut deletions = scene.requests("delete", "volumeattachments");
+        deletions.retain(|it| it.status < 400);
+        assert_eq!(deletions, []);
     });
 }

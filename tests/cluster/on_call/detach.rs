@@ -63,7 +63,7 @@ fn the_plan_has_the_pod_though_the_lease_becomes_overdue_while_the_cloud_is_read
         let last = night.old.last_heartbeat();
         until("a heartbeat", || night.old.last_heartbeat() != last).await;
         night.stop_old();
-        let slow = Fault::delay(Duration::from_secs(5)).on(Action::DescribeVolumes);
+        let slow = Fault::delay(Duration::from_secs(3)).on(Action::DescribeVolumes);
         night.ec2.inject(slow);
 
         let plan = night

@@ -150,7 +150,7 @@ impl Kubelet {
             if !self.machine.can_speak() || !self.machine.is_registered() {
                 due = now;
             } else if now >= due && self.renew_lease().await.is_ok() {
-                self.machine.guest().last_heartbeat = Some(Instant::now());
+                self.machine.guest().last_heartbeat = Some(now);
                 due = now + HEARTBEAT_PERIOD;
             }
             sleep(TICK).await;
