@@ -288,6 +288,7 @@ impl World {
                 self.free(disk);
             }
             self.time_out_superseded_attachment(disk);
+            self.time_out_unidentified_attachment(disk);
             let Some((node, pod)) = &self.store.pods[disk] else {
                 continue;
             };
@@ -303,6 +304,22 @@ impl World {
             } else if machine.is_some_and(|it| mount_died(it) && self.hold_by(disk, it).is_some()) {
                 self.set_stage(disk, PodStage::Terminating);
             }
+        }
+    }
+
+    /// Whether the Node is deleted, and no attachment to it names a machine.
+    fn is_unidentified(&self, node: &NodeName) -> bool {
+        let mut on_node = (self.store.attachments.values()).filter(|it| it.node == *node);
+        !self.store.nodes.contains_key(node)
+            && on_node.all(|it| it.published_to == MachineRef::Absent)
+    }
+
+    /// Kubernetes gives up waiting for the unmount.
+    fn time_out_unidentified_attachment(&mut self, disk: usize) {
+        let found = (self.store.attachments_of(disk)).find(|it| self.is_unidentified(&it.node));
+        if let Some(name) = found.map(|it| it.name.clone()) {
+            self.tally.count("left_a_deleted_node_to_kubernetes");
+            self.edit_attachment(&name, |it| it.deleting = true);
         }
     }
 

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use k8s_openapi::api::core::v1::Node;
 use testbed::{
-    cluster::{ControlPlane, Machine, Mode, is_node_ready, until},
+    client::DEFAULT_DEADLINE,
+    cluster::{ControlPlane, JsonApi, Machine, Mode, is_node_ready, until},
     ec2::{Action, ApiError, Fault, Instance, InstanceState},
 };
 use tokio_util::sync::CancellationToken;
@@ -38,6 +40,33 @@ fn a_silent_kubelet_on_a_running_machine_gets_one_event_that_says_what_to_do() {
 
         scene.old.heal();
         scene.metric_becomes(gauge, &stuck, 0.0).await;
+    });
+}
+
+#[test]
+fn a_deleted_node_whose_machine_no_record_names_is_left_to_kubernetes() {
+    once(async {
+        let scene = Scene::new(Mode::Standalone).await;
+        let spare = scene.add_node("spare").await;
+        let app = scene.provision(Default::default(), "app").await;
+        // It is the attacher that puts the machine's ID on a VolumeAttachment.
+        scene.stop_attacher();
+        scene.launch(&app, &spare).await;
+        until("the attachment is created", || {
+            scene.attachment(&app, &spare).is_some()
+        })
+        .await;
+
+        spare.partition();
+        scene.api::<Node>().remove(&spare.name).await.unwrap();
+
+        assert_eq!(scene.decision("unidentified").await.node, spare.name);
+        scene.restart_attacher(scene.driver.socket(), DEFAULT_DEADLINE);
+        until("the volume is mounted on another node", || {
+            !scene.mounted_on(app.volume).is_empty()
+        })
+        .await;
+        scene.assert_untouched();
     });
 }
 
