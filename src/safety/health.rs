@@ -6,12 +6,13 @@
 use jiff::Timestamp;
 
 use super::limits::{CLOCK_SKEW, SILENCE_REPORTED};
-use super::{Impairment, Instance, MachineHealth, NodeEvidence, Now};
+use super::{Impairment, Instance, MachineHealth, NodeEvidence};
 
 impl NodeEvidence {
-    /// Whether the silence is long enough for the platform's checks to be worth reading.
-    pub fn is_long_silent(&self, now: Now) -> bool {
-        (self.heartbeat()).is_some_and(|it| it.silence(now) >= SILENCE_REPORTED)
+    /// Whether the silence was long enough, when the reads began, for the platform's checks to be
+    /// among them.
+    pub fn is_long_silent(&self) -> bool {
+        (self.heartbeat()).is_some_and(|it| it.silence(self.read_at) >= SILENCE_REPORTED)
     }
 
     /// The machine that is this node now, if the cloud shows it as running.

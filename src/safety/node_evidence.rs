@@ -78,9 +78,10 @@ impl NodeEvidence {
         !self.held.is_empty() && self.node_info.as_ref().is_none_or(|it| it.is_suspect(now))
     }
 
-    /// Whether the Node is deleted, or its kubelet has missed a heartbeat.
-    pub fn is_silent(&self, now: Now) -> bool {
-        self.node_info.is_none() || self.heartbeat().is_some_and(|it| it.is_overdue(now))
+    /// Whether the Node is deleted, or its kubelet had missed a heartbeat when the reads began. The
+    /// time since then does not count, because the kubelet may have spoken in it.
+    pub fn is_silent(&self) -> bool {
+        self.node_info.is_none() || (self.heartbeat()).is_some_and(|it| it.is_overdue(self.read_at))
     }
 
     /// Whether we saw the machine go down on which the kubelet ran. No further heartbeat can come
@@ -211,7 +212,7 @@ impl NodeEvidence {
             let machine = self.machines.iter().find(|it| it.id == *instance)?;
             let missing = old.is_none_or(|it| it.boot.is_none())
                 && attachment.attached
-                && self.is_silent(now)
+                && self.is_silent()
                 && machine.judge(self.not_found_counts, now).state == State::Off;
             let record = AttachRecord {
                 volume: held.volume()?.clone(),

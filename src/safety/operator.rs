@@ -49,9 +49,9 @@ pub fn plan_release(
         return Verdict::done(Reason::Released);
     }
     // Its next heartbeat, or the lack of one, is at most seconds away.
-    if let Some(heartbeat) = evidence.heartbeat().filter(|it| !it.is_overdue(now)) {
-        let is_alive =
-            heartbeat.renewed != first_heartbeat || now.instant > order.watched_since + 2 * OVERDUE;
+    if let Some(heartbeat) = evidence.heartbeat().filter(|_| !evidence.is_silent()) {
+        let is_alive = heartbeat.renewed != first_heartbeat
+            || evidence.read_at.instant > order.watched_since + 2 * OVERDUE;
         return match is_alive {
             true => Verdict::refuse(Reason::NodeAlive),
             false => watch(heartbeat.overdue_at()),
@@ -78,7 +78,7 @@ pub fn plan_release(
 /// Whether a node that we have not yet tainted is alive after all, so that `release` gives up.
 pub fn is_alive_after_all(evidence: &NodeEvidence, now: Now) -> bool {
     let is_released = (evidence.node_info.as_ref()).is_some_and(|it| it.is_released());
-    let is_heard = evidence.heartbeat().is_some_and(|it| !it.is_overdue(now));
+    let is_heard = evidence.heartbeat().is_some() && !evidence.is_silent();
     !is_released && (is_heard || evidence.live_machine(now).is_some())
 }
 
@@ -121,7 +121,7 @@ fn stop(
             Err(Reason::HolderMayWrite(it))
         });
     };
-    if node_info.heartbeat.is_none_or(|it| !it.is_overdue(now)) {
+    if !evidence.is_silent() {
         return Err(Reason::NodeAlive);
     }
     // The Lease was dated by this computer's clock, which may be wrong.
@@ -247,7 +247,7 @@ pub fn decide_delete_attachment(
         let all_down = node
             .judged(now)
             .is_ok_and(|it| it.iter().all(|it| it.0.state.cannot_write()));
-        node.fresh && node.is_silent(now) && all_down && machine.state.cannot_write()
+        node.fresh && node.is_silent() && all_down && machine.state.cannot_write()
     };
     let pv = evidence.context.as_ref().ok().and_then(|it| it.pv());
     let pods = node
@@ -275,9 +275,8 @@ pub fn pods_may_soon_go(
     now: Now,
 ) -> bool {
     let is_off = (evidence.holder(now)).is_some_and(|it| it.state.cannot_write());
-    // As of the read, since the cloud is asked about a node only if it is silent by then.
     let was_too_early = |node: &NodeEvidence| {
-        !node.is_silent(node.read_at) && node.read_at.instant <= since + LAST_HEARTBEAT + OVERDUE
+        !node.is_silent() && node.read_at.instant <= since + LAST_HEARTBEAT + OVERDUE
     };
     is_off && node.is_some_and(was_too_early)
 }

@@ -24,7 +24,7 @@ pub fn preview_release(
     now: Now,
 ) -> Changes {
     let verdict = decide_release(evidence, policy, now);
-    let is_dead = evidence.is_silent(now)
+    let is_dead = evidence.is_silent()
         && (evidence.judged(now)).is_ok_and(|it| it.iter().all(|it| it.0.state.cannot_write()));
     match HeldBack::of(evidence, policy, now).reason_for(attachment) {
         Some(reason) if is_dead => Verdict::refuse(reason.clone()),
@@ -42,7 +42,7 @@ fn unless_silent(evidence: &NodeEvidence, node_info: &NodeInfo, now: Now) -> Opt
         let right = "watch leases in kube-node-lease";
         return Some(Verdict::refuse(Reason::MissingRight(right)));
     };
-    let is_silent = heartbeat.is_overdue(now);
+    let is_silent = evidence.is_silent();
     let has_ended = is_silent || evidence.saw_kubelets_machine_stop(now);
     let is_back = match &node_info.node.release {
         Some(release) => {
@@ -77,7 +77,7 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
         return Ok(
             match node_info.filter(|it| it.instance() == Some(&live.id)) {
                 Some(it) if it.node.tainted_by_us => untaint(evidence, it, now),
-                Some(_) if !evidence.is_long_silent(now) => {
+                Some(_) if !evidence.is_long_silent() => {
                     Verdict::wait(heard + SILENCE_REPORTED, WaitFor::Silence, Reason::Watching)
                 }
                 Some(_) => {

@@ -1,5 +1,6 @@
 //! The API server as one of our replicas sees it.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -72,8 +73,11 @@ impl Cluster for Port {
     }
 
     async fn heartbeat(&self, node: &NodeName) -> Outcome<Option<Timestamp>> {
-        self.request(|world| Ok(world.store.leases.get(node).copied()))
-            .await
+        self.request(|world| {
+            (self.last_read_a_current_lease).store(world.has_a_current_lease(node), Relaxed);
+            Ok(world.store.leases.get(node).copied())
+        })
+        .await
     }
 
     async fn heartbeats(&self) -> Outcome<Vec<(NodeName, Timestamp)>> {

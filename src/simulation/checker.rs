@@ -397,6 +397,10 @@ impl World {
         );
     }
 
+    pub fn has_a_current_lease(&self, node: &NodeName) -> bool {
+        (self.silence_of(node)).is_some_and(|it| it < Duration::from_secs(12))
+    }
+
     fn silence_of(&self, node: &NodeName) -> Option<Duration> {
         let renewed = self.store.leases.get(node)?;
         Some(self.wall().duration_since(*renewed).unsigned_abs())

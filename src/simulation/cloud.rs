@@ -1,5 +1,6 @@
 //! The cloud's API as one process sees it: stale, late, lost and throttled.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
@@ -250,6 +251,11 @@ impl MachineSource for Port {
             }
             tell!(world, "{self}  stops i-{machine}");
             world.judge_stop(machine, self.command);
+            // A command has no watch, so that read is all that it knows of the kubelet.
+            world.forbid(
+                self.command.is_some() && self.last_read_a_current_lease.load(Relaxed),
+                "a person's stop rests on a Lease that was not overdue",
+            );
             if matches!(
                 world.machines[machine].power,
                 Power::Running | Power::Booting

@@ -115,7 +115,7 @@ impl World {
         self.after(HEARTBEAT, move |world| world.keep_heartbeat(machine));
     }
 
-    fn heartbeat(&mut self, machine: usize) {
+    pub fn heartbeat(&mut self, machine: usize) {
         let (Some(name), now) = (self.machines[machine].node.clone(), self.wall()) else {
             return;
         };

@@ -11,8 +11,8 @@ use super::{check, replay};
 
 /// Add each seed that finds a fault, in the product or in the checker.
 const SEEDS: &[u64] = &[
-    446, 3467, 6518, 8989, 20_034, 26_495, 28_898, 29_318, 124_839, 179_110, 549_855, 583_111,
-    789_461, 829_869,
+    446, 3467, 6518, 8989, 20_034, 26_495, 28_898, 29_318, 87_794, 124_839, 179_110, 549_855,
+    583_111, 789_461, 829_869,
 ];
 
 #[test]
@@ -111,6 +111,43 @@ fn ask_for_a_stop_in_an_outage(world: &mut World) {
         });
     }
     world.after(Duration::from_secs(70), |world| world.run_command(0));
+}
+
+/// The seeds vary how long the person takes to agree.
+#[test]
+fn the_rules_hold_if_a_kubelet_speaks_once_while_a_person_is_asked_about_a_stop() {
+    let stops = |seed| {
+        let tally = check(Settings {
+            script: Some(speak_during_the_plans_last_read),
+            fence: false,
+            command: Command::ReleaseAndStop,
+            refuses_stops: false,
+            storm: Duration::from_secs(200),
+            odds: Odds::default(),
+            ..Settings::plain(seed)
+        });
+        !tally.never_seen().contains(&"cli_stop")
+    };
+    let stopped = (0..80).filter(|seed| stops(*seed)).count();
+    assert!((1..80).contains(&stopped), "the times must span a renewal");
+}
+
+fn speak_during_the_plans_last_read(world: &mut World) {
+    let machine = world.disks[0].hold.expect("it starts attached").machine;
+    let name = world.machines[machine].node.clone().expect("it is a node");
+    // With a notice, the cloud is read even while the Lease is current.
+    world.edit_node(&name, |it| it.notices = vec!["a taint"]);
+    world.machine_read_time = Duration::from_secs(4);
+    world.set_partitioned(machine, true);
+    world.after(Duration::from_secs(20), |world| world.run_command(0));
+    world.after(Duration::from_secs(37), move |world| {
+        world.machines[machine].partitioned = false;
+        world.heartbeat(machine);
+        world.machines[machine].partitioned = true;
+    });
+    world.after(Duration::from_secs(150), move |world| {
+        world.set_partitioned(machine, false);
+    });
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use jiff::SignedDuration;
@@ -38,6 +39,8 @@ pub struct Port {
     pub command: Option<Command>,
     pub wrong_account: bool,
     pub capabilities: Capabilities,
+    /// Whether the last node's Lease that it read showed no missed renewal.
+    pub last_read_a_current_lease: AtomicBool,
     dead: CancellationToken,
 }
 
@@ -103,6 +106,7 @@ impl World {
             // A driver has no account of ours that could be wrong.
             wrong_account: !self.settings.stale_taint && self.chance(self.odds.wrong_account),
             capabilities: self.settings.capabilities(),
+            last_read_a_current_lease: AtomicBool::default(),
             dead: CancellationToken::new(),
         })
     }

@@ -49,11 +49,12 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn look(&self, name: &NodeName, read: Read, release: &mut NodeRelease<'_>) -> Look {
+        let began = runtime::instant();
         let evidence = self.repair.observer.node_evidence(name, read).await;
         let machines = evidence.iter().flat_map(|it| &it.machines);
         let mut states = machines.filter_map(|it| Some(it.lookup.found()?.state));
         let is_dying = states.any(|it| it == State::Dying);
-        let is_heard = |it: &&NodeEvidence| !it.is_silent(self.repair.now()) && !it.held.is_empty();
+        let is_heard = |it: &&NodeEvidence| !it.is_silent() && !it.held.is_empty();
         let heard = evidence
             .iter()
             .filter(is_heard)
@@ -62,7 +63,7 @@ impl<'a> Reconciler<'a> {
         let decision = Box::pin(release.step(evidence)).await;
         Look {
             phase: decision.phase,
-            until: decision.until,
+            until: decision.until.filter(|it| *it > began),
             has_changed_cluster: !decision.changes.is_empty(),
             is_dying,
             notices,

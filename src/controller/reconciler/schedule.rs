@@ -14,6 +14,7 @@ const CLOSE_POLLS_LAST: Duration = Duration::from_secs(10 * 60);
 /// What one step showed, as far as the time of the next depends on it.
 pub struct Look {
     pub phase: Phase,
+    /// The end of the wait, unless that was before the step began.
     pub until: Option<Instant>,
     pub has_changed_cluster: bool,
     pub is_dying: bool,
@@ -76,7 +77,7 @@ impl<'a> Schedule<'a> {
             Some(it) => it.every,
             None => self.backed_off(),
         });
-        let wait_ends = look.until.filter(|it| awaits_fence && *it > now);
+        let wait_ends = look.until.filter(|_| awaits_fence);
         self.previous = Some(look);
         wait_ends.map_or(due, |it| it.min(due))
     }

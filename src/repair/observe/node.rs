@@ -82,7 +82,7 @@ impl Observer {
         });
         let node_info = evidence.node_info.as_ref();
         let silent = node_info.and_then(|it| it.instance().cloned());
-        let silent = silent.filter(|_| evidence.is_long_silent(self.now()));
+        let silent = silent.filter(|_| evidence.is_long_silent());
         // One machine that no longer exists would fail a whole batch of health reads.
         let running = silent.as_ref().filter(|it| self.memory.was_live(it));
         let health = OptionFuture::from(running.map(|it| self.cloud.health(it))).shared();

@@ -47,6 +47,8 @@ fn only_the_agreed_machine_of_a_silent_node_is_stopped() {
         it.order.agreed = Some(id(2)) => Refuse("unidentified");
         it.node_info().heartbeat = Some(heartbeat(12 * SEC - MS)) => Refuse("node_alive");
         it.node_info().heartbeat = None => Refuse("node_alive");
+        // It may have been renewed since it was read.
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC)), it.facts.read_at = ago(MS) => Refuse("node_alive");
         it.order.watched_since = ago(11 * SEC).instant => Wait(SEC, "watching");
         it.order.watched_since = now().instant, edit(&mut it.node_info().node).ready = false => Wait(12 * SEC, "watching");
         it.facts.machines = vec![seen(1, Off)] => Done("watching");
@@ -225,6 +227,7 @@ fn a_release_is_proposed_only_for_a_silent_node_whose_machine_is_down_or_may_be_
         it.facts.held.clear() => Err("released");
         edit(&mut it.node_info().node).tainted_by_us = true => Ok(ReleasePlan::Untaint);
         it.node_info().heartbeat = Some(heartbeat(SEC)) => Err("watching");
+        it.node_info().heartbeat = Some(heartbeat(12 * SEC)), it.facts.read_at = ago(MS) => Err("watching");
         it.node_info().heartbeat = Some(heartbeat(SEC)), it.order.watched_since = ago(25 * SEC).instant => Err("node_alive");
     }
     let unasked = || {

@@ -127,6 +127,7 @@ fn a_node_is_tainted_once_its_lease_is_overdue_and_its_machine_cannot_write() {
         it.facts.machines[0].lookup = Lookup::NotFound => TAINT;
         it.silent_for(12 * SEC) => TAINT;
         it.silent_for(12 * SEC - MS) => Done("watching");
+        it.silent_for(12 * SEC), it.facts.read_at = ago(MS) => Wait(SEC, "watching");
         it.silent_for(SEC), it.node().notices.push("a taint") => Wait(SEC, "watching");
         it.facts.held.clear() => Done("released");
         it.va().deleting = true => LEAVING;
@@ -211,6 +212,8 @@ fn one_doubt_stops_a_release() {
         it.instance().state = Live => Refuse("node_silent");
         it.instance().state = Live, it.silent_for(30 * SEC) => Refuse("node_silent");
         it.instance().state = Live, it.silent_for(30 * SEC - MS) => Wait(MS, "watching");
+        // The platform's checks were not among those reads.
+        it.instance().state = Live, it.silent_for(30 * SEC), it.facts.read_at = ago(MS) => Wait(Duration::ZERO, "watching");
         it.facts.restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");
         it.facts.restraints.opted_out_node = Some(NodeName::new("node-1")) => Refuse("opted_out");
         it.node().foreign_taint = Some(TaintEffect::NoExecute) => Refuse("foreign_taint");
