@@ -268,9 +268,7 @@ impl World {
                     holds_first && machine.is_some_and(|it| self.detach_deletes(it)),
                     "a release whose detach deletes the disk",
                 );
-                // A machine that has just died counts as heard until its next heartbeat is due.
-                let alive = machine.filter(|it| !self.machines[*it].power.is_dead());
-                let heard = alive.and_then(|it| self.machines[it].heard_since);
+                let heard = machine.and_then(|it| self.machines[it].heard_since);
                 self.forbid(lasted(heard, SLACK), "a taint on a node that heartbeats");
                 if self.silence_of(&node.name) < Some(Duration::from_secs(10)) {
                     self.tally.count("taint_on_notice");

@@ -53,7 +53,7 @@ pub struct Machine {
     pub launched: Timestamp,
     pub boots: u32,
     pub partitioned: bool,
-    /// Since when its heartbeats have arrived without a gap.
+    /// Since when its heartbeats have arrived without a gap or a loss of power.
     pub heard_since: Option<Instant>,
     /// Until then, reads may not show it.
     pub hidden_until: Instant,
@@ -155,6 +155,9 @@ impl World {
         (it.power, it.since) = (power, runtime::instant());
         if power.is_dead() || power == Power::Booting {
             it.mounts.clear();
+        }
+        if power.is_dead() {
+            it.heard_since = None;
         }
         if power == Power::Terminated {
             for disk in 0..self.disks.len() {
