@@ -12,7 +12,7 @@ use super::{check, replay};
 /// Add each seed that finds a fault, in the product or in the checker.
 const SEEDS: &[u64] = &[
     446, 3467, 6518, 8989, 20_034, 26_495, 28_898, 29_318, 87_794, 124_839, 164_447, 179_110,
-    549_855, 583_111, 789_461, 829_869,
+    231_303, 549_855, 583_111, 789_461, 829_869,
 ];
 
 #[test]

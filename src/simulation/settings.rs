@@ -126,7 +126,7 @@ impl Settings {
             late_driver: sometimes(80),
         };
         let (standalone, no_force) = (rng.u8(..3) == 0, rng.u8(..4) == 0);
-        Self {
+        let mut this = Self {
             seed,
             lie: None,
             script: None,
@@ -161,7 +161,10 @@ impl Settings {
                 Command::ReleaseAndStop,
             ][rng.usize(..4)],
             odds,
-        }
+        };
+        // A driver cannot tell us that a detach would delete the disk.
+        this.deletes_disk &= !this.stale_taint;
+        this
     }
 
     /// With nothing that would keep us from acting.
