@@ -16,7 +16,7 @@ mod namespaces;
 mod process;
 mod registrar;
 
-use std::{ops::Deref, os::unix::net::UnixStream, path::Path};
+use std::{mem, ops::Deref, os::unix::net::UnixStream, path::Path};
 
 pub use image::{BUSYBOX, Image};
 pub use namespaces::{MountPoint, Namespaces};
@@ -72,8 +72,14 @@ impl Host {
             _containerd: containerd,
             namespaces,
         };
+        let mut may_restart = true;
         until("the new node is ready", || {
-            assert!(host.kubelet.is_running(), "kubelet exited at start-up");
+            // kubelet now and then crashes as it starts, and systemd would start it again.
+            if !host.kubelet.is_running() {
+                assert!(mem::take(&mut may_restart), "kubelet exited twice");
+                eprintln!("kubelet exited at start-up, and is started again");
+                host.kubelet.restart();
+            }
             let node = scope.nodes.get(&host.name);
             node.is_some_and(|node| is_node_ready(&node) && taints(&node).count() == 0)
         })
