@@ -57,7 +57,7 @@ pub fn is_block(capability: Option<&NodeCapability>) -> bool {
 }
 
 /// The secret `cloud`, with which the Cinder driver chooses among its configured clouds.
-pub fn chosen_cloud(secrets: Vec<Secret>) -> Option<String> {
+pub fn chosen_cloud(secrets: Vec<MapEntry>) -> Option<String> {
     let last = secrets.into_iter().rfind(|it| it.key == b"cloud")?;
     String::from_utf8(last.value).ok()
 }
@@ -88,4 +88,38 @@ pub fn with_target(message: &[u8], target: &str) -> Vec<u8> {
         ..Default::default()
     };
     [message, &change.encode_to_vec()].concat()
+}
+
+/// The NodeStage that kubelet sends for a NodePublish's volume, if that volume has no stage secret.
+pub fn stage_for(publish: &[u8]) -> Option<StageFields> {
+    const OF_THE_POD: [&[u8]; 3] = [
+        b"csi.storage.k8s.io/pod.",
+        b"csi.storage.k8s.io/serviceAccount.",
+        b"csi.storage.k8s.io/ephemeral",
+    ];
+    let mut it = PublishFields::decode(publish).ok()?;
+    (it.volume_context).retain(|it| !OF_THE_POD.iter().any(|prefix| it.key.starts_with(prefix)));
+    Some(StageFields {
+        volume_id: it.volume_id,
+        publish_context: it.publish_context,
+        staging_target_path: it.staging_target_path,
+        volume_capability: it.volume_capability,
+        volume_context: it.volume_context,
+    })
+}
+
+/// A NodeStage message with the `publish_context` of a later NodePublish, appended as in [`with_target`].
+pub fn with_publish_context(stage: &[u8], publish: &[u8]) -> Vec<u8> {
+    let change = StageFields {
+        publish_context: stage_for(publish).unwrap_or_default().publish_context,
+        ..Default::default()
+    };
+    [stage, &change.encode_to_vec()].concat()
+}
+
+/// The device that a NodeStage names: `devicePath` for EBS, and `DevicePath` for Cinder.
+pub fn device_path(stage: &[u8]) -> Option<String> {
+    let mut context = StageFields::decode(stage).ok()?.publish_context.into_iter();
+    let last = context.rfind(|it| it.key.eq_ignore_ascii_case(b"devicePath"))?;
+    String::from_utf8(last.value).ok()
 }

@@ -51,7 +51,7 @@ forceAfter: 2m
 leaseNamespace: kube-system
 namespaces: []
 storageClasses: []
-evictPods: false
+evictPods: true
 reclaimForgotten: false
 # Volumes a second. Default: the cloud's.
 releaseRate: null

@@ -6,7 +6,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::{Resource, ResourceExt};
 
-use crate::cluster::kube::lease_name::LEASE_PREFIX;
+use crate::cluster::kube::lease_name::{EVICTION_LEASE, LEASE_PREFIX};
 use crate::cluster::kube::{NODE_LEASES, annotations, translate};
 use crate::cluster::{Access, LEASE_LIFE, LeaderLease, LeaseName, Outcome};
 use crate::runtime;
@@ -33,16 +33,26 @@ impl OurLease {
         Ok(found.and_then(Self::if_ours))
     }
 
+    /// The node sidecars' record of their evictions, in any namespace.
+    pub async fn list_evictions(access: &Access) -> Outcome<Vec<Self>> {
+        let selector = format!("metadata.name={EVICTION_LEASE}");
+        access.all().list_where(&selector, Self::new).await
+    }
+
     /// Our controllers write their mode whenever they take a Lease. One that is held and has no mode
     /// belongs to another program, whatever its name.
     fn if_ours(lease: Lease) -> Option<Self> {
+        let has_mode = annotations::text(&lease.metadata, annotations::MODE).is_some();
+        Self::new(lease).filter(|it| {
+            it.name.name.starts_with(LEASE_PREFIX) && (it.state.holder.is_none() || has_mode)
+        })
+    }
+
+    fn new(lease: Lease) -> Option<Self> {
         let (name, namespace) = (lease.name_any(), lease.namespace()?);
-        let state = translate::lease(&lease);
-        let mode = annotations::text(&lease.metadata, annotations::MODE);
-        let is_ours = name.starts_with(LEASE_PREFIX) && (state.holder.is_none() || mode.is_some());
-        is_ours.then_some(Self {
+        Some(Self {
             name: LeaseName { namespace, name },
-            state,
+            state: translate::lease(&lease),
             reference: lease.object_ref(&()),
         })
     }

@@ -1,4 +1,4 @@
-//! Sets or clears the annotation on our Leases that keeps the controllers from repairing anything.
+//! Sets or clears the annotation on our Leases that keeps the controllers and node sidecars from repairing anything.
 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -69,8 +69,8 @@ async fn create_paused(access: &Access, name: &LeaseName) -> Outcome<PauseChange
 }
 
 async fn record(access: &Access, lease: &ObjectReference, paused: bool) {
-    const PAUSE: &str = "paused the controllers, so that they repair nothing";
-    const RESUME: &str = "let the controllers repair again";
+    const PAUSE: &str = "paused csi-unstick, so that it repairs nothing";
+    const RESUME: &str = "let csi-unstick repair again";
     match paused {
         true => super::record(access, lease, "pause", PAUSE).await,
         false => super::record(access, lease, "resume", RESUME).await,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
-use clap::{ArgAction, Command};
+use clap::{Arg, ArgAction, Command};
 use jiff::SignedDuration;
 
 use crate::cloud::{Cloud, CloudChoice, Provider, Settings, Trust};
@@ -75,16 +75,19 @@ impl CloudFlags {
 /// never with its value in the next word. A choice may be in any case.
 pub fn with_usual_spellings(command: Command) -> Command {
     let command = command.mut_args(|flag| match flag.get_action() {
-        ArgAction::SetTrue => flag
-            .value_parser(BoolishValueParser::new())
-            .num_args(0..=1)
-            .require_equals(true)
-            .value_name("BOOL")
-            .hide_possible_values(true)
-            .hide_default_value(true),
+        ArgAction::SetTrue => as_switch(flag).hide_default_value(true),
+        _ if flag.get_default_values() == ["true"] => as_switch(flag).default_missing_value("true"),
         _ => flag.ignore_case(true),
     });
     command.mut_subcommands(with_usual_spellings)
+}
+
+fn as_switch(flag: Arg) -> Arg {
+    flag.value_parser(BoolishValueParser::new())
+        .num_args(0..=1)
+        .require_equals(true)
+        .value_name("BOOL")
+        .hide_possible_values(true)
 }
 
 /// A duration as Go writes it, of at most a year.

@@ -18,7 +18,7 @@ const EXAMPLES: &str = "\
 Examples:
   kubectl -n kube-system get deploy ebs-csi-controller -o yaml | csi-unstick inject --image IMAGE | kubectl apply -f -
   csi-unstick inject driver.yaml --image IMAGE --controller-arg=--dry-run > protected.yaml
-  csi-unstick inject driver.yaml --image IMAGE --node --node-arg=--evict-pods -n storage";
+  csi-unstick inject driver.yaml --image IMAGE --node --node-arg=--evict-pods=false -n storage";
 
 const UNDO_EXAMPLES: &str = "\
 Examples:
@@ -116,6 +116,10 @@ fn node_options(given: &[String]) -> Result<NodeOptions, Failure> {
         flags,
         kubelet_dir,
         evict_pods: parsed.get_flag("evict_pods"),
+        lease_namespace: parsed
+            .get_one("lease_namespace")
+            .cloned()
+            .unwrap_or_default(),
     })
 }
 

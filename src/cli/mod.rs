@@ -62,10 +62,10 @@ enum Command {
     WaitDetached(wait_detached::Args),
     /// Test an installation's wiring and its rights in the cluster and the cloud
     Check(check::Args),
-    /// Keep the controllers from repairing anything, until resumed
+    /// Keep the controllers and node sidecars from repairing anything, until resumed
     #[command(after_help = pause::PAUSE_EXAMPLES)]
     Pause(pause::Args),
-    /// Let paused controllers repair again
+    /// Let paused controllers and node sidecars repair again
     #[command(after_help = pause::RESUME_EXAMPLES)]
     Resume(pause::Args),
     /// Remove our taints, annotations and Leases, after an uninstall

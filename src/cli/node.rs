@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::flags::duration;
+use clap::ArgAction;
+
+use super::flags::{LEASE_NAMESPACE, duration};
 use super::serving::{ServingFlags, require_two_sockets};
 use super::{Failure, panics};
 use crate::cluster::{Access, PodClient, object_name};
@@ -17,7 +19,7 @@ use crate::telemetry::MountMetrics;
 const EXAMPLES: &str = "\
 Examples:
   csi-unstick node --listen /csi/unstick.sock --driver /csi/csi.sock
-  csi-unstick node --listen /csi/unstick.sock --driver /csi/csi.sock --evict-pods";
+  csi-unstick node --listen /csi/unstick.sock --driver /csi/csi.sock --evict-pods=false";
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -59,9 +61,13 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Cluster")]
     kubeconfig: Option<PathBuf>,
 
-    /// Evict a pod that only a restart can cure, if it has a controller
-    #[arg(long, help_heading = "Cluster")]
+    /// Evict a pod that only a restart can cure, if it has a controller; --evict-pods=false turns it off
+    #[arg(long, action = ArgAction::Set, default_value = "true", help_heading = "Cluster")]
     evict_pods: bool,
+
+    /// Where the pause and the record of evictions are; the driver's controller must use the same
+    #[arg(long, value_name = "NAMESPACE", default_value = LEASE_NAMESPACE, value_parser = object_name, help_heading = "Cluster")]
+    lease_namespace: String,
 
     /// The node that we run on. Default: the one that kubelet has written beside the mounts
     #[arg(long, value_name = "NAME", value_parser = object_name, help_heading = "Cluster")]
@@ -117,6 +123,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         probe_interval: args.probe_interval,
         hung_after: args.hung_after,
         node: args.node_name.as_deref().map(NodeName::new),
+        lease_namespace: args.lease_namespace,
     });
     tracing::info!(version = env!("CARGO_PKG_VERSION"), listen = %args.listen, driver = %args.driver, dry_run = args.dry_run, "started");
     let service = tower::service_fn(move |request| Arc::clone(&sidecar).handle(request));

@@ -77,7 +77,7 @@ fn tell(output: OutputFlag, name: &LeaseName, change: PauseChange, paused: bool)
     output.say(format_args!("{driver} {what} (Lease {name})"));
     if change == PauseChange::Created {
         warn(
-            "that Lease is new, so no controller was using it. \
+            "that Lease is new, so no controller or node sidecar was using it. \
              If one is running, check --driver-name and --lease-namespace",
         );
     }

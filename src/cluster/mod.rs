@@ -25,7 +25,7 @@ pub use client::{Affected, ClusterClient, Read};
 pub use kube::AccessError;
 #[cfg(any(test, fuzzing))]
 pub use kube::properties;
-pub use kube::{Access, Kube, LeaseName, Listing, NodePods, PodClient};
+pub use kube::{Access, Kube, LeaseName, Listing, NodeControls, NodePods, PodClient};
 pub use leader::{LEASE_LIFE, LeaderLease, NamedTarget, Role};
 pub use names::{driver_name, object_name};
 pub use rights::{Feature, NODE_RIGHTS, RIGHTS, Right, RightScope};
@@ -87,6 +87,7 @@ pub enum Annotation {
     Forced(PvName, Stamp),
     Attached(Arc<VolumeAttachment>, AttachRecord),
     Waits(Arc<VolumeAttachment>, Waits),
+    NoBrokenPods(Arc<VolumeAttachment>),
     Tainted(NodeName, Option<TaintRecord>),
     /// Any change to a VolumeAttachment ends the attacher's back-off.
     Nudge(AttachmentName),
@@ -108,6 +109,7 @@ impl Annotation {
             Self::Forced(pv, _) => ("forced", format!("pv/{pv}")),
             Self::Attached(it, _) => ("attached", format!("volumeattachment/{}", it.name)),
             Self::Waits(it, _) => ("waits", format!("volumeattachment/{}", it.name)),
+            Self::NoBrokenPods(it) => ("broken-pods", format!("volumeattachment/{}", it.name)),
             Self::Nudge(name) => ("nudged", format!("volumeattachment/{name}")),
             Self::Tainted(node, _) => ("foreign-taints", format!("node/{node}")),
             Self::Lead { .. } => ("mode", "our Lease".to_owned()),

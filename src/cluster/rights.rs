@@ -15,6 +15,8 @@ pub enum Feature {
     Annotate,
     Reattach,
     Evict,
+    /// The node sidecar's reading of the pause.
+    Pause,
     Events,
 }
 
@@ -37,7 +39,8 @@ impl Feature {
                 "recording attachments, repairing drift, waking the attacher and dropping its finalizer"
             }
             Self::Reattach => "repairing drift",
-            Self::Evict => "--evict-pods",
+            Self::Evict => "evictions",
+            Self::Pause => "the pause on nodes, and evictions",
             Self::Events => "Events",
         }
     }
@@ -51,6 +54,8 @@ pub enum RightScope {
     OwnLease,
     /// The namespace of our Lease, since RBAC cannot limit a create by name.
     OwnNamespace,
+    /// The Lease with the node sidecars' evictions, by name.
+    EvictionLease,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -114,6 +119,19 @@ pub const NODE_RIGHTS: &[Right] = {
     &[
         right(Pods, Everywhere, "list pods"),
         right(Pods, Everywhere, "get persistentvolumeclaims"),
+        right(Pods, Everywhere, "get persistentvolumes"),
+        right(Pause, OwnNamespace, "get leases in our Lease's namespace"),
+        right(
+            Pause,
+            OwnNamespace,
+            "create leases in our Lease's namespace",
+        ),
+        right(
+            Evict,
+            EvictionLease,
+            "patch leases named csi-unstick.evictions",
+        ),
+        right(Evict, Everywhere, "get nodes"),
         right(Evict, Everywhere, "create pods/eviction"),
         right(Events, Everywhere, "create events"),
         right(Events, Everywhere, "patch events"),

@@ -15,6 +15,7 @@ const SOCKET_DIR: &str = "/csi";
 const STATE_DIR: &str = "/run/csi-unstick";
 const KUBELET_VOLUME: &str = "csi-unstick-kubelet";
 const STATE_VOLUME: &str = "csi-unstick-state";
+const DEVICE_VOLUME: &str = "csi-unstick-dev";
 
 pub const ROLL_WARNING: &str =
     "rolling it kills the FUSE clients that run in it, so drain each node first";
@@ -72,16 +73,27 @@ pub fn addition<'a>(
     let mut container = options.flags.container(pod, image, "32Mi", &args)?;
     container["env"] = json!([node_name_variable("NODE_NAME")]);
     container["securityContext"] = json!({"privileged": true, "runAsUser": 0, "runAsNonRoot": false, "readOnlyRootFilesystem": true});
-    container["volumeMounts"] = mounts.into();
 
     // The journal's directory is named for the socket, which no two drivers share and which stays
     // the same if the DaemonSet is renamed.
     let plugin = registered.iter().nth_back(1).unwrap_or_default();
     let state = unique_name(&plugin.to_string_lossy(), &registered.to_string_lossy());
-    let volumes = vec![
+    let mut volumes = vec![
         json!({"name": KUBELET_VOLUME, "hostPath": {"path": kubelet_text, "type": "Directory"}}),
         json!({"name": STATE_VOLUME, "hostPath": {"path": format!("{STATE_DIR}/{state}"), "type": "DirectoryOrCreate"}}),
     ];
+    // A container's own `/dev` lacks the disks that are attached after it has started.
+    if pod
+        .volumes()
+        .iter()
+        .any(|it| Path::new(text(&it["hostPath"]["path"])) == Path::new("/dev"))
+    {
+        mounts.push(json!({"name": DEVICE_VOLUME, "mountPath": "/dev"}));
+        volumes.push(
+            json!({"name": DEVICE_VOLUME, "hostPath": {"path": "/dev", "type": "Directory"}}),
+        );
+    }
+    container["volumeMounts"] = mounts.into();
     Ok(Addition {
         notes: Vec::new(),
         container,

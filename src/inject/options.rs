@@ -33,4 +33,5 @@ pub struct NodeOptions {
     /// `None` unless it is among the flags.
     pub kubelet_dir: Option<PathBuf>,
     pub evict_pods: bool,
+    pub lease_namespace: String,
 }

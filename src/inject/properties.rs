@@ -89,7 +89,8 @@ fn injected(text: &str) -> Result<String, Refusal> {
         node: Some(NodeOptions {
             flags: flags(),
             kubelet_dir: None,
-            evict_pods: false,
+            evict_pods: true,
+            lease_namespace: "kube-system".to_owned(),
         }),
     };
     Ok(inject(text, &options)?.text)

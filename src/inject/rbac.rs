@@ -64,9 +64,15 @@ impl Grantee<'_> {
         objects
     }
 
-    pub fn node(&self, evict_pods: bool) -> Vec<Value> {
+    pub fn node(&self, evict_pods: bool, lease_namespace: &str) -> Vec<Value> {
         let mut objects = self.adapt(NODE, NODE_PREFIX);
         objects.retain(|it| evict_pods || !text(&it["metadata"]["name"]).ends_with("-evict"));
+        for namespace in objects
+            .iter_mut()
+            .filter_map(|it| it.pointer_mut("/metadata/namespace"))
+        {
+            *namespace = lease_namespace.into();
+        }
         objects
     }
 

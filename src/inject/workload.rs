@@ -68,7 +68,7 @@ pub fn inject(
     let mut notes = vec![first];
     notes.append(&mut addition.notes);
     let mut note = |text: &str| notes.push(text.to_owned());
-    if own_namespace.is_none() && for_node.is_none() {
+    if own_namespace.is_none() {
         note(&format!(
             "names no namespace, but our roles do: run kubectl apply without -n, from a context whose namespace is {namespace}"
         ));
@@ -85,7 +85,7 @@ pub fn inject(
     }
     let rbac = if let Some(node) = for_node {
         note(node::ROLL_WARNING);
-        grantee.node(node.evict_pods)
+        grantee.node(node.evict_pods, &node.lease_namespace)
     } else {
         if addition.container["securityContext"]["runAsUser"].is_null() {
             note(

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+use jiff::Timestamp;
 use tokio::sync::Notify;
 
 use crate::runtime::lock;
-use crate::safety::{RepairError, RepairTimes, TargetStatus, VolumeId};
+use crate::safety::{TargetStatus, VolumeId};
 
 #[derive(Clone)]
 pub struct AffectedTarget {
@@ -44,6 +45,10 @@ impl AffectedTargets {
         }
     }
 
+    pub fn status(&self, target: &Path) -> Option<TargetStatus> {
+        lock(&self.targets).get(target).map(|it| it.status.clone())
+    }
+
     pub fn keep_only(&self, volume: &VolumeId, targets: &BTreeSet<PathBuf>) {
         lock(&self.targets).retain(|path, it| it.volume != *volume || targets.contains(path));
     }
@@ -74,9 +79,10 @@ impl AffectedTargets {
 }
 
 /// A fault that is found again must keep its first `since`, or the wait for an eviction would never end.
-fn without_start(status: &TargetStatus) -> Result<RepairTimes, (&RepairError, bool)> {
-    match status {
-        TargetStatus::Repaired(times) => Ok(*times),
-        TargetStatus::Broken { error, is_bare, .. } => Err((error, *is_bare)),
+fn without_start(status: &TargetStatus) -> TargetStatus {
+    let mut status = status.clone();
+    if let TargetStatus::Broken { since, .. } = &mut status {
+        *since = Timestamp::UNIX_EPOCH;
     }
+    status
 }

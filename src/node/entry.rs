@@ -18,6 +18,9 @@ pub struct JournalEntry {
     #[serde(rename = "leaving")]
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub unpublishing: BTreeMap<PathBuf, Unpublishing>,
+    /// Targets whose spare path the driver has been asked to publish at, and not yet to unpublish.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub spares: BTreeSet<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -36,6 +39,9 @@ pub struct Stage {
     #[serde(rename = "disturbed")]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub under_repair: bool,
+    /// For a disk: what tells its file system from another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file_system: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -71,6 +77,7 @@ impl JournalEntry {
             .map(|it| &it.path)
             .chain(self.targets.keys())
             .chain(self.unpublishing.keys())
+            .chain(&self.spares)
     }
 
     pub fn has_staging_mount(&self) -> bool {
@@ -103,6 +110,7 @@ impl Stage {
             medium,
             request: None,
             under_repair: false,
+            file_system: None,
         }
     }
 

@@ -8,6 +8,7 @@ use std::path::{Component, Path, PathBuf};
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use super::table::MountTable;
 use crate::safety::{NodeName, Uid, VolumeId};
@@ -77,6 +78,13 @@ impl KubeletDir {
             components[..],
             ["plugins", "kubernetes.io", "csi", _, _, "globalmount"]
         )
+    }
+
+    /// Where kubelet stages a volume.
+    pub fn staging(&self, driver: &str, volume: &VolumeId) -> PathBuf {
+        let digest = hex::encode(Sha256::digest(volume.as_str()));
+        let plugin = self.real.join("plugins/kubernetes.io/csi").join(driver);
+        plugin.join(digest).join("globalmount")
     }
 
     /// Whether the path is a raw block volume's. A teardown request has no field that tells.

@@ -8,26 +8,32 @@
 //! |---|---|
 //! | `sidecar` | routes kubelet's calls, and starts the two loops |
 //! | `setup`, `teardown`; `watchdog`, `pods` | the intercepted calls; the loops |
-//! | `repair` | one try at repairing a volume |
+//! | `repair`, `restage`; `outlook` | one try at repairing a volume; whether a new pod would fare better |
+//! | `spare` | the path beside a target, at which the driver publishes again |
 //! | `replay` | our own calls to the driver |
 //! | `unmount` | removing dead and silent mounts |
 //! | `volume` | a locked volume, and the reads that the rows above share |
-//! | the rest | the journal, the mount table, probes and system calls |
+//! | the rest | the journal, the mount table, probes, disks, the pause and system calls |
 
 mod affected;
+mod disks;
 mod entry;
 mod journal;
 mod kubelet;
 mod locks;
 mod mounter;
+mod outlook;
+mod pause;
 mod pods;
 mod probe;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
 mod repair;
 mod replay;
+mod restage;
 mod setup;
 mod sidecar;
+mod spare;
 mod syscalls;
 mod table;
 mod teardown;
@@ -40,12 +46,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::cluster::PodClient;
+use crate::cluster::{LeaseName, NodeControls, PodClient};
 use crate::driver::NoAnswer;
 use crate::expiring_map::ExpiringMap;
 use crate::proxy::{Failure, Reply, Upstream};
 use crate::runtime::Runtime;
-use crate::safety::{LastTeardown, NodeName, Policy, RepairError};
+use crate::safety::{LastTeardown, NodeName, Policy, RepairError, SelfRepair};
 use crate::telemetry::MountMetrics;
 
 pub use journal::StateDir;
@@ -67,11 +73,17 @@ pub struct Context {
     /// `None` with no cluster.
     pub pod_client: Option<PodClient>,
     pub node: Option<NodeName>,
+    pub lease_namespace: String,
 }
 
 /// The state of one driver's mounts, which the intercepted calls and the two loops share.
 struct MountManager {
     context: Arc<Context>,
+    /// Set for a driver whose mounts we only watch.
+    self_repair: Option<SelfRepair>,
+    /// `None` with no cluster.
+    controls: Option<NodeControls>,
+    pause: pause::Pause,
     journal: journal::Journal,
     prober: Arc<probe::Prober>,
     mounter: mounter::Mounter,
@@ -83,10 +95,14 @@ struct MountManager {
 impl MountManager {
     fn new(context: &Arc<Context>, driver_name: &str) -> Self {
         let state_dir = Arc::clone(&context.state_dir);
+        let lease = LeaseName::new(&context.lease_namespace, driver_name);
         Self {
             context: Arc::clone(context),
+            self_repair: SelfRepair::of(driver_name),
+            controls: context.pod_client.as_ref().map(|it| it.controls(lease)),
+            pause: Default::default(),
             journal: journal::Journal::load(state_dir, driver_name, &context.kubelet),
-            prober: probe::Prober::new(context.hung_after),
+            prober: probe::Prober::new(context),
             mounter: mounter::Mounter {
                 mounts: Arc::clone(&context.mounts),
                 runtime: context.runtime.clone(),
@@ -111,9 +127,22 @@ enum CallRefusal {
     NoDriverName(NoAnswer),
 }
 
+impl CallRefusal {
+    /// Set only for a refusal that no other log line gives.
+    fn code(&self) -> Option<&'static str> {
+        match self {
+            Self::Broken(error @ RepairError::Disk(_)) => Some(error.code()),
+            _ => None,
+        }
+    }
+}
+
 fn advice(error: &RepairError) -> &'static str {
-    match error.needs_restart() {
-        true => "; kubelet mounts it afresh once no pod on this node wants the volume",
-        false => "",
+    match error {
+        RepairError::DeadDevice(_) => "",
+        _ if error.needs_restart() => {
+            "; kubelet mounts it afresh once no pod on this node wants the volume"
+        }
+        _ => "",
     }
 }

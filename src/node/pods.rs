@@ -1,21 +1,22 @@
-//! Tells pods what happened to their mounts, and evicts those that cannot see the repair.
+//! Tells pods what happened to their mounts, and evicts those that only a restart can cure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-
-use jiff::Timestamp;
 
 use super::MountManager;
 use super::affected::AffectedTarget;
 use super::kubelet::volume_data;
-use crate::cluster::{Event, EventSubject, NodePods, Outcome, PodClient};
+use crate::cluster::{Event, EventSubject, NodeControls, NodePods, Outcome, PodClient};
 use crate::runtime::before;
 use crate::safety::{
-    EVICTION_PAUSE, Pod, RestartDecision, TargetStatus, Uid, VolumeId, decide_restart,
+    EvictionHold, EvictionRecord, NodeName, Pod, RestartNeed, TargetStatus, Uid, VolumeConsumer,
+    VolumeId, decide_restart, decide_turn, require_evictable, restart_need,
 };
 
-const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+/// However often mounts change, we list the pods no more often than this.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+const FIRST_PAUSE: Duration = Duration::from_secs(2);
 
 /// A pod may wait for a person for days, on every node at once, so we list the pods ever more seldom.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
@@ -23,14 +24,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 struct PodChecker<'a> {
     manager: &'a MountManager,
     client: &'a PodClient,
-    /// The last request for each pod, whatever the answer: one that timed out may still be granted.
-    evictions: BTreeMap<(VolumeId, Uid), Timestamp>,
+    controls: &'a NodeControls,
+    /// Our evictions whose replacement we have yet to see running, each with its namespace.
+    trials: Vec<(String, EvictionRecord)>,
+    /// When the first of the waits ends that this round has found.
+    next_due: Option<Instant>,
     /// Pods that the log has named as needing a restart.
     logged: BTreeSet<Uid>,
 }
 
 pub(super) async fn run(manager: Arc<MountManager>) {
-    let (affected, Some(client)) = (&manager.affected, &manager.context.pod_client) else {
+    let (affected, context) = (&manager.affected, &manager.context);
+    let Some((client, controls)) = context.pod_client.as_ref().zip(manager.controls.as_ref())
+    else {
         return;
     };
     // An earlier process may have died between a repair and the eviction.
@@ -42,19 +48,26 @@ pub(super) async fn run(manager: Arc<MountManager>) {
     let mut checker = PodChecker {
         manager: &manager,
         client,
-        evictions: BTreeMap::new(),
+        controls,
+        trials: Vec::new(),
+        next_due: None,
         logged: BTreeSet::new(),
     };
     let mut last_change = Instant::now();
     loop {
         let targets = affected.unsettled();
+        checker.end_trials().await;
         if let Err(fault) = checker.check_all(&targets).await {
             tracing::warn!(%fault, "cannot tell which pods need a restart");
         }
+        let again = Instant::now() + (FIRST_PAUSE + last_change.elapsed() / 8).min(LONGEST_PAUSE);
+        let due = checker.next_due.take().map_or(again, |it| it.min(again));
+        let has_work = !targets.is_empty() || !checker.trials.is_empty();
         tokio::time::sleep(SHORTEST_PAUSE).await;
-        let pause = (last_change.elapsed() / 8).min(LONGEST_PAUSE);
-        let due = (!targets.is_empty()).then(|| Instant::now() + pause);
-        if before(due, affected.changed.notified()).await.is_some() {
+        if before(has_work.then_some(due), affected.changed.notified())
+            .await
+            .is_some()
+        {
             last_change = Instant::now();
         }
     }
@@ -62,20 +75,17 @@ pub(super) async fn run(manager: Arc<MountManager>) {
 
 impl PodChecker<'_> {
     async fn check_all(&mut self, targets: &[AffectedTarget]) -> Outcome<()> {
-        let context = &self.manager.context;
         let from_kubelet = |it: &AffectedTarget| volume_data(&it.path)?.node_name;
-        let node = context.node.clone();
+        let node = self.manager.context.node.clone();
         let node = node.or_else(|| targets.iter().find_map(from_kubelet));
         let Some(node) = node.filter(|_| !targets.is_empty()) else {
             return Ok(());
         };
-        let (pods, now) = (self.client.on(&node).await?, context.runtime.now());
+        let pods = self.client.on(&node).await?;
         self.logged.retain(|it| pods.has(it));
-        self.evictions
-            .retain(|_, at| now.age_of(*at) < EVICTION_PAUSE);
         let mut result = Ok(());
         for target in targets {
-            match self.check(&pods, target).await {
+            match self.check(&node, &pods, target).await {
                 Ok(true) => self.manager.affected.settle(target),
                 other => result = result.and(other.map(drop)),
             }
@@ -84,59 +94,112 @@ impl PodChecker<'_> {
     }
 
     /// Says whether the target's pod needs nothing more.
-    async fn check(&mut self, pods: &NodePods, target: &AffectedTarget) -> Outcome<bool> {
-        let (context, pod_client) = (&self.manager.context, self.client);
+    async fn check(
+        &mut self,
+        node: &NodeName,
+        pods: &NodePods,
+        target: &AffectedTarget,
+    ) -> Outcome<bool> {
+        let (manager, client) = (self.manager, self.client);
         let AffectedTarget { volume, status, .. } = target;
-        let Some(owner) = context.kubelet.pod_volume(&target.path) else {
+        let Some(owner) = manager.context.kubelet.pod_volume(&target.path) else {
             return Ok(true);
         };
-        let Some(consumer) = pod_client.of(pods, &owner.pod, &owner.name).await? else {
+        let Some(consumer) = client.of(pods, &owner.pod, &owner.name).await? else {
             return Ok(true);
         };
-        if !self.manager.affected.is_current(target) {
+        if !manager.affected.is_current(target) {
             return Ok(false);
         }
-        let (pod, policy) = (&consumer.pod, &context.policy);
-        let tell = |code, text: &str| pod_client.event(event(pod, volume, code, text));
-        let why = match status {
-            TargetStatus::Repaired(_) => {
-                let text = "its mount was broken, and we mounted it again";
-                tell("volume_mount_repaired", text);
-                "a running container still has the broken mount".to_owned()
-            }
-            TargetStatus::Broken { error, .. } => {
-                tell("volume_mount_dead", &error.to_string());
-                error.to_string()
-            }
+        let pod = &consumer.pod;
+        let tell = |code, text: &str| client.event(event(pod, volume, code, text));
+        let (code, text) = match status {
+            TargetStatus::Repaired(_) => (
+                REPAIRED,
+                "its mount was broken, and we mounted it again".to_owned(),
+            ),
+            TargetStatus::Remounted { .. } => (
+                REPAIRED,
+                "its mount was dead, and the driver mounted it again".to_owned(),
+            ),
+            TargetStatus::Broken { error, .. } => ("volume_mount_dead", error.to_string()),
         };
-        let all = self.evictions.iter();
-        let others = all.filter(|((of, uid), _)| of == volume && *uid != pod.uid);
-        let evictions: Vec<_> = others.map(|(_, at)| *at).collect();
-        let blocked = match decide_restart(&consumer, status, &evictions, policy) {
-            RestartDecision::Unneeded => return Ok(true),
-            RestartDecision::NotYet => return Ok(false),
-            RestartDecision::Needed => String::new(),
-            RestartDecision::Evict(permit) => {
-                let key = (volume.clone(), pod.uid.clone());
-                self.evictions.insert(key, consumer.read_at.wall);
-                let result = pod_client.evict(permit).await;
-                context.metrics.actions.taken("evict_pod", result.is_ok());
-                let Err(fault) = result else {
-                    tracing::info!(%volume, %pod, reason = "evict_pod", detail = why, "evicted a pod");
-                    tell("pod_evicted", &format!("evicted, because {why}"));
-                    return Ok(true);
-                };
-                format!("; it cannot be evicted: {fault}")
-            }
+        tell(code, &text);
+        let why = match code {
+            REPAIRED => "a running container still has the broken mount",
+            _ => &text,
         };
-        let detail = format!("the pod needs a restart, because {why}{blocked}");
+        match restart_need(&consumer, status, manager.self_repair) {
+            RestartNeed::Unneeded => return Ok(true),
+            RestartNeed::NotYet(left) => {
+                let due = left.map(|it| consumer.read_at.instant + it);
+                self.next_due = self.next_due.into_iter().chain(due).min();
+                return Ok(false);
+            }
+            RestartNeed::Needed => {}
+        }
+        let Err(hold) = self.evict(&consumer, target, (pods, node)).await else {
+            tracing::info!(%volume, %pod, reason = "evict_pod", detail = why, "evicted a pod");
+            tell("pod_evicted", &format!("evicted, because {why}"));
+            return Ok(true);
+        };
+        let detail =
+            format!("the pod needs a restart, because {why}; it cannot be evicted: {hold}");
         if self.logged.insert(pod.uid.clone()) {
             tracing::warn!(%volume, %pod, reason = "pod_needs_restart", detail, "a pod is broken");
         }
         tell("pod_needs_restart", &detail);
         Ok(false)
     }
+
+    async fn evict(
+        &mut self,
+        consumer: &VolumeConsumer,
+        target: &AffectedTarget,
+        (pods, node): (&NodePods, &NodeName),
+    ) -> Result<(), EvictionHold> {
+        let (manager, status) = (self.manager, &target.status);
+        let context = &manager.context;
+        // Before the reads, since such a pod may wait for days.
+        require_evictable(consumer, status, &context.policy)?;
+        let evidence = manager.new_mount_evidence(target, (self.client, pods, node));
+        let evidence = evidence.await?.ok_or(EvictionHold::Unproven)?;
+        let candidate = decide_restart(consumer, status, &evidence, &context.policy)?;
+        let (controls, version) = self.controls.read(node).await?;
+        let permit = decide_turn(candidate, &controls)?;
+        // A pod that a budget protects must not be recorded, or it would use up the turns of the others.
+        let count = |is_ok| context.metrics.actions.taken("evict_pod", is_ok);
+        (self.controls.try_eviction(&permit).await).inspect_err(|_| count(false))?;
+        if !manager.affected.is_current(target) {
+            return Err(EvictionHold::Unproven);
+        }
+        // Whatever the answer, since a request that has timed out may still be granted.
+        let trial = permit
+            .action()
+            .history
+            .last()
+            .filter(|it| it.trial.is_some());
+        self.trials.retain(|(_, it)| it.pod != consumer.pod.uid);
+        (self.trials).extend(trial.map(|it| (consumer.pod.namespace.clone(), it.clone())));
+        let result = self.controls.evict(permit, version).await;
+        count(result.is_ok());
+        Ok(result?)
+    }
+
+    /// Tells the other nodes of each trial whose replacement runs, wherever that has landed.
+    async fn end_trials(&mut self) {
+        let now = self.manager.context.runtime.now();
+        for (namespace, record) in std::mem::take(&mut self.trials) {
+            let has_ended = self.client.has_replacement(&namespace, &record).await == Ok(true)
+                && self.controls.end_trial(&record.pod).await.is_ok();
+            if !has_ended && record.is_recent(now) {
+                self.trials.push((namespace, record));
+            }
+        }
+    }
 }
+
+const REPAIRED: &str = "volume_mount_repaired";
 
 fn event(pod: &Pod, volume: &VolumeId, code: &'static str, text: &str) -> Event {
     Event {

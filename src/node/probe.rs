@@ -1,8 +1,6 @@
 //! Probes mounted file systems. A probe that hangs holds one thread, and delays no other volume.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,8 +11,9 @@ use nix::sys::statfs::fstatfs;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::syscalls;
+use super::disks::{self, Ext4Errors};
 use super::table::MountTable;
+use super::{Context, syscalls};
 use crate::runtime::{before, lock, sleep_until};
 use crate::safety::{DeadCause, Device, Health, Medium, Mount, PROBES_APART, SLOW_PROBE};
 
@@ -43,15 +42,15 @@ struct Reading {
 }
 
 pub struct Prober {
-    hung_after: Duration,
+    context: Arc<Context>,
     readings: Mutex<BTreeMap<Key, Reading>>,
     answered: Notify,
 }
 
 impl Prober {
-    pub fn new(hung_after: Duration) -> Arc<Self> {
+    pub fn new(context: &Arc<Context>) -> Arc<Self> {
         Arc::new(Self {
-            hung_after,
+            context: Arc::clone(context),
             readings: Mutex::default(),
             answered: Notify::new(),
         })
@@ -134,7 +133,7 @@ impl Prober {
     /// The result of the last probe. `Dead` here is unconfirmed: act only on [`Self::check`].
     pub fn health(&self, mount: &Mount) -> Option<Health> {
         self.read(mount, |it| match it.pending.map(|since| since.elapsed()) {
-            Some(waited) if waited >= self.hung_after => Some(Health::Hung),
+            Some(waited) if waited >= self.context.hung_after => Some(Health::Hung),
             Some(waited) if waited >= SLOW_PROBE => Some(Health::Slow),
             _ => it.last,
         })
@@ -172,9 +171,35 @@ impl Prober {
         }
     }
 
+    /// Whether the kernel refuses writes, after errors, to a disk that was mounted for writing.
+    fn has_stopped_writing(&self, mount: &Mount) -> bool {
+        // A bind can be writable on a file system that was staged read-only, and the other way round.
+        let was_writable = |table: Arc<MountTable>| {
+            let is_staging = |it: &&Mount| {
+                it.path
+                    .ancestors()
+                    .take(2)
+                    .any(|it| self.context.kubelet.is_staging(it))
+            };
+            let staged = table
+                .all()
+                .filter(|it| it.device == mount.device)
+                .find(is_staging);
+            let own = table.top(&mount.path);
+            staged.or(own).is_some_and(|it| !it.restrictions.read_only)
+        };
+        mount.medium == Medium::Local
+            && match disks::ext4_errors(mount.device) {
+                Ext4Errors::Harmless => false,
+                Ext4Errors::WritesStopped => true,
+                Ext4Errors::ReadOnly => self.context.mounts.read().is_ok_and(was_writable),
+            }
+    }
+
     fn probe(&self, mount: &Mount) {
         let began = Instant::now();
         let health = match ask(mount) {
+            Health::Healthy if self.has_stopped_writing(mount) => Health::Dead(DeadCause::ReadOnly),
             Health::Healthy if began.elapsed() >= SLOW_PROBE => Health::Slow,
             health => health,
         };
@@ -188,7 +213,7 @@ impl Prober {
 }
 
 fn ask(mount: &Mount) -> Health {
-    if is_gone(mount.device) {
+    if disks::is_gone(mount.device) {
         return Health::Dead(DeadCause::DeviceGone);
     }
     let answer = syscalls::open(&mount.path).and_then(|handle| match mount.medium {
@@ -213,20 +238,11 @@ fn ask(mount: &Mount) -> Health {
         Err(Errno::EIO) => Health::Dead(DeadCause::InputOutput),
         Err(Errno::ENODEV) => Health::Dead(DeadCause::DeviceGone),
         Err(Errno::EACCES | Errno::EPERM) => Health::Forbidden,
+        // The SMB client, and NFS with `soft`, give up on each call and go on calling their server.
+        Err(Errno::EHOSTDOWN | Errno::EHOSTUNREACH | Errno::ETIMEDOUT | Errno::EAGAIN) => {
+            Health::Hung
+        }
         // Any other error does not prove that the mount is dead.
         Ok(()) | Err(_) => Health::Healthy,
     }
-}
-
-/// A file system whose disk was pulled answers from its cache for as long as it can.
-fn is_gone(Device { major, minor }: Device) -> bool {
-    let disks = Path::new("/sys/dev/block");
-    major != 0
-        && match fs::read_to_string(disks.join(format!("{major}:{minor}/size"))) {
-            Ok(sectors) => sectors.trim() == "0",
-            Err(error) => {
-                let can_tell = || disks.read_dir().is_ok_and(|mut it| it.next().is_some());
-                error.kind() == ErrorKind::NotFound && can_tell()
-            }
-        }
 }

@@ -8,8 +8,9 @@ use super::mounter::Layer;
 use super::unmount::{MAX_STACK, too_many_mounts};
 use super::volume::LockedVolume;
 use crate::safety::{
-    AddLayer, Medium, MountFault, Permit, RepairError, RepairResult, RepairStep, RepairTimes,
-    TargetStatus, Unmount, decide_remove_inner_layer, decide_staging, decide_target,
+    AddLayer, Medium, MountFault, PathState, Permit, RepairError, RepairResult, RepairStep,
+    RepairTimes, TargetStatus, Unmount, decide_only_watch, decide_remove_inner_layer,
+    decide_staging, decide_target,
 };
 
 const NO_ENTRY: RepairError = RepairError::NoEntry(MountFault::Missing);
@@ -18,6 +19,8 @@ const NO_ENTRY: RepairError = RepairError::NoEntry(MountFault::Missing);
 pub struct Repair<'a> {
     volume: &'a LockedVolume<'a>,
     began: Instant,
+    /// A call from kubelet is served during a pause too, or its pod would be worse off than without us.
+    obeys_pause: bool,
     /// Whether any mount that was broken works now.
     changed: bool,
     /// Why the staging mount is still broken, if it is.
@@ -26,10 +29,18 @@ pub struct Repair<'a> {
 }
 
 impl<'a> Repair<'a> {
-    pub fn begin(volume: &'a LockedVolume) -> Self {
+    pub fn for_watchdog(volume: &'a LockedVolume) -> Self {
+        Self {
+            obeys_pause: true,
+            ..Self::for_call(volume)
+        }
+    }
+
+    pub fn for_call(volume: &'a LockedVolume) -> Self {
         Self {
             volume,
             began: Instant::now(),
+            obeys_pause: false,
             changed: false,
             staging_error: None,
             error: None,
@@ -46,15 +57,22 @@ impl<'a> Repair<'a> {
     pub async fn target(&mut self, path: &Path) {
         let (volume, result) = (self.volume, self.repair_target(path).await);
         let repaired = self.record(path).and_then(|it| it.repaired);
+        let (affected, now) = (&volume.manager.affected, volume.context.runtime.now().wall);
+        let stack = volume
+            .mounts_at(path)
+            .map(|it| it.stack)
+            .unwrap_or_default();
         let status = match result.clone() {
-            Ok(()) => repaired.map(TargetStatus::Repaired),
+            Ok(()) => repaired
+                .map(TargetStatus::Repaired)
+                .or_else(|| affected.status(path)?.once_working(&stack, now)),
             Err(error) => Some(TargetStatus::Broken {
                 error,
-                since: volume.context.runtime.now().wall,
-                is_bare: !volume.top(path).is_ok_and(|it| it.is_some()),
+                since: now,
+                device: stack.last().map(|it| it.device),
             }),
         };
-        volume.manager.affected.set(&volume.id, path, status);
+        affected.set(&volume.id, path, status);
         // A failure outranks a refusal, because it makes the watchdog pause before its next try.
         self.error = match (self.error.take(), result.err()) {
             (_, Some(next)) if next.is_failure() => Some(next),
@@ -74,6 +92,27 @@ impl<'a> Repair<'a> {
         self.error.map_or(Ok(()), Err)
     }
 
+    /// Gives `step` back, unless the repair is the driver's to make or a pause forbids it.
+    async fn unless_held<A>(
+        &self,
+        state: &PathState,
+        step: RepairResult<RepairStep<A>>,
+    ) -> RepairResult<RepairStep<A>> {
+        let manager = self.volume.manager;
+        if manager.self_repair.is_some() {
+            return decide_only_watch(state);
+        }
+        let acts = matches!(step, Ok(RepairStep::Unmount(_) | RepairStep::Mount(_)));
+        match manager
+            .controls
+            .as_ref()
+            .filter(|_| acts && self.obeys_pause)
+        {
+            Some(controls) if manager.pause.is_on(controls).await => Err(RepairError::Paused),
+            _ => step,
+        }
+    }
+
     async fn repair_staging(&mut self, path: &Path) -> RepairResult<()> {
         let (volume, entry) = (self.volume, self.volume.entry());
         let recorded = entry.stage_at(path).and_then(|it| it.recorded());
@@ -81,7 +120,8 @@ impl<'a> Repair<'a> {
         for _ in 0..MAX_STACK {
             let state = volume.observe(path).await?;
             let is_remote = state.top().is_some_and(|it| it.medium == Medium::Remote);
-            match decide_staging(&state, recorded, &volume.context.policy)? {
+            let step = decide_staging(&state, recorded, &volume.context.policy);
+            match self.unless_held(&state, step).await? {
                 // An earlier try was cut short before its new mount had answered.
                 RepairStep::Unneeded if is_remote && volume.is_under_repair(path) => {}
                 RepairStep::Unneeded => return Ok(()),
@@ -106,6 +146,7 @@ impl<'a> Repair<'a> {
     /// Repairs the target itself, and then each of its subPaths.
     async fn repair_target(&mut self, target: &Path) -> RepairResult<()> {
         self.repair_path(target, target).await?;
+        self.volume.release_spare(target).await?;
         let (volume, table) = (self.volume, self.volume.table()?);
         // Kubelet unmounts a deleted pod's subPaths before it calls us, one mount at each try. If
         // we put our layer back in between, the pod would never end.
@@ -116,13 +157,10 @@ impl<'a> Repair<'a> {
         for path in &volume.context.kubelet.sub_paths(target, &table) {
             result = result.and(match bare_floor {
                 None => self.repair_path(target, path).await,
-                Some(floor) => {
-                    let (state, policy) = (volume.mounts_at(path)?, &volume.context.policy);
-                    match decide_remove_inner_layer(&state, floor, policy) {
-                        Some(permit) => self.remove_layer(target, permit).await,
-                        None => Ok(()),
-                    }
-                }
+                Some(floor) => match decide_remove_inner_layer(&volume.mounts_at(path)?, floor) {
+                    Some(permit) => self.remove_layer(target, permit).await,
+                    None => Ok(()),
+                },
             });
         }
         result
@@ -140,8 +178,8 @@ impl<'a> Repair<'a> {
             let is_ours = path == target || state.top().is_some();
             let record = record.as_ref().filter(|_| is_ours);
             let recorded = record.map(Target::recorded);
-            let step = decide_target(&state, recorded, shared, &context.policy)?;
-            match (step, record) {
+            let step = decide_target(&state, recorded, shared, &context.policy);
+            match (self.unless_held(&state, step).await?, record) {
                 (RepairStep::Unmount(permit), _) => {
                     self.remove_layer(target, permit).await?;
                     has_removed_layer = true;
@@ -219,6 +257,9 @@ impl<'a> Repair<'a> {
 
     async fn remove_layer(&self, target: &Path, permit: Permit<Unmount>) -> RepairResult<()> {
         let (volume, Unmount(layer)) = (self.volume, permit.action());
+        if layer.path == target {
+            volume.restore_spare(target).await?;
+        }
         volume.update_target(target, |it| it.layered_sub_paths.remove(&layer.path));
         volume.manager.mounter.unmount(permit).await
     }

@@ -7,15 +7,12 @@ use prost::Message;
 use tonic::Code;
 
 use super::entry::SavedRequest;
-use super::kubelet::spare_of;
-use super::syscalls::{make_directory, remove_directory};
+use super::syscalls::make_directory;
 use super::volume::LockedVolume;
 use crate::csi::{self, NODE_UNPUBLISH};
 use crate::proxy::{Failure, UnaryCall};
 use crate::runtime::before;
-use crate::safety::{
-    Health, Mount, Permit, RepairError, RepairResult, Restage, require_usable, should_publish_spare,
-};
+use crate::safety::{Mount, Permit, RepairError, RepairResult, Restage, require_usable};
 use crate::telemetry::code_name;
 
 /// Half of what kubelet gives a call, since one may be waiting for the lock that the replay holds.
@@ -39,21 +36,22 @@ impl LockedVolume<'_> {
         request: &SavedRequest,
     ) -> RepairResult<()> {
         self.manager.mounter.may_restage(permit, path)?;
-        let stage = async || {
-            // Kubelet makes it before each call, and a driver may remove it after a failed one.
-            make_directory(path).map_err(failed("make the staging directory"))?;
-            self.call(csi::NODE_STAGE, &request.0).await
-        };
-        stage().await?;
+        self.send_stage(path, request).await?;
         if self.top(path)?.is_none() {
             // The driver said OK and mounted nothing, because it remembers the volume as staged.
             self.undo_stage(request).await?;
             // The permit may be minutes old by now, so we check again that nothing is mounted.
             if self.top(path)?.is_none() {
-                stage().await?;
+                self.send_stage(path, request).await?;
             }
         }
         Ok(())
+    }
+
+    pub async fn send_stage(&self, path: &Path, request: &SavedRequest) -> RepairResult<()> {
+        // Kubelet makes it before each call, and a driver may remove it after a failed one.
+        make_directory(path).map_err(failed("make the staging directory"))?;
+        self.call(csi::NODE_STAGE, &request.0).await
     }
 
     /// Waits for the staging mount of a replay to answer, and undoes the replay if it never does.
@@ -73,62 +71,10 @@ impl LockedVolume<'_> {
         mount.map(|_| self.set_under_repair(path, false))
     }
 
-    async fn undo_stage(&self, request: &SavedRequest) -> RepairResult<()> {
+    pub async fn undo_stage(&self, request: &SavedRequest) -> RepairResult<()> {
         let path = decode::<csi::NodeStageVolumeRequest>(request)?.staging_target_path;
         self.call(csi::NODE_UNSTAGE, &self.teardown_request(path))
             .await
-    }
-
-    /// Has the driver publish at the spare path beside `target`. Asked to publish at the target
-    /// itself, it would unmount the floor first.
-    pub async fn publish_spare(
-        &self,
-        target: &Path,
-        request: &SavedRequest,
-    ) -> RepairResult<Mount> {
-        let spare = spare_of(target);
-        let named = decode::<csi::NodePublishVolumeRequest>(request)?.target_path;
-        if should_publish_spare(&self.observe(&spare).await?)? {
-            self.unpublish_spare(target, &named).await?;
-            // If we die during the call, this directory tells the pod's teardown to undo it.
-            make_directory(&spare).map_err(failed("make our own directory"))?;
-            let moved = csi::with_target(&request.0, &spare_of(&named).to_string_lossy());
-            self.call(csi::NODE_PUBLISH, &moved).await?;
-        }
-        let mount = self.usable(&spare).await;
-        if mount == Err(RepairError::Unanswered) && self.abandon_if_silent(&spare).await? {
-            self.unpublish_spare(target, &named).await?;
-        }
-        mount
-    }
-
-    /// `named` is `target` as kubelet, and so the driver, spells it.
-    pub async fn unpublish_spare(&self, target: &Path, named: &str) -> RepairResult<()> {
-        let spare = spare_of(target);
-        let top = self.top(&spare)?;
-        // With a mount on it, a look at the directory itself could hang.
-        let exists = top.is_some() || spare.symlink_metadata().is_ok();
-        if !exists || self.context.policy.dry_run {
-            return Ok(());
-        }
-        // A client that is only slow may be writing, and is left for its driver to end.
-        if let Some(top) = top
-            && self.manager.prober.check_until_hung(&top, || false).await == Health::Hung
-        {
-            self.unmount_silent(&spare).await?;
-        }
-        let undo = self.teardown_request(spare_of(named).to_string_lossy());
-        let mut code = self.send(NODE_UNPUBLISH, &undo).await?;
-        if self.unmount_dead(&spare).await? && code != Code::Ok {
-            code = self.send(NODE_UNPUBLISH, &undo).await?;
-        }
-        // Some drivers fail for a path with nothing on it, and would hold up the pod for ever. One
-        // that is still at work, though, may be about to mount there.
-        let is_at_work = [Code::Aborted, Code::DeadlineExceeded, Code::Cancelled].contains(&code);
-        if is_at_work || self.top(&spare)?.is_some() {
-            require_ok(NODE_UNPUBLISH, code)?;
-        }
-        remove_directory(&spare).map_err(failed("remove our own directory"))
     }
 
     pub async fn undo_publish(&self, named: &str) -> RepairResult<()> {
@@ -136,17 +82,17 @@ impl LockedVolume<'_> {
             .await
     }
 
-    fn teardown_request(&self, path: impl Into<String>) -> Vec<u8> {
+    pub fn teardown_request(&self, path: impl Into<String>) -> Vec<u8> {
         let (volume_id, path) = (self.id.as_str().to_owned(), path.into());
         csi::NodeTeardownRequest { volume_id, path }.encode_to_vec()
     }
 
-    async fn call(&self, method: &'static str, message: &[u8]) -> RepairResult<()> {
+    pub async fn call(&self, method: &'static str, message: &[u8]) -> RepairResult<()> {
         require_ok(method, self.send(method, message).await?)
     }
 
     /// Only the status code is kept, because a driver's message can quote secret mount options.
-    async fn send(&self, method: &'static str, message: &[u8]) -> RepairResult<Code> {
+    pub async fn send(&self, method: &'static str, message: &[u8]) -> RepairResult<Code> {
         let call = UnaryCall::to(method, message);
         let deadline = Some(Instant::now() + TIMEOUT);
         match before(deadline, call.send(&self.context.driver, deadline)).await {
@@ -157,7 +103,7 @@ impl LockedVolume<'_> {
     }
 }
 
-fn require_ok(method: &'static str, code: Code) -> RepairResult<()> {
+pub fn require_ok(method: &'static str, code: Code) -> RepairResult<()> {
     let (method, name) = (csi::method_name(method), code_name(code));
     let why = format!("{method} ended with {name}; see the driver's log");
     match code {
@@ -171,11 +117,11 @@ fn require_ok(method: &'static str, code: Code) -> RepairResult<()> {
     }
 }
 
-fn decode<M: Message + Default>(request: &SavedRequest) -> RepairResult<M> {
+pub fn decode<M: Message + Default>(request: &SavedRequest) -> RepairResult<M> {
     M::decode(request.0.clone())
         .map_err(|_| RepairError::Failed("the journal's request is malformed".to_owned()))
 }
 
-fn failed(action: &str) -> impl FnOnce(nix::errno::Errno) -> RepairError {
+pub fn failed(action: &str) -> impl FnOnce(nix::errno::Errno) -> RepairError {
     move |errno| RepairError::cannot(action, errno.desc())
 }

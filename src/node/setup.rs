@@ -4,10 +4,10 @@ use std::path::Path;
 
 use tonic::Code;
 
-use super::Answer;
 use super::entry::{Origin, SavedRequest, Stage, Target};
 use super::repair::Repair;
 use super::volume::LockedVolume;
+use super::{Answer, disks};
 use crate::driver::code_of;
 use crate::proxy::UnaryCall;
 use crate::safety::{
@@ -22,6 +22,7 @@ pub struct PublishCall<'a> {
     pub target: &'a Path,
     /// The target as kubelet spells it.
     pub named_target: &'a str,
+    pub is_read_only: bool,
 }
 
 impl LockedVolume<'_> {
@@ -30,17 +31,41 @@ impl LockedVolume<'_> {
             // With this record, a Publish knows that an empty directory there is not the volume.
             self.record_stage(path, Some(top.medium), None);
             self.abandon_silent_replay(path).await?;
-            self.unmount_dead(path).await?;
+            // While pods have the read-only file system, a second mount would be read-only too.
+            if top.medium == Medium::Remote || !self.observe(path).await?.has_turned_read_only() {
+                self.unmount_dead(path).await?;
+            }
+        }
+        if self.table()?.at_or_beneath(path).is_none() {
+            self.check_disk(&call.message()).await?;
         }
         let reply = self.forward(call).await;
         if code_of(&reply) == Code::Ok {
             let medium = self.top(path)?.map(|it| it.medium);
             self.record_stage(path, medium, Some(SavedRequest(call.message())));
+            self.record_file_system(path).await?;
         }
         Ok(reply)
     }
 
+    async fn record_file_system(&self, staging: &Path) -> RepairResult<()> {
+        let mount = self.table()?.at_or_beneath(staging).cloned();
+        if let Some(disk) = mount.filter(|it| it.medium == Medium::Local) {
+            let id = disks::file_system_id(&disk.path).await;
+            self.update(|entry| {
+                entry
+                    .stage
+                    .as_mut()
+                    .map(|it| (it.file_system, it.under_repair) = (id, false))
+            });
+        }
+        Ok(())
+    }
+
     fn record_stage(&self, path: &Path, medium: Option<Medium>, request: Option<SavedRequest>) {
+        let has_mount = self
+            .table()
+            .is_ok_and(|it| it.at_or_beneath(path).is_some());
         self.update(|entry| {
             entry.stage.take_if(|it| it.path != path);
             let stage = entry.stage.get_or_insert_with(|| Stage::found(path, None));
@@ -50,7 +75,7 @@ impl LockedVolume<'_> {
             // A driver that remembers the volume as staged says OK although the mount is gone.
             stage.medium = medium.or(stage.medium);
             let request = request.or(stage.request.take());
-            stage.request = request.filter(|_| stage.medium == Some(Medium::Remote));
+            stage.request = request.filter(|_| has_mount || stage.medium.is_some());
         });
     }
 
@@ -58,7 +83,10 @@ impl LockedVolume<'_> {
         let (target, policy) = (publish.target, &self.context.policy);
         let _target_lock = self.manager.lock(&self.id, Some(target)).await;
         let was_mounted = self.top(target)?;
-        let unrepaired = self.repair_before(publish, was_mounted.as_ref()).await?;
+        let unrepaired = match self.only_reads_stopped_disk(publish).await? {
+            true => None,
+            false => self.repair_before(publish, was_mounted.as_ref()).await?,
+        };
 
         let reply = self.forward(publish.call).await;
         if code_of(&reply) != Code::Ok {
@@ -108,6 +136,18 @@ impl LockedVolume<'_> {
         Ok(reply)
     }
 
+    /// A disk that the kernel has made read-only still serves a pod that only reads.
+    async fn only_reads_stopped_disk(&self, publish: &PublishCall<'_>) -> RepairResult<bool> {
+        let Some(staging) = publish.staging.filter(|_| publish.is_read_only) else {
+            return Ok(false);
+        };
+        let disk = self.table()?.at_or_beneath(staging).cloned();
+        match disk.filter(|it| it.medium == Medium::Local) {
+            Some(disk) => Ok(self.observe(&disk.path).await?.has_turned_read_only()),
+            None => Ok(false),
+        }
+    }
+
     /// Fails if the call must be refused. `Some` is the error to answer with if the target does not
     /// work after the driver's try.
     async fn repair_before(
@@ -115,8 +155,13 @@ impl LockedVolume<'_> {
         publish: &PublishCall<'_>,
         top: Option<&Mount>,
     ) -> RepairResult<Option<RepairError>> {
-        let mut repair = Repair::begin(self);
+        let mut repair = Repair::for_call(self);
         if let Some(staging) = publish.staging {
+            if top.is_none() {
+                let message = publish.call.message();
+                self.prepare_staging(staging, publish.target, &message)
+                    .await?;
+            }
             repair.staging(staging).await;
         }
         // Kubelet publishes again under running pods, and a driver would unmount a dead target.

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::Request;
 use nix::errno::Errno;
@@ -80,7 +81,7 @@ impl Sidecar {
                 call.send(&self.context.driver, call.deadline()).await
             }
             Err(refusal) => {
-                tracing::warn!(method, detail = %refusal, "refusing a call");
+                tracing::warn!(method, reason = refusal.code(), detail = %refusal, "refusing a call");
                 let code = match refusal {
                     CallRefusal::StillMounted => Code::Internal,
                     // After a final status kubelet would forget the mounts, and never tear them down.
@@ -102,9 +103,26 @@ impl Sidecar {
             let runtime = &self.context.runtime;
             runtime.spawn(watchdog::run(Arc::clone(&manager)));
             runtime.spawn(pods::run(Arc::clone(&manager)));
+            runtime.spawn(announce(Arc::clone(&manager)));
             Ok(manager)
         };
         self.manager.get_or_try_init(start).await
+    }
+}
+
+/// Makes sure that `csi-unstick pause` finds this driver.
+async fn announce(manager: Arc<MountManager>) {
+    const RETRY_PAUSE: Duration = Duration::from_secs(60);
+    let Some(controls) = manager
+        .controls
+        .as_ref()
+        .filter(|_| !manager.context.policy.dry_run)
+    else {
+        return;
+    };
+    while let Err(fault) = controls.create_lease_if_missing().await {
+        tracing::warn!(%fault, "cannot read or create the Lease that pause writes to");
+        tokio::time::sleep(RETRY_PAUSE).await;
     }
 }
 
@@ -113,7 +131,9 @@ impl MountManager {
     async fn intercept(&self, method: &'static str, call: &UnaryCall) -> Answer {
         let inside = |path: &str| self.inside(path);
         let lock = async |id: &str| self.lock(&VolumeId::new(id), None).await;
-        if method == csi::NODE_STAGE {
+        if self.self_repair.is_some() && !self.begin_teardown(method, call) {
+            // The driver gets every call, since it may repair its mounts in any of them.
+        } else if method == csi::NODE_STAGE {
             if let Some(asked) = call.decode::<csi::NodeStageVolumeRequest>()
                 && !csi::is_block(asked.volume_capability.as_ref())
                 && let Some(path) = inside(&asked.staging_target_path)
@@ -132,6 +152,7 @@ impl MountManager {
                     staging: staging.as_deref(),
                     target: &target,
                     named_target: &asked.target_path,
+                    is_read_only: asked.readonly,
                     call,
                 };
                 return lock(&asked.volume_id).await.publish(&publish).await;
@@ -147,6 +168,20 @@ impl MountManager {
             };
         }
         Ok(call.send(&self.context.driver, call.deadline()).await)
+    }
+
+    /// For a driver whose mounts we only watch: forgets the pod that a teardown is for, and says
+    /// whether the journal has the volume, in which case mounts of ours may have to go first.
+    fn begin_teardown(&self, method: &'static str, call: &UnaryCall) -> bool {
+        let is_teardown = [csi::NODE_UNPUBLISH, csi::NODE_UNSTAGE].contains(&method);
+        let asked = is_teardown.then(|| call.decode::<csi::NodeTeardownRequest>());
+        asked.flatten().is_some_and(|asked| {
+            let volume = VolumeId::new(&asked.volume_id);
+            if let Some(path) = self.context.kubelet.resolve(&asked.path) {
+                self.affected.set(&volume, &path, None);
+            }
+            !self.journal.entry(&volume).is_empty()
+        })
     }
 
     /// The mount table's name for `path`, unless it is outside kubelet's directory or a symlink

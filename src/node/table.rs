@@ -110,6 +110,11 @@ impl MountTable {
             .filter_map(|(_, stack)| stack.last())
     }
 
+    /// The mount at a staging path, or else beneath it, where Ceph's RBD driver puts it.
+    pub fn at_or_beneath<'a>(&'a self, path: &'a Path) -> Option<&'a Mount> {
+        self.top(path).or_else(|| self.beneath(path).next())
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Mount> {
         self.0.values().flatten()
     }

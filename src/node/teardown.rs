@@ -74,8 +74,9 @@ impl LockedVolume<'_> {
             // A silent mount that the pod was never given has nothing to write, so we do not wait.
             RepairHistory::NeverRepaired => drop(self.abandon_if_silent(&spare_of(target)).await?),
             RepairHistory::Repaired => {
+                self.restore_spare(target).await?;
                 let state = self.mounts_at(target)?;
-                if let Some(permit) = decide_remove_layer(&state, &self.context.policy) {
+                if let Some(permit) = decide_remove_layer(&state) {
                     self.manager.mounter.unmount(permit).await?;
                 }
             }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::MountManager;
 use super::journal::Entries;
-use super::kubelet::volume_data;
+use super::kubelet::{spare_of, volume_data};
 use super::table::MountTable;
 use crate::safety::{Mount, RepairResult, VolumeId};
 
@@ -18,8 +18,8 @@ pub struct Watched {
     pub targets: BTreeSet<PathBuf>,
     /// The top mount of each path that has one.
     pub mounts: Vec<Mount>,
-    /// Whether the table alone shows something amiss: a mount is missing, or a subPath is of
-    /// another file system than its target.
+    /// Whether the table alone shows something amiss: a mount is missing, a subPath is of
+    /// another file system than its target, or a repair has left its spare path behind.
     pub looks_broken: bool,
 }
 
@@ -50,7 +50,8 @@ fn list(manager: &MountManager, table: &MountTable, entries: &Entries) -> Volume
     for (volume, entry) in entries {
         let watched = volumes.entry(volume.clone()).or_default();
         // Kubelet may finish a teardown without us, and then a repair must drop its record.
-        watched.looks_broken = entry.unpublishing.keys().any(|it| table.top(it).is_none());
+        watched.looks_broken =
+            (entry.unpublishing.keys().chain(&entry.spares)).any(|it| table.top(it).is_none());
         watched.staging = entry.stage.iter().map(|it| it.path.clone()).collect();
         watched.targets = entry.targets.keys().cloned().collect();
         recorded.extend(
@@ -85,6 +86,9 @@ fn list(manager: &MountManager, table: &MountTable, entries: &Entries) -> Volume
             };
             let is_stale = |it: &PathBuf| table.top(it).is_some_and(|it| it.device != top.device);
             watched.looks_broken |= kubelet.sub_paths(path, table).iter().any(is_stale);
+            watched.looks_broken |= table
+                .top(&spare_of(path))
+                .is_some_and(|it| it.device == top.device);
             watched.mounts.push(top.clone());
         }
     }

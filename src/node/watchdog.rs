@@ -131,7 +131,7 @@ impl Watchdog {
 async fn repair(volume: &LockedVolume<'_>, watched: &Watched) -> RepairResult<()> {
     let (manager, id) = (volume.manager, &volume.id);
     forget_abandoned(volume);
-    let mut repair = Repair::begin(volume);
+    let mut repair = Repair::for_watchdog(volume);
     for path in &watched.staging {
         repair.staging(path).await;
     }
@@ -141,7 +141,10 @@ async fn repair(volume: &LockedVolume<'_>, watched: &Watched) -> RepairResult<()
             repair.target(path).await;
         }
     }
-    manager.affected.keep_only(id, &watched.targets);
+    // A driver that repairs its own mounts leaves a target with none for a while.
+    if manager.self_repair.is_none() {
+        manager.affected.keep_only(id, &watched.targets);
+    }
     repair.end()
 }
 
@@ -155,6 +158,7 @@ fn forget_abandoned(volume: &LockedVolume) {
     volume.update(|entry| {
         entry.targets.retain(|path, _| !is_over(path));
         entry.unpublishing.retain(|path, _| !is_over(path));
+        entry.spares.retain(|path| !is_over(path));
         // Kubelet also cleans up after a Stage that failed, though running pods still need it.
         let is_unused = entry.targets.is_empty();
         entry.stage.take_if(|it| is_unused && is_over(&it.path));

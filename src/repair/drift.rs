@@ -7,12 +7,11 @@ use futures::future::join_all;
 
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
-use crate::cluster::{Feature, Outcome, Read};
+use crate::cluster::Outcome;
 use crate::runtime::{self, lock};
 use crate::safety::limits::READ_LAG;
 use crate::safety::{
-    Lookup, Next, Pod, Reason, SuspectedDrift, Uid, Volume, VolumeAttachment, VolumeId,
-    decide_drift, decide_eviction,
+    Lookup, Next, Reason, SuspectedDrift, Volume, VolumeAttachment, VolumeId, decide_drift,
 };
 
 /// What one term of leadership remembers between its sweeps of the cloud.
@@ -20,8 +19,6 @@ pub struct DriftCheck<'a> {
     repair: &'a Repair,
     /// What we last reported of each volume that has drifted.
     reported: Mutex<BTreeMap<VolumeId, Deduplicator>>,
-    /// Pods that we have tried to evict, until they are seen to go.
-    evictions: Mutex<BTreeMap<Uid, (Pod, SuspectedDrift)>>,
 }
 
 impl<'a> DriftCheck<'a> {
@@ -29,7 +26,6 @@ impl<'a> DriftCheck<'a> {
         Self {
             repair,
             reported: Mutex::default(),
-            evictions: Mutex::default(),
         }
     }
 
@@ -114,10 +110,7 @@ impl<'a> DriftCheck<'a> {
         about.evidence = evidence.disk.found().map(ToString::to_string);
         let acts = verdict.action().is_some() && !repair.policy.dry_run;
         for pod in evidence.broken_pods().filter(|_| acts) {
-            if evidence.evicts(pod, &repair.policy) {
-                lock(&self.evictions)
-                    .insert(pod.uid.clone(), (pod.clone(), evidence.first.clone()));
-            } else {
+            if !evidence.evicts(pod, &repair.policy) {
                 executor.refuse(Reason::PodNeedsRestart, about.pod(pod));
             }
         }
@@ -139,37 +132,5 @@ impl<'a> DriftCheck<'a> {
             let reason = Reason::NoVolumeAttachment(holder.clone());
             (self.repair.executor).report(&Decision::new(Phase::Refused, reason, about), seen);
         }
-    }
-
-    /// A disruption budget may refuse an eviction at first.
-    pub async fn retry_evictions(&self) {
-        let owed: Vec<_> = lock(&self.evictions).values().cloned().collect();
-        for (pod, drift) in owed {
-            if self.evict_again(&pod, &drift).await == Ok(true) {
-                lock(&self.evictions).remove(&pod.uid);
-            }
-        }
-    }
-
-    /// Returns whether the pod no longer needs evicting.
-    async fn evict_again(&self, pod: &Pod, drift: &SuspectedDrift) -> Outcome<bool> {
-        let (repair, node) = (self.repair, &drift.attachment.node);
-        let (cluster, read_at) = (repair.observer.cluster()?, repair.now());
-        let (pods, node_info) =
-            futures::try_join!(cluster.api.pods(node), cluster.node_info(node, Read::Fresh))?;
-        let (needs, pv) = ([Feature::Lead, Feature::Evict], Some(Arc::clone(&drift.pv)));
-        let restraints = (cluster.volume_restraints(&needs, node_info.as_ref(), pv)).await?;
-        let (broken, fresh) = ((&pod.uid, &*drift.attachment), (&*pods, node_info.as_ref()));
-        let verdict = decide_eviction(broken, fresh, &restraints, &repair.policy, read_at);
-        let (about, seen) = (self.about(drift).pod(pod), &mut Deduplicator::default());
-        let is_evicted = match verdict.next {
-            Next::Done(_) => return Ok(true),
-            Next::Act(_) => (repair.executor.change(verdict, about.clone(), seen).await.1).is_ok(),
-            _ => false,
-        };
-        if !is_evicted {
-            repair.executor.refuse(Reason::PodNeedsRestart, about);
-        }
-        Ok(false)
     }
 }

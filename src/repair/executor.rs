@@ -127,10 +127,6 @@ impl Executor {
             let pod = change.pod().map(EventSubject::from);
             (about.subjects).extend(pod.filter(|it| !decision.about.subjects.contains(it)));
             if let Some((pod, reason)) = change.pod().zip(decision.reason.for_pod()) {
-                // The volume has its own Event, and an eviction does nothing more to it.
-                if let Change::EvictPod(_) = change {
-                    about = about.pod(pod);
-                }
                 about.evidence = Some(format!("the pod {pod} uses the volume"));
                 self.publish(&Decision::new(Phase::Acting, reason, about.clone()));
             }

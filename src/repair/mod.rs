@@ -12,6 +12,7 @@ mod attachment;
 mod decision;
 mod detach;
 mod drift;
+mod eviction;
 mod executor;
 mod fence;
 mod hang;
@@ -37,6 +38,7 @@ use crate::telemetry::Metrics;
 
 pub use decision::{About, Decision, Deduplicator, Phase};
 pub use drift::DriftCheck;
+pub use eviction::Evictions;
 pub use executor::Executor;
 pub use hang::HangAdvice;
 pub use observe::{Observer, Pair, Request};

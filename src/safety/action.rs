@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{ClusterFault, InstanceId, Node, Pod, Release, VolumeAttachment, VolumeId};
+use super::{BrokenPods, ClusterFault, InstanceId, Node, Pod, Release, VolumeAttachment, VolumeId};
 
 /// Always names the instance, so that a request that lands late cannot hit the next holder.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,8 +34,9 @@ pub enum Change {
     DeletePod(Pod),
     EvictPod(Pod),
     DeleteAttachment(Arc<VolumeAttachment>),
-    /// Also removes our record, whose boot ID would make the next attach look older than it is.
-    MarkDetached(Arc<VolumeAttachment>),
+    /// Also removes our record, whose boot ID would make the next attach look older than it is,
+    /// and stores the pods to evict once the disk is back.
+    MarkDetached(Arc<VolumeAttachment>, Option<BrokenPods>),
     DropFinalizer(Arc<VolumeAttachment>),
 }
 

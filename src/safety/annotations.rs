@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{AttachmentName, BootId, InstanceId, State, VolumeId};
+use super::{AttachmentName, BootId, InstanceId, State, Uid, VolumeId};
 
 /// On a PV, before each detach of ours. Until it expires, no Publish of the volume to `instance`
 /// goes to the driver: a detach that landed after that Publish would pull the disk from a live writer.
@@ -102,4 +102,20 @@ pub struct StateRecord {
 pub struct SilenceRecord {
     pub heartbeat: Timestamp,
     pub since: Timestamp,
+}
+
+/// On a VolumeAttachment: the pods that are still to be evicted, so that any leader can do it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BrokenPods {
+    /// The boot in which their mount died.
+    pub boot: Option<BootId>,
+    pub pods: Vec<BrokenPod>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BrokenPod {
+    pub uid: Uid,
+    /// Set if the node may have rebooted since the attach. The pod's status may then have been from
+    /// the earlier boot, so it counts as broken only while this same container runs.
+    pub running_since: Option<Timestamp>,
 }

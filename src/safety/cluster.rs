@@ -5,8 +5,8 @@ use std::fmt;
 use jiff::Timestamp;
 
 use super::{
-    AccessMode, AttachRecord, AttachmentName, BootId, DetachIntent, InstanceId, LateDetach,
-    NodeName, PvName, Release, TaintRecord, Uid, Version, VolumeId, Waits,
+    AccessMode, AttachRecord, AttachmentName, BootId, BrokenPods, DetachIntent, InstanceId,
+    LateDetach, NodeName, PvName, Release, TaintRecord, Uid, Version, VolumeId, Waits,
 };
 
 /// How an object names a machine.
@@ -125,6 +125,7 @@ pub struct VolumeAttachment {
     pub detach_error: Option<AttacherError>,
     pub record: Option<AttachRecord>,
     pub waits: Option<Box<Waits>>,
+    pub broken_pods: Option<Box<BrokenPods>>,
 }
 
 impl VolumeAttachment {
@@ -191,7 +192,8 @@ pub struct Pod {
     pub claims: Vec<String>,
     /// Its own spec names storage outside the node that it may write to, such as an NFS share.
     pub has_inline_storage: bool,
-    pub has_controller: bool,
+    /// The controller that would replace it.
+    pub owner: Option<Uid>,
     /// A DaemonSet's, which no pod on another node takes the place of.
     pub is_daemon: bool,
     /// It tolerates the out-of-service taint, or was put on the node by its own template.
@@ -199,6 +201,10 @@ pub struct Pod {
     /// The scheduler may put it on a node that is not Ready.
     pub tolerates_not_ready: bool,
     pub stage: PodStage,
+    /// When the oldest of its running containers started.
+    pub running_since: Option<Timestamp>,
+    /// A container has failed, or failed to start, so kubelet has mounted the pod's volumes.
+    pub is_crashing: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -214,9 +220,13 @@ pub enum PodStage {
 }
 
 impl Pod {
+    pub fn has_controller(&self) -> bool {
+        self.owner.is_some()
+    }
+
     /// Nothing would replace a pod that has no controller.
     pub fn may_be_deleted(&self) -> bool {
-        self.has_controller && !self.means_to_stay
+        self.has_controller() && !self.means_to_stay
     }
 
     pub fn claim_names(&self) -> impl Iterator<Item = ClaimName> {

@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::READ_LAG;
 use super::{
-    AccessMode, Attachment, Change, InstanceId, Lookup, Machine, Next, NodeInfo, Now,
-    PersistentVolume, Pod, PodStage, Policy, Reason, Restraints, State, StateSource, Uid, Verdict,
-    Volume, VolumeAttachment,
+    AccessMode, Attachment, BrokenPod, BrokenPods, Change, InstanceId, Lookup, Machine, Next,
+    NodeInfo, Now, PersistentVolume, Pod, PodStage, Policy, Reason, Restraints, State, StateSource,
+    Verdict, Volume, VolumeAttachment,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,13 +112,27 @@ impl DriftEvidence {
                 .zip(attached)
                 .is_none_or(|(created, at)| created < at);
         (self.pods.iter()).filter(move |it| {
-            same_machine && it.stage == PodStage::Running && it.uses(&self.first.pv)
+            let has_mounts =
+                it.stage == PodStage::Running || it.stage == PodStage::Waiting && it.is_crashing;
+            same_machine && has_mounts && it.uses(&self.first.pv)
         })
     }
 
     /// Whether we restart this broken pod, or leave that to a person.
     pub fn evicts(&self, pod: &Pod, policy: &Policy) -> bool {
-        policy.evict_pods && self.may_evict && pod.has_controller
+        policy.evict_pods && self.may_evict && pod.has_controller()
+    }
+
+    fn to_evict(&self, policy: &Policy) -> Option<BrokenPods> {
+        let boot = self.node_info.as_ref()?.node.boot.clone();
+        let attached_in = self.first.attachment.current_record();
+        let is_same_boot = boot.is_some() && attached_in.is_some_and(|it| it.boot == boot);
+        let evicted = self.broken_pods().filter(|it| self.evicts(it, policy));
+        let pods = Vec::from_iter(evicted.map(|it| BrokenPod {
+            uid: it.uid.clone(),
+            running_since: it.running_since.filter(|_| !is_same_boot),
+        }));
+        (!pods.is_empty()).then_some(BrokenPods { boot, pods })
     }
 
     /// What the second read shows, if the attachment has not changed since the first.
@@ -131,33 +145,6 @@ impl DriftEvidence {
 
     fn state_of(&self, id: Option<&InstanceId>) -> Option<&Machine> {
         self.machines.iter().find(|it| Some(&it.id) == id)
-    }
-}
-
-/// Another try for a pod whose eviction was refused. `pods` and `node_info`
-/// are fresh; only a new pod or a new boot gets a new mount, so the same one is still broken.
-pub fn decide_eviction(
-    (broken, attachment): (&Uid, &VolumeAttachment),
-    (pods, node_info): (&[Pod], Option<&NodeInfo>),
-    restraints: &Restraints,
-    policy: &Policy,
-    read_at: Now,
-) -> Verdict<Vec<Change>> {
-    // After a reboot the pod may have only seemed to run, and has a sound mount by now.
-    let attached_in = attachment.current_record().and_then(|it| it.boot.as_ref());
-    if attached_in.is_none() || attached_in != node_info.and_then(|it| it.node.boot.as_ref()) {
-        return Verdict::done(Reason::Watching);
-    }
-    let stays = |pod: &&Pod| {
-        pod.uid == *broken && matches!(pod.stage, PodStage::Running | PodStage::Waiting)
-    };
-    match (pods.iter().find(stays), restraints.check(policy)) {
-        (None, _) => Verdict::done(Reason::Watching),
-        (Some(_), Err(reason)) => Verdict::refuse(reason),
-        (Some(pod), Ok(())) => {
-            let changes = vec![Change::EvictPod(pod.clone())];
-            Verdict::act(changes, read_at, Reason::EvictPod)
-        }
     }
 }
 
@@ -221,13 +208,6 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
     if let Err(reason) = evidence.restraints.check(policy) {
         return Verdict::refuse(reason);
     }
-    // Evictions go first: if we die between the two, the drift is still there to be found.
-    let evictions = evidence
-        .broken_pods()
-        .filter(|it| evidence.evicts(it, policy));
-    let changes = evictions
-        .cloned()
-        .map(Change::EvictPod)
-        .chain([Change::MarkDetached(Arc::clone(attachment))]);
-    Verdict::act(changes.collect(), evidence.read_at, Reason::MarkDetached)
+    let change = Change::MarkDetached(Arc::clone(attachment), evidence.to_evict(policy));
+    Verdict::act(vec![change], evidence.read_at, Reason::MarkDetached)
 }

@@ -7,12 +7,14 @@
 
 mod action;
 mod annotations;
+mod broken_pods;
 mod calls;
 mod capabilities;
 mod cloud;
 mod cluster;
 mod detach;
 mod drift;
+mod eviction;
 mod fence;
 mod finalizer;
 mod health;
@@ -40,12 +42,14 @@ mod waits;
 
 pub use action::*;
 pub use annotations::*;
+pub use broken_pods::*;
 pub use calls::*;
 pub use capabilities::*;
 pub use cloud::*;
 pub use cluster::*;
 pub use detach::*;
 pub use drift::*;
+pub use eviction::*;
 pub use fence::*;
 pub use finalizer::*;
 pub use held_back::*;

@@ -13,7 +13,7 @@ pub struct Policy {
     pub dry_run: bool,
     /// Allow a plain detach from a live node that Kubernetes has forgotten the volume on.
     pub reclaim_forgotten: bool,
-    /// Evict pods whose disk was pulled from under them.
+    /// Evict pods that only a restart can give their volume back.
     pub evict_pods: bool,
     pub fencing: Option<Fencing>,
     /// How many volumes a second are released from dead nodes, if not the cloud's default.

@@ -272,7 +272,6 @@ impl Reason {
     pub fn for_pod(&self) -> Option<Self> {
         match self {
             Self::Withdraw(machine) => Some(Self::DeletePods(machine.clone())),
-            Self::MarkDetached => Some(Self::EvictPod),
             _ => None,
         }
     }

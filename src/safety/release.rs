@@ -143,7 +143,7 @@ fn still_holds(
     // Our taint has Kubernetes force-delete any pod of the node that is terminating, not only ours.
     let may_be_replaced = |pod: &&Pod| {
         let is_ours = evidence.held.iter().any(|it| it.is_used_by(pod));
-        (is_ours || node.is_some() && pod.has_controller && !pod.is_daemon)
+        (is_ours || node.is_some() && pod.has_controller() && !pod.is_daemon)
             && !matches!(pod.stage, PodStage::Finished | PodStage::ForceDeleted)
     };
     if (evidence.pods.iter().filter(may_be_replaced)).any(has_other_storage)

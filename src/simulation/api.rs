@@ -179,6 +179,10 @@ impl World {
                 tell!(self, "{port}  notes on {}: {waits:?}", attachment.name);
                 self.edit_attachment(&attachment.name, |it| it.waits = Some(waits.into()));
             }
+            Annotation::NoBrokenPods(attachment) => {
+                self.unchanged_attachment(&attachment)?;
+                self.edit_attachment(&attachment.name, |it| it.broken_pods = None);
+            }
             Annotation::Tainted(node, record) => {
                 self.edit_node(&node, |it| it.taint_record = record)
             }
@@ -236,9 +240,9 @@ impl World {
                 .disk_of_pod(pod)
                 .map(drop)
                 .ok_or(ClusterFault::Conflict),
-            Change::DeleteAttachment(it) | Change::MarkDetached(it) | Change::DropFinalizer(it) => {
-                self.unchanged_attachment(it)
-            }
+            Change::DeleteAttachment(it)
+            | Change::MarkDetached(it, _)
+            | Change::DropFinalizer(it) => self.unchanged_attachment(it),
         }
     }
 
@@ -273,9 +277,12 @@ impl World {
                 self.set_stage(self.disk_of_pod(pod).unwrap(), PodStage::Terminating)
             }
             Change::DeleteAttachment(it) => self.edit_attachment(&it.name, |it| it.deleting = true),
-            Change::MarkDetached(it) => {
+            Change::MarkDetached(it, broken) => {
                 self.store.released.retain(|uid| *uid != it.uid);
-                self.edit_attachment(&it.name, |it| (it.attached, it.record) = (false, None))
+                self.edit_attachment(&it.name, |it| {
+                    (it.attached, it.record) = (false, None);
+                    it.broken_pods = broken.clone().map(Box::new).or(it.broken_pods.take());
+                })
             }
             Change::DropFinalizer(it) => {
                 self.edit_attachment(&it.name, |it| it.has_finalizer = false)

@@ -299,6 +299,12 @@ impl World {
                     evicted && !self.settings.evict_pods,
                     "an eviction that nobody asked for",
                 );
+                let mut mounts = self.machines.iter().filter_map(|it| it.mounts.get(&disk));
+                self.forbid(
+                    evicted
+                        && mounts.any(|it| it.pod.as_ref() == Some(&pod.uid) && !it.disk_returned),
+                    "a pod was evicted before its disk was back",
+                );
                 let lives = self.machines.iter().any(|machine| {
                     let mount = machine
                         .mounts
@@ -318,7 +324,9 @@ impl World {
                     "a pod that can still write to its file share was deleted",
                 );
             }
-            Change::DeleteAttachment(it) | Change::MarkDetached(it) | Change::DropFinalizer(it) => {
+            Change::DeleteAttachment(it)
+            | Change::MarkDetached(it, _)
+            | Change::DropFinalizer(it) => {
                 let disk = self.store.disk_of(it);
                 self.judge_restraints(disk == 0, command);
                 let Some(machine) = it.published_to.id().map(|id| self.machine_of(id)) else {

@@ -180,9 +180,14 @@ impl World {
 
     pub fn mount(&mut self, machine: usize, disk: usize, pod: Option<Uid>) {
         tell!(self, "world     i-{machine} mounts vol-{disk} and writes");
-        self.machines[machine]
-            .mounts
-            .insert(disk, Mount { pod, dead: false });
+        self.machines[machine].mounts.insert(
+            disk,
+            Mount {
+                pod,
+                dead: false,
+                disk_returned: false,
+            },
+        );
         self.judge_writers(disk);
     }
 
@@ -226,7 +231,9 @@ impl World {
             has_inline_storage: share == Some(FileShare::Inline),
             name,
             uid: Uid::new(&self.store.serial()),
-            has_controller: !(self.settings.bare_pod && disk == 0),
+            owner: (!(self.settings.bare_pod && disk == 0)).then(|| Uid::new("owner")),
+            running_since: None,
+            is_crashing: false,
             is_daemon: false,
             means_to_stay: false,
             tolerates_not_ready: false,
@@ -310,6 +317,7 @@ impl World {
             detach_error: None,
             record: None,
             waits: None,
+            broken_pods: None,
         };
         self.store
             .attachments

@@ -73,6 +73,8 @@ pub struct Mount {
     pub pod: Option<Uid>,
     /// Its disk has been pulled, so it can write no more.
     pub dead: bool,
+    /// Its disk has been attached to the machine again since then.
+    pub disk_returned: bool,
 }
 
 pub struct Disk {
@@ -226,6 +228,9 @@ impl World {
             "cloud     vol-{disk} is attached to i-{machine}{}",
             if sticky { ", and will stick" } else { "" }
         );
+        if let Some(mount) = self.machines[machine].mounts.get_mut(&disk) {
+            mount.disk_returned = true;
+        }
         let boot = self.machines[machine].boots;
         self.disks[disk].hold = Some(DiskAttachment {
             machine,

@@ -295,7 +295,7 @@ impl World {
             let machine = self.machine_named(node);
             let orphaned = !self.store.nodes.contains_key(node)
                 && !self.store.attachments_of(disk).any(|it| it.node == *node);
-            let stranded = !pod.has_controller
+            let stranded = !pod.has_controller()
                 && machine.is_none_or(|it| !up(self.machines[it].power) && !self.writes(it, disk));
             let mount_died =
                 |it: usize| self.machines[it].mounts.contains_key(&disk) && !self.writes(it, disk);

@@ -83,8 +83,8 @@ spec:
             {{- if .Values.dryRun }}
             - --dry-run
             {{- end }}
-            {{- if .Values.evictPods }}
-            - --evict-pods
+            {{- if not .Values.evictPods }}
+            - --evict-pods=false
             {{- end }}
             {{- if .Values.reclaimForgotten }}
             - --reclaim-forgotten

@@ -74,15 +74,18 @@ impl<'a> Install<'a> {
         flags.iter().map(|it| value(it.value)).collect()
     }
 
-    pub fn is_on(self, flag: &str) -> bool {
+    pub fn switch(self, flag: &str) -> Option<bool> {
         const ON: [&str; 6] = ["1", "t", "true", "y", "yes", "on"];
         let given = |word: &str| match word.strip_prefix("--")?.strip_prefix(flag)? {
             "" => Some("true".to_owned()),
             rest => self.container.expand(rest.strip_prefix('=')?).ok(),
         };
         let value = arguments(self.container).find_map(given);
-        (value.or_else(|| self.variable(flag)))
-            .is_some_and(|it| ON.contains(&&*it.to_ascii_lowercase()))
+        (value.or_else(|| self.variable(flag))).map(|it| ON.contains(&&*it.to_ascii_lowercase()))
+    }
+
+    pub fn is_on(self, flag: &str) -> bool {
+        self.switch(flag) == Some(true)
     }
 
     fn variable(self, flag: &str) -> Option<String> {

@@ -182,7 +182,7 @@ impl Check {
         let rights = RequiredRights {
             account: install.account(),
             component: install.component,
-            evicts: install.is_on("evict-pods"),
+            evicts: install.switch("evict-pods").unwrap_or(true),
             driver,
             lease_namespace: self.lease_namespace(Some(install)),
         };

@@ -57,7 +57,7 @@ impl RequiredRights {
         let matters = !matches!(right.feature, Feature::Events | Feature::MarkUnmounted)
             && (self.component == Component::Controller || self.evicts);
         let lost = match (self.component, right.feature) {
-            (Component::Node, Feature::Pods) => "Events about pods, and --evict-pods",
+            (Component::Node, Feature::Pods) => "Events about pods, and evictions",
             (_, feature) => feature.describe(),
         };
         let message = format!("{lacks}, which disables {lost}");

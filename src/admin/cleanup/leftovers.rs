@@ -12,8 +12,8 @@ use super::{Cleanup, is_wanted};
 use crate::admin::record;
 use crate::cluster::Outcome;
 use crate::cluster::kube::annotations::{
-    self, ATTACHED, DETACHING, FORCED, FOREIGN_TAINTS, LATE_DETACHES, LateDetaches, NUDGED,
-    RELEASED, Released, WAITS,
+    self, ATTACHED, BROKEN_PODS, DETACHING, FORCED, FOREIGN_TAINTS, LATE_DETACHES, LateDetaches,
+    NUDGED, RELEASED, Released, WAITS,
 };
 use crate::cluster::kube::objects::Object;
 use crate::cluster::kube::translate::is_our_taint;
@@ -242,7 +242,7 @@ impl Cleanup<'_> {
     }
 
     fn on_attachment(&self, attachment: VolumeAttachment) -> Option<Leftover> {
-        let keys = [ATTACHED, NUDGED, WAITS];
+        let keys = [ATTACHED, BROKEN_PODS, NUDGED, WAITS];
         let leftover = Leftover::new(ObjectKind::VolumeAttachment, &attachment, &keys);
         (leftover.if_any()).filter(|_| is_wanted(&attachment.spec.attacher, self.driver))
     }

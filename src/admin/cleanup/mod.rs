@@ -132,6 +132,10 @@ impl Cleanup<'_> {
     async fn leases(&self) -> Outcome<Vec<OurLease>> {
         let mut leases = OurLease::list(self.access, None).await?;
         leases.retain(|it| is_wanted(it.name.driver(), self.driver));
+        // All drivers share it.
+        if self.driver.is_none() {
+            leases.extend(OurLease::list_evictions(self.access).await?);
+        }
         Ok(leases)
     }
 

@@ -76,8 +76,8 @@ pub struct ClusterFlags {
     #[arg(long, value_name = "NUMBER", value_parser = rate)]
     release_rate: Option<f64>,
 
-    /// Evict a pod whose disk was detached from under it, if it has a controller
-    #[arg(long)]
+    /// Evict a pod whose disk was detached from under it, if it has a controller; --evict-pods=false turns it off
+    #[arg(long, action = clap::ArgAction::Set, default_value = "true")]
     evict_pods: bool,
 
     /// On AWS and QingCloud, detach, never by force, from a live node that Kubernetes has no record of the volume on

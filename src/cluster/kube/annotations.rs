@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::safety::{LateDetach, Release, Version};
+use crate::safety::{EvictionRecord, LateDetach, Release, Version};
 
 pub const OPT_OUT: &str = "csi-unstick/opt-out";
 pub const PAUSED: &str = "csi-unstick/paused";
@@ -17,6 +17,8 @@ pub const NUDGED: &str = "csi-unstick/nudged";
 pub const DETACHING: &str = "csi-unstick/detaching";
 pub const LATE_DETACHES: &str = "csi-unstick/late-detaches";
 pub const WAITS: &str = "csi-unstick/waits";
+pub const BROKEN_PODS: &str = "csi-unstick/broken-pods";
+pub const EVICTIONS: &str = "csi-unstick/evictions";
 pub const FOREIGN_TAINTS: &str = "csi-unstick/foreign-taints";
 pub const FORCED: &str = "csi-unstick/forced";
 /// On an Event of ours: the ID or handle of the volume that it is about, as plain text.
@@ -50,6 +52,11 @@ pub struct Released {
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LateDetaches {
     pub detaches: Vec<LateDetach>,
+}
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Evictions {
+    pub evictions: Vec<EvictionRecord>,
 }
 
 pub fn encode(value: &impl Serialize) -> Option<String> {
@@ -97,7 +104,7 @@ mod tests {
     use std::fmt::Debug;
 
     use super::*;
-    use crate::safety::{AttachRecord, DetachIntent, Stamp, TaintRecord, Waits};
+    use crate::safety::{AttachRecord, BrokenPods, DetachIntent, Stamp, TaintRecord, Waits};
 
     fn meta(value: &str) -> ObjectMeta {
         ObjectMeta {
@@ -130,6 +137,14 @@ mod tests {
             r#"{"v":1,"detaches":[{"instance":"i-1","expires":"2026-01-02T03:04:05Z"}]}"#,
         );
         survives::<TaintRecord>(r#"{"v":1,"until":{"k=v:NoExecute":"2026-01-02T03:04:05Z"}}"#);
+        survives::<BrokenPods>(
+            r#"{"v":1,"boot":"b","pods":[{"uid":"u","running_since":"2026-01-02T03:04:05Z"}]}"#,
+        );
+        survives::<Evictions>(concat!(
+            r#"{"v":1,"evictions":[{"pod":"u","owner":"o","pv":null,"at":"2026-01-02T03:04:05Z"},"#,
+            r#"{"pod":"v","owner":"o","pv":"p","at":"2026-01-02T03:04:05Z","#,
+            r#""trial":{"driver":"d","node":"n"}}]}"#,
+        ));
         survives::<Waits>(concat!(
             r#"{"v":1,"instance":"i-1","mounted_in":"b","publishing_over":"2026-01-02T03:04:05Z","#,
             r#""machine":{"state":"dying","launched":"2026-01-01T03:04:05Z","heartbeat":null,"#,

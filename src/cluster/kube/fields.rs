@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::{
     PodCondition, Taint, Volume,
 };
 use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ObjectMeta;
 
 use crate::safety::{ClaimName, Version};
@@ -77,6 +78,11 @@ pub fn detach_error(attachment: &VolumeAttachment) -> Option<&VolumeError> {
 
 pub fn volumes(pod: &Pod) -> impl Iterator<Item = &Volume> {
     pod.spec.iter().flat_map(|it| &it.volumes).flatten()
+}
+
+pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
+    let mut owners = pod.metadata.owner_references.iter().flatten();
+    owners.find(|it| it.controller == Some(true))
 }
 
 pub fn phase(pod: &Pod) -> Option<&str> {

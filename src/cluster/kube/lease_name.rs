@@ -4,6 +4,10 @@ use std::fmt;
 
 pub const LEASE_PREFIX: &str = "csi-unstick-";
 
+/// Holds the node sidecars' record of their evictions. Its name is the same for every driver, so
+/// that RBAC can let the nodes write to this Lease and no other.
+pub const EVICTION_LEASE: &str = "csi-unstick.evictions";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaseName {
     pub namespace: String,

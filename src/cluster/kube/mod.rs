@@ -10,6 +10,7 @@ pub mod in_tree;
 mod lean;
 pub mod lease_name;
 mod listing;
+mod node_controls;
 mod notices;
 pub mod objects;
 mod pod_client;
@@ -42,6 +43,7 @@ pub use access::{Access, AccessError};
 use fault::call;
 pub use lease_name::LeaseName;
 pub use listing::Listing;
+pub use node_controls::NodeControls;
 pub use pod_client::{NodePods, PodClient};
 use translate::Translator;
 

@@ -1,14 +1,16 @@
-//! All that the node sidecar asks of the cluster: its node's pods, Events, and evictions.
+//! What the node sidecar reads of pods and their volumes, and the Events that it writes.
 
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{self as core, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{self as core, PersistentVolume, PersistentVolumeClaim};
 
 use super::events::Recorder;
-use super::{Access, annotations, fields, pods_on, translate, write};
+use super::{Access, LeaseName, NodeControls, annotations, fields, pods_on, translate};
 use crate::cluster::{Event, Outcome};
 use crate::runtime::Runtime;
-use crate::safety::{Evict, NodeName, Now, Permit, RunningContainer, Uid, VolumeConsumer};
+use crate::safety::{
+    EvictionRecord, Liveness, NodeName, Now, PvName, RunningContainer, Uid, VolumeConsumer,
+};
 
 pub struct PodClient {
     access: Access,
@@ -63,19 +65,32 @@ impl PodClient {
         let claims = self
             .access
             .within::<PersistentVolumeClaim>(&summary.namespace);
-        let (mut names, mut opted_out) = (Vec::new(), false);
+        let (mut names, mut pv, mut opted_out) = (Vec::new(), None, false);
+        let mut writable = Vec::new();
         for used in fields::volumes(pod) {
             if let Some(claim) = translate::claim_name(&summary.name, used)
                 && let Some(claim) = claims.get(&claim).await?
                 && fields::bound_volume(&claim) == Some(volume)
             {
                 opted_out |= annotations::is_set(&claim.metadata, annotations::OPT_OUT);
-                names.push(used.name.as_str());
-            } else if used.csi.is_some() && used.name == volume {
-                names.push(volume);
+                pv = Some(PvName::new(volume));
+            } else if used.csi.is_none() || used.name != volume {
+                continue;
             }
+            names.push(used.name.as_str());
+            let read_only = used
+                .persistent_volume_claim
+                .as_ref()
+                .and_then(|it| it.read_only);
+            writable.extend((read_only != Some(true)).then_some(used.name.as_str()));
         }
+        let mut mounts = containers(pod).flat_map(|it| it.volume_mounts.iter().flatten());
+        let writes = mounts.any(|it| writable.contains(&&*it.name) && it.read_only != Some(true));
         Ok(Some(VolumeConsumer {
+            pv,
+            only_reads: !writes,
+            is_replaced_afterwards: fields::controller(pod)
+                .is_some_and(|it| it.kind == "StatefulSet"),
             created: fields::created(&pod.metadata),
             containers: running_on(pod, &names).unwrap_or_default(),
             pod: summary,
@@ -84,9 +99,40 @@ impl PodClient {
         }))
     }
 
-    pub async fn evict(&self, permit: Permit<Evict>) -> Outcome<()> {
-        write::unexpired(&self.runtime, &permit)?;
-        write::evict(&self.access, &permit.action().0).await
+    /// Whether kubelet's NodeStage for the PersistentVolume may carry a secret.
+    pub async fn has_stage_secret(&self, pv: &str) -> Outcome<bool> {
+        let pv = self.access.all::<PersistentVolume>().get(pv).await?;
+        let source = pv.and_then(|it| it.spec?.csi);
+        Ok(source.is_none_or(|it| it.node_stage_secret_ref.is_some()))
+    }
+
+    /// Whether a pod that the evicted one's controller has made since then has started all its
+    /// containers, which it does only with its volumes mounted.
+    pub async fn has_replacement(
+        &self,
+        namespace: &str,
+        evicted: &EvictionRecord,
+    ) -> Outcome<bool> {
+        let is_replacement = |pod: core::Pod| {
+            let is_owners = fields::controller(&pod)?.uid == evicted.owner.as_str();
+            let mut statuses = pod.status.as_ref()?.container_statuses.iter().flatten();
+            let is_new = evicted.may_have_led_to(fields::created(&pod.metadata));
+            (is_owners && is_new && statuses.all(|it| fields::running_since(it).is_some()))
+                .then_some(())
+        };
+        let pods = self.access.within::<core::Pod>(namespace);
+        let found = pods
+            .list_where("status.phase=Running", is_replacement)
+            .await?;
+        Ok(!found.is_empty())
+    }
+
+    pub fn controls(&self, lease: LeaseName) -> NodeControls {
+        NodeControls {
+            access: self.access.clone(),
+            runtime: self.runtime.clone(),
+            lease,
+        }
     }
 
     pub fn event(&self, event: Event) {
@@ -105,11 +151,41 @@ fn running_on(pod: &core::Pod, volumes: &[&str]) -> Option<Vec<RunningContainer>
         (!mounts.is_empty()).then_some(RunningContainer {
             started: fields::running_since(status)?,
             follows_host: mounts.into_iter().all(follows_host),
-            liveness: probe.map(|it| time_to_restart(it, spec)),
+            liveness: probe.map(|it| Liveness {
+                delay: time_to_first_probe(container, it),
+                time_to_restart: time_to_restart(it, spec),
+            }),
         })
     };
-    let containers = (spec.containers.iter()).chain(spec.init_containers.iter().flatten());
-    Some(containers.filter_map(running).collect())
+    Some(containers(pod).filter_map(running).collect())
+}
+
+fn containers(pod: &core::Pod) -> impl Iterator<Item = &core::Container> {
+    (pod.spec.iter()).flat_map(|it| {
+        it.containers
+            .iter()
+            .chain(it.init_containers.iter().flatten())
+    })
+}
+
+/// A startup probe comes first, and restarts the container by itself if it keeps failing.
+fn time_to_first_probe(container: &core::Container, liveness: &core::Probe) -> Duration {
+    let delay = |it: &core::Probe| number(it.initial_delay_seconds);
+    let startup = container
+        .startup_probe
+        .as_ref()
+        .map(|it| delay(it) + time_to_fail(it));
+    Duration::from_secs(delay(liveness).max(startup.unwrap_or_default()))
+}
+
+fn number(field: Option<i32>) -> u64 {
+    field.map_or(0, |it| it.unsigned_abs().into())
+}
+
+/// In seconds.
+fn time_to_fail(probe: &core::Probe) -> u64 {
+    let each_try = number(probe.period_seconds).max(number(probe.timeout_seconds));
+    each_try * (number(probe.failure_threshold) + 1)
 }
 
 /// Whether the container sees what the host mounts there later.
@@ -121,11 +197,12 @@ fn follows_host(mount: &core::VolumeMount) -> bool {
 /// How long kubelet can take to restart a container that fails `probe`. No defaults are needed
 /// here, since the API server has filled them in.
 fn time_to_restart(probe: &core::Probe, spec: &core::PodSpec) -> Duration {
-    let number = |it: Option<i32>| it.map_or(0, |it| it.unsigned_abs().into());
-    let each_try: u64 = number(probe.period_seconds).max(number(probe.timeout_seconds));
-    let failing = each_try * (number(probe.failure_threshold) + 1);
     let grace = (probe.termination_grace_period_seconds).or(spec.termination_grace_period_seconds);
     // Kubelet gives a container at least 2 s to stop.
     let stopping = grace.unwrap_or_default().unsigned_abs().max(2);
-    Duration::from_secs(failing.saturating_add(stopping).min(u32::MAX.into()))
+    Duration::from_secs(
+        time_to_fail(probe)
+            .saturating_add(stopping)
+            .min(u32::MAX.into()),
+    )
 }

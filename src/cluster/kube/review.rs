@@ -6,6 +6,7 @@ use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SubjectAccessReview,
 };
 
+use super::lease_name::EVICTION_LEASE;
 use super::objects::join_few_at_once;
 use super::{Access, LeaseName, NODE_LEASES};
 use crate::cluster::{Outcome, Right, RightScope};
@@ -86,11 +87,17 @@ fn attributes(right: &Right, lease: &LeaseName) -> ResourceAttributes {
         group: Some(group.to_owned()),
         resource: resource.map(str::to_owned),
         subresource: path.next().map(str::to_owned),
-        name: (right.scope == RightScope::OwnLease).then(|| lease.name.clone()),
+        name: match right.scope {
+            RightScope::OwnLease => Some(lease.name.clone()),
+            RightScope::EvictionLease => Some(EVICTION_LEASE.to_owned()),
+            _ => None,
+        },
         namespace: match right.scope {
             RightScope::Everywhere => None,
             RightScope::NodeLeases => Some(NODE_LEASES.to_owned()),
-            RightScope::OwnLease | RightScope::OwnNamespace => Some(lease.namespace.clone()),
+            RightScope::OwnLease | RightScope::OwnNamespace | RightScope::EvictionLease => {
+                Some(lease.namespace.clone())
+            }
         },
         ..ResourceAttributes::default()
     }

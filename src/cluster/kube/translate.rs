@@ -132,6 +132,7 @@ impl Translator {
             detach_error: fields::detach_error(attachment).map(attacher_error),
             record: annotations::decode(meta, annotations::ATTACHED),
             waits: annotations::decode(meta, annotations::WAITS),
+            broken_pods: annotations::decode(meta, annotations::BROKEN_PODS),
         })
     }
 
@@ -281,7 +282,11 @@ pub fn pod(pod: &core::Pod) -> Pod {
         claims: claims.collect(),
         has_inline_storage: fields::volumes(pod).any(is_inline_storage),
         name,
-        has_controller: owners.iter().any(|it| it.controller == Some(true)),
+        owner: fields::controller(pod).map(|it| Uid::new(&it.uid)),
+        running_since: fields::container_statuses(pod)
+            .filter_map(fields::running_since)
+            .min(),
+        is_crashing: fields::container_statuses(pod).any(is_crashing),
         is_daemon: owners.iter().any(|it| it.kind == "DaemonSet"),
         means_to_stay: is_pinned || tolerates,
         tolerates_not_ready,
@@ -293,6 +298,24 @@ pub fn pod(pod: &core::Pod) -> Pod {
             _ => PodStage::Waiting,
         },
     }
+}
+
+/// After a reboot, kubelet gives a container that it has not yet started the reason `Unknown`.
+fn is_crashing(container: &core::ContainerStatus) -> bool {
+    let reason = container.state.as_ref().and_then(|it| {
+        let waiting = it.waiting.as_ref().and_then(|it| it.reason.as_deref());
+        waiting.or_else(|| it.terminated.as_ref()?.reason.as_deref())
+    });
+    matches!(
+        reason,
+        Some(
+            "CrashLoopBackOff"
+                | "CreateContainerError"
+                | "RunContainerError"
+                | "Error"
+                | "StartError"
+        )
+    )
 }
 
 pub fn lease(lease: &Lease) -> LeaderLease {

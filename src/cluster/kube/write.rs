@@ -4,12 +4,12 @@ use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use kube::api::{DeleteParams, EvictParams, Preconditions};
+use kube::api::{DeleteParams, EvictParams, PostParams, Preconditions};
 use serde_json::json;
 
 use super::annotations::{
-    self, ATTACHED, DETACHING, FENCED, FORCED, FOREIGN_TAINTS, LATE_DETACHES, LateDetaches, MODE,
-    NUDGED, RELEASED, Released, TAINT_KEY, TAINT_VALUE, WAITS, set, store,
+    self, ATTACHED, BROKEN_PODS, DETACHING, FENCED, FORCED, FOREIGN_TAINTS, LATE_DETACHES,
+    LateDetaches, MODE, NUDGED, RELEASED, Released, TAINT_KEY, TAINT_VALUE, WAITS, set, store,
 };
 use super::fault::call;
 use super::translate::is_our_taint;
@@ -44,6 +44,10 @@ impl Kube {
             }
             Annotation::Waits(attachment, waits) => {
                 let patch = store(Some(&attachment.version), WAITS, Some(waits));
+                attachments.patch(attachment.name.as_str(), patch).await
+            }
+            Annotation::NoBrokenPods(attachment) => {
+                let patch = set(Some(&attachment.version), BROKEN_PODS, None);
                 attachments.patch(attachment.name.as_str(), patch).await
             }
             Annotation::Nudge(name) => {
@@ -100,15 +104,18 @@ impl Kube {
                 let at_once = only(&pod.uid, None).grace_period(0);
                 pods.delete(&pod.name, at_once).await
             }
-            Change::EvictPod(pod) => evict(&self.access, pod).await,
+            Change::EvictPod(pod) => evict(&self.access, pod, PostParams::default()).await,
             Change::DeleteAttachment(it) => {
                 let unchanged = only(&it.uid, Some(&it.version));
                 attachments.delete(it.name.as_str(), unchanged).await
             }
             // Two writes, since the status cannot be changed together with the annotations.
-            Change::MarkDetached(it) => {
-                let forget = set(Some(&it.version), ATTACHED, None);
-                let version = attachments.patch(it.name.as_str(), forget).await?;
+            Change::MarkDetached(it, broken_pods) => {
+                let mut records = set(Some(&it.version), ATTACHED, None);
+                if let Some(text) = broken_pods.as_ref().and_then(annotations::encode) {
+                    records["metadata"]["annotations"][BROKEN_PODS] = text.into();
+                }
+                let version = attachments.patch(it.name.as_str(), records).await?;
                 let metadata = json!({ "resourceVersion": version });
                 let patch = json!({ "metadata": metadata, "status": { "attached": false } });
                 unexpired(&self.runtime, permit)?;
@@ -190,10 +197,10 @@ pub fn unexpired<A>(runtime: &Runtime, permit: &Permit<A>) -> Outcome<()> {
     }
 }
 
-pub async fn evict(access: &Access, pod: &Pod) -> Outcome<()> {
+pub async fn evict(access: &Access, pod: &Pod, post_options: PostParams) -> Outcome<()> {
     let params = EvictParams {
         delete_options: Some(only(&pod.uid, None)),
-        ..EvictParams::default()
+        post_options,
     };
     let pods = access.within::<core::Pod>(&pod.namespace);
     call(pods.0.evict(&pod.name, &params)).await.map(drop)

@@ -1,6 +1,6 @@
 //! The reconciler: finds in the cluster and the cloud what no CSI call tells us, and runs a workflow
-//! for each finding. It runs in the leader. A new leader finds it all again, except evictions and
-//! stops that were refused.
+//! for each finding. It runs in the leader. A new leader finds it all again, except stops that were
+//! refused.
 
 mod attachment;
 mod node;
@@ -17,7 +17,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 
 use crate::cluster::{ClusterClient, Feature, Outcome};
-use crate::repair::{Leader, Repair};
+use crate::repair::{Evictions, Leader, Repair};
 use crate::runtime::{self, before};
 use crate::safety::{AttachmentName, Heartbeat, NodeName, StateSource, Uid, lacks_record};
 use pace::Pace;
@@ -42,6 +42,7 @@ pub async fn reconcile(repair: Arc<Repair>) {
             repair: &repair,
             cluster,
             leader: Leader::new(&repair),
+            evictions: Evictions::new(&repair),
             pace: Pace::new(repair.observer.cloud.limits()),
         };
         futures::join!(reconciler.dispatch(), reconciler.sweep());
@@ -54,6 +55,7 @@ struct Reconciler<'a> {
     repair: &'a Arc<Repair>,
     cluster: &'a ClusterClient,
     leader: Leader,
+    evictions: Evictions<'a>,
     pace: Pace,
 }
 
@@ -69,6 +71,8 @@ enum Job {
     PendingAttachment(AttachmentName, Uid),
     /// An attachment that is being deleted, and whose machine may reboot before that ends.
     MountBoot(AttachmentName, Uid),
+    /// An attachment that is back after a drift, and whose pods still have the dead mount.
+    Evictions(AttachmentName),
 }
 
 impl Reconciler<'_> {
@@ -109,6 +113,7 @@ impl Reconciler<'_> {
             Job::Record(name) => outcome = Box::pin(self.repair.record_attach(name)).await,
             Job::Taints(name) => outcome = Box::pin(self.repair.record_taints(name)).await,
             Job::PendingAttachment(name, uid) => Box::pin(self.follow_attachment(name, uid)).await,
+            Job::Evictions(name) => Box::pin(self.evictions.run(name)).await,
             Job::MountBoot(name, uid) => Box::pin(self.record_mount_boot(name, uid)).await,
         }
         if let Err(fault) = &outcome {
@@ -152,6 +157,9 @@ impl Reconciler<'_> {
         for it in cache.attachments() {
             if it.deleting && may_record {
                 jobs.push(Job::MountBoot(it.name.clone(), it.uid.clone()));
+            }
+            if it.broken_pods.is_some() && it.is_established() && may_record {
+                jobs.push(Job::Evictions(it.name.clone()));
             }
             if !it.is_established() {
                 jobs.push(Job::PendingAttachment(it.name.clone(), it.uid.clone()));

@@ -29,7 +29,6 @@ impl Reconciler<'_> {
                 drift.check(batch).await;
             }))
             .await;
-            drift.retry_evictions().await;
             sleep_until(began + limits.sweep_period).await;
         }
     }

@@ -7,7 +7,8 @@ use futures::future::{OptionFuture, join_all};
 use super::Observer;
 use crate::cluster::{Feature, Outcome, Read};
 use crate::safety::{
-    Drift, DriftEvidence, Lookup, Now, Scope, SuspectedDrift, Volume, VolumeAttachment,
+    AttachmentName, Drift, DriftEvidence, EvictionEvidence, Lookup, Now, Scope, SuspectedDrift,
+    Volume, VolumeAttachment, VolumeId,
 };
 
 impl Observer {
@@ -23,6 +24,34 @@ impl Observer {
             let node_info = cache.node_info(&attachment.node)?;
             SuspectedDrift::of((attachment, pv), &node_info, disk, now)
         })
+    }
+
+    /// `None` if the attachment is gone, or has no broken pods on record.
+    pub async fn eviction_evidence(
+        &self,
+        name: &AttachmentName,
+    ) -> Outcome<Option<(EvictionEvidence, VolumeId)>> {
+        let (cluster, read_at) = (self.cluster()?, self.now());
+        let attachment = cluster.attachment(name).await?;
+        let attachment = attachment.filter(|it| it.broken_pods.is_some());
+        let pv = self.cached(|cache| cache.volume(attachment.as_ref()?.pv.as_ref()?).cloned());
+        let Some((attachment, pv)) = attachment.zip(pv) else {
+            return Ok(None);
+        };
+        let (node, volume) = (&attachment.node, pv.volume.clone());
+        let (pods, node_info) =
+            futures::try_join!(cluster.api.pods(node), cluster.node_info(node, Read::Fresh))?;
+        let needs = [Feature::Lead, Feature::Evict];
+        let restraints = (cluster.volume_restraints(&needs, node_info.as_ref(), Some(pv))).await?;
+        let evidence = EvictionEvidence {
+            read_at,
+            attachment: Arc::unwrap_or_clone(attachment),
+            node_info,
+            pods,
+            disk: self.cloud.volume(&volume).await,
+            restraints,
+        };
+        Ok(Some((evidence, volume)))
     }
 
     /// The second read.

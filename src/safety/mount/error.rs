@@ -1,6 +1,6 @@
 //! Why a repair was refused or failed. This is the one source of its log line, Event and gRPC message.
 
-use super::DeadCause;
+use super::{DeadCause, DiskFault};
 
 pub type RepairResult<T> = Result<T, RepairError>;
 
@@ -9,7 +9,7 @@ pub type RepairResult<T> = Result<T, RepairError>;
 pub enum RepairError {
     #[error("the mount is {0}, and the journal has no request to mount it again with")]
     NoEntry(MountFault),
-    #[error("the mount is {0}, and only FUSE and network volumes are safe to mount again")]
+    #[error("the mount is {0}, and a disk is mounted again only once its pods have left")]
     DeadDevice(MountFault),
     #[error("the mount is dead, and a layer over it would appear in another pod too")]
     SharedFloor,
@@ -17,6 +17,12 @@ pub enum RepairError {
     LostDirectory,
     #[error("the mount is {0}; a dry run does not repair it")]
     DryRun(MountFault),
+    #[error("the mount is dead ({0}), and this driver's mounts are left to it")]
+    LeftToDriver(DeadCause),
+    #[error("the mount is broken, and is not repaired while csi-unstick is paused")]
+    Paused,
+    #[error(transparent)]
+    Disk(#[from] DiskFault),
     #[error("the repair failed: {0}")]
     Failed(String),
     /// The driver refused the saved request, as when its token has expired. Kubelet's next may work.
@@ -40,6 +46,10 @@ impl RepairError {
             Self::SharedFloor => "shared_floor",
             Self::LostDirectory => "lost_directory",
             Self::DryRun(_) => "would_repair",
+            Self::LeftToDriver(_) => "left_to_driver",
+            Self::Paused => "paused",
+            Self::Disk(DiskFault::Unreadable(_)) => "disk_unreadable",
+            Self::Disk(_) => "wrong_disk",
             Self::Failed(_) => "repair_failed",
             Self::Rejected(_) => "repair_rejected",
             Self::Unanswered => "repair_unanswered",
@@ -54,7 +64,10 @@ impl RepairError {
 
     /// Whether a new pod is a likelier cure than another try of ours.
     pub fn needs_restart(&self) -> bool {
-        !matches!(self, Self::DryRun(_) | Self::Failed(_) | Self::DriverDown)
+        !matches!(
+            self,
+            Self::DryRun(_) | Self::Paused | Self::Disk(_) | Self::Failed(_) | Self::DriverDown
+        )
     }
 }
 

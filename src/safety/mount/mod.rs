@@ -8,8 +8,10 @@
 //! - A **layer** is a bind of a working mount, which we put on top of the floor so that the pod has
 //!   its volume again. A floor has at most one: a dead layer is removed before the next is added.
 
+mod disk;
 mod error;
 mod rules;
+mod self_repair;
 mod teardown;
 
 use std::path::PathBuf;
@@ -19,8 +21,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Now;
 
+pub use disk::*;
 pub use error::*;
 pub use rules::*;
+pub use self_repair::*;
 pub use teardown::*;
 
 /// A probe that takes this long is slow. Only a repair waits any longer for the answer.
@@ -120,6 +124,8 @@ pub enum DeadCause {
     InputOutput,
     #[error("the device is gone")]
     DeviceGone,
+    #[error("the kernel has made it read-only after errors")]
+    ReadOnly,
 }
 
 /// What is mounted at one path.
@@ -138,6 +144,10 @@ pub struct PathState {
 impl PathState {
     pub fn top(&self) -> Option<&Mount> {
         self.stack.last()
+    }
+
+    pub fn has_turned_read_only(&self) -> bool {
+        self.health == Some(Health::Dead(DeadCause::ReadOnly))
     }
 
     pub fn dead_top(&self) -> Option<(&Mount, DeadCause)> {

@@ -22,6 +22,10 @@ impl Unmount {
 #[derive(Debug, PartialEq, Eq)]
 pub struct Restage;
 
+/// Sends a NodeUnstage and then a NodeStage, as kubelet would have between the old pod and the new.
+#[derive(Debug, PartialEq, Eq)]
+pub struct RestageDisk;
+
 /// Puts a layer on `path`, if its top mount is still `floor`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AddLayer {
@@ -92,6 +96,39 @@ pub fn decide_staging(
     }
 }
 
+/// For any path of a driver that repairs its own mounts, and may unmount them to do so.
+pub fn decide_only_watch<A>(state: &PathState) -> RepairResult<RepairStep<A>> {
+    match state.dead_top() {
+        Some((_, cause)) => Err(RepairError::LeftToDriver(cause)),
+        None => Ok(RepairStep::Unneeded),
+    }
+}
+
+/// For a new pod's NodePublish, when the disk's staging mount is dead or missing. `is_in_use`: another
+/// pod has the volume, or may have. A second mount would then share the dead file system, or be a
+/// second writer to the disk.
+pub fn decide_disk_restage(
+    state: &PathState,
+    is_in_use: bool,
+    has_request: bool,
+    policy: &Policy,
+) -> RepairResult<Option<Permit<RestageDisk>>> {
+    let fault = match (state.dead_top(), state.top()) {
+        (Some((_, cause)), _) => MountFault::Dead(cause),
+        (None, None) => MountFault::Missing,
+        (None, Some(_)) => return Ok(None),
+    };
+    if policy.dry_run {
+        Ok(None)
+    } else if is_in_use {
+        Err(RepairError::DeadDevice(fault))
+    } else if !has_request {
+        Err(RepairError::NoEntry(fault))
+    } else {
+        Ok(Some(state.permit(RestageDisk)))
+    }
+}
+
 /// A silent mount keeps the thread that probed it until its client answers or ends. Another replay
 /// before then would most likely cost another thread, and so on for ever.
 fn may_replay(state: &PathState) -> RepairResult<()> {
@@ -108,6 +145,27 @@ pub fn should_publish_spare(spare: &PathState) -> RepairResult<bool> {
         true => Ok(false),
         false => may_replay(spare).map(|()| true),
     }
+}
+
+/// For the spare path, once the pod has the same file system as `layer`.
+pub fn decide_release_spare(
+    spare: &PathState,
+    layer: Option<&Mount>,
+    policy: &Policy,
+) -> Option<Permit<Unmount>> {
+    let top = spare.top().filter(|it| it.medium == Medium::Remote)?;
+    (top.device == layer?.device && !policy.dry_run).then(|| spare.permit_unmount(top))
+}
+
+/// For the spare path, before `layer` is removed from the pod's target. The driver must find its
+/// mount where it made it, or it would not wait for its client to write everything out.
+pub fn decide_restore_spare(spare: &PathState, layer: &Mount) -> Option<Permit<AddLayer>> {
+    (spare.stack.is_empty() && layer.medium == Medium::Remote).then(|| {
+        spare.permit(AddLayer {
+            path: spare.path.clone(),
+            floor: None,
+        })
+    })
 }
 
 /// For a path that a running pod sees. `shared`: the top mount has a peer in another pod.
@@ -139,28 +197,25 @@ pub fn decide_unmount_dead(state: &PathState, policy: &Policy) -> Option<Permit<
     Some(state.permit_unmount(top))
 }
 
-/// For a target or subPath that has our layer on it, and that kubelet is tearing down.
-pub fn decide_remove_layer(state: &PathState, policy: &Policy) -> Option<Permit<Unmount>> {
+/// For a target or subPath that has our layer on it, and that kubelet is tearing down. A dry run
+/// removes it too, since the driver expects only its own mount there.
+pub fn decide_remove_layer(state: &PathState) -> Option<Permit<Unmount>> {
     let top = state.top()?;
-    (state.has_floor() && !policy.dry_run).then(|| state.permit_unmount(top))
+    state.has_floor().then(|| state.permit_unmount(top))
 }
 
 /// For a subPath of a pod in which kubelet has removed the layer from `outer`, another subPath's floor.
 ///
 /// A layer also appears inside the floor of any subPath that holds its directory, and would keep
 /// kubelet from unmounting that floor.
-pub fn decide_remove_inner_layer(
-    state: &PathState,
-    outer: &Mount,
-    policy: &Policy,
-) -> Option<Permit<Unmount>> {
+pub fn decide_remove_inner_layer(state: &PathState, outer: &Mount) -> Option<Permit<Unmount>> {
     let is_within = state
         .stack
         .first()?
         .root
         .as_ref()?
         .starts_with(outer.root.as_ref()?);
-    decide_remove_layer(state, policy).filter(|_| is_within)
+    decide_remove_layer(state).filter(|_| is_within)
 }
 
 /// For a target that the driver has just mounted, and that kubelet has not been told of yet.

@@ -44,5 +44,5 @@ fn a_change_names_the_pod_that_it_removes() {
     let pod = pod("pg-0");
     assert_eq!(Change::DeletePod(pod.clone()).pod(), Some(&pod));
     assert_eq!(Change::EvictPod(pod.clone()).pod(), Some(&pod));
-    assert_eq!(Change::MarkDetached(va()).pod(), None);
+    assert_eq!(Change::MarkDetached(va(), None).pod(), None);
 }

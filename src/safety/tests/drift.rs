@@ -128,51 +128,42 @@ fn a_disk_that_is_deleted_or_held_by_a_possible_writer_is_only_reported() {
 }
 
 #[test]
-fn a_replaceable_pod_that_ran_on_the_disk_is_evicted_first_by_opt_in() {
+fn a_replaceable_pod_that_ran_on_the_disk_is_recorded_for_eviction() {
     let evicting = || {
         let mut it = detached();
         it.policy.evict_pods = true;
+        it.facts.pods[0].running_since = Some(ago(MIN).wall);
         it
     };
-    let mark = || Change::MarkDetached(va());
-    table! {
-        let it = evicting(); check (it.facts.broken_pods().count(), permit(it.verdict()).action().clone());
-        => (1, vec![Change::EvictPod(pod("pg-0")), mark()]);
-        it.policy.evict_pods = false => (1, vec![mark()]);
-        it.facts.may_evict = false => (1, vec![mark()]);
-        it.facts.pods[0].has_controller = false => (1, vec![mark()]);
-        it.facts.pods[0].stage = PodStage::Waiting => (0, vec![mark()]);
-        it.facts.pods[0].claims.clear() => (0, vec![mark()]);
-        it.replaced(Off) => (0, vec![mark()]);
-        // The attach is on record from an hour ago, and a new machine has the old one's ID.
-        it.facts.created = Some(ago(HOUR).wall) => (0, vec![mark()]);
-        it.facts.created = Some(ago(HOUR + MS).wall) => (1, vec![Change::EvictPod(pod("pg-0")), mark()]);
-    }
-}
-
-#[test]
-fn an_eviction_is_retried_while_the_same_pod_stays() {
-    let retry = |it: &Drifting| {
-        let (broken, facts) = (pod("pg-0").uid, &it.facts);
-        decide_eviction(
-            (&broken, &facts.first.attachment),
-            (&facts.pods, facts.node_info.as_ref()),
-            &facts.restraints,
-            &it.policy,
-            now(),
-        )
+    let recorded = |it: &Drifting| match &permit(it.verdict()).action()[..] {
+        [Change::MarkDetached(_, broken)] => {
+            (broken.as_ref()).map(|it| (it.boot.clone(), it.pods.clone()))
+        }
+        other => panic!("{other:?}"),
     };
-    let eviction = permit(retry(&detached()));
-    assert_eq!(eviction.action(), &[Change::EvictPod(pod("pg-0"))]);
+    let in_boot = |boot: Option<BootId>, running_since| {
+        let uid = pod("pg-0").uid;
+        Some((boot, vec![BrokenPod { uid, running_since }]))
+    };
+    let (listed, second) = (
+        in_boot(detached().node_info().node.boot.clone(), None),
+        Some(BootId::new("second")),
+    );
     table! {
-        let it = detached(); check outcome(retry(&it));
-        it.facts.pods[0].stage = PodStage::Waiting => Act("evict_pod");
-        it.facts.pods[0].stage = PodStage::Terminating => WATCHING;
-        it.facts.pods[0].uid = Uid::new("replacement") => WATCHING;
-        edit(&mut it.node_info().node).boot = Some(BootId::new("second")) => WATCHING;
-        edit(&mut it.facts.first.attachment).record = None => WATCHING;
-        edit(&mut it.facts.first.attachment).record = None, it.facts.node_info = None => WATCHING;
-        it.facts.restraints.paused = true => Refuse("paused");
+        let it = evicting(); check (it.facts.broken_pods().count(), recorded(&it));
+        => (1, listed.clone());
+        edit(&mut it.node_info().node).boot = second.clone() => (1, in_boot(second.clone(), Some(ago(MIN).wall)));
+        it.policy.evict_pods = false => (1, None);
+        it.facts.may_evict = false => (1, None);
+        it.facts.pods[0].owner = None => (1, None);
+        it.facts.pods[0].stage = PodStage::Waiting => (0, None);
+        it.facts.pods[0].stage = PodStage::Waiting, it.facts.pods[0].is_crashing = true => (1, listed.clone());
+        it.facts.pods[0].stage = PodStage::Finished, it.facts.pods[0].is_crashing = true => (0, None);
+        it.facts.pods[0].claims.clear() => (0, None);
+        it.replaced(Off) => (0, None);
+        // The attach is on record from an hour ago, and a new machine has the old one's ID.
+        it.facts.created = Some(ago(HOUR).wall) => (0, None);
+        it.facts.created = Some(ago(HOUR + MS).wall) => (1, listed.clone());
     }
 }
 

@@ -211,6 +211,7 @@ pub fn va() -> Arc<VolumeAttachment> {
         detach_error: None,
         record: Some(record(1, HOUR)),
         waits: None,
+        broken_pods: None,
     })
 }
 
@@ -233,7 +234,9 @@ pub fn pod(name: &str) -> Pod {
         uid: Uid::new(name),
         claims: vec!["data".to_owned()],
         has_inline_storage: false,
-        has_controller: true,
+        owner: Some(Uid::new("owner")),
+        running_since: None,
+        is_crashing: false,
         is_daemon: false,
         means_to_stay: false,
         tolerates_not_ready: false,
@@ -366,4 +369,22 @@ pub fn host_is_down() -> MachineHealth {
         began_by: None,
         blocks_stop: true,
     })
+}
+
+/// Of a pod that had a volume of its own name.
+pub fn eviction_of(pod: &str, owner: &str, age: Duration) -> EvictionRecord {
+    EvictionRecord {
+        pod: Uid::new(pod),
+        owner: Uid::new(owner),
+        pv: Some(PvName::new(pod)),
+        at: ago(age).wall,
+        trial: None,
+    }
+}
+
+pub fn trial_on(node: &str) -> Trial {
+    Trial {
+        driver: "driver".to_owned(),
+        node: NodeName::new(node),
+    }
 }

@@ -78,7 +78,7 @@ fn the_others_leave_step_by_step_and_only_from_a_machine_that_is_down() {
         it.facts.pods.pop() => Act("delete_attachments");
         it.facts.pods.pop(), edit(&mut it.facts.held[1].attachment).deleting = true => Wait(SEC, "leaving");
         it.facts.pods.pop(), it.facts.held.pop() => Refuse("opted_out");
-        it.facts.pods[1].has_controller = false => Refuse("pods_left");
+        it.facts.pods[1].owner = None => Refuse("pods_left");
         it.facts.pods[1].tolerates_not_ready = true => DELETE_PODS;
         it.facts.pods[1].tolerates_not_ready = true, it.facts.pods[1].stage = PodStage::Waiting => Refuse("pods_left");
         it.facts.machines = vec![seen(1, Dying)] => Refuse("opted_out");

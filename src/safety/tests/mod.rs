@@ -13,10 +13,13 @@ macro_rules! table {
     })+};
 }
 
+mod broken_pods;
 mod calls;
 mod cluster;
 mod detach;
+mod disk;
 mod drift;
+mod eviction;
 mod fence;
 mod finalizer;
 mod fixtures;

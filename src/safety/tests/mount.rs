@@ -20,7 +20,7 @@ enum Expected {
     Decline(RepairError),
 }
 
-fn mount(id: u64) -> Mount {
+pub(super) fn mount(id: u64) -> Mount {
     Mount {
         id: MountId(id),
         path: "/target".into(),
@@ -152,10 +152,10 @@ fn a_teardown_takes_away_dead_mounts_and_our_layer() {
         it.policy.dry_run = true => None;
     }
     table! {
-        let it = dead(); check unmounted(decide_remove_layer(&it.state, &it.policy));
+        let it = dead(); check unmounted(decide_remove_layer(&it.state));
         it.state.stack.push(mount(2)) => Some(2);
         => None;
-        it.state.stack.push(mount(2)), it.policy.dry_run = true => None;
+        it.state.stack.push(mount(2)), it.policy.dry_run = true => Some(2);
     }
 }
 
@@ -168,12 +168,11 @@ fn a_layer_is_removed_from_within_a_floor_that_kubelet_is_unmounting() {
         (it, mount(3))
     };
     table! {
-        let it = layered(); check unmounted(decide_remove_inner_layer(&it.0.state, &it.1, &it.0.policy));
+        let it = layered(); check unmounted(decide_remove_inner_layer(&it.0.state, &it.1));
         it.1.root = Some("/a".into()) => Some(2);
         it.1.root = Some("/c".into()) => None;
         it.1.root = None => None;
         it.0.state.stack.pop() => None;
-        it.0.policy.dry_run = true => None;
     }
 }
 
@@ -382,4 +381,33 @@ fn each_error_has_a_code_and_says_whether_a_restart_cures_it() {
     assert_eq!(Health::Dead(DeadCause::Stale).code(), "dead");
     let failed = RepairError::Failed("cannot act: why".to_owned());
     assert_eq!(RepairError::cannot("act", "why"), failed);
+}
+
+#[test]
+fn the_spare_path_goes_only_when_the_pod_has_its_file_system() {
+    table! {
+        let it = (dead(), Some(mount(2))); check unmounted(decide_release_spare(&it.0.state, it.1.as_ref(), &it.0.policy));
+        => Some(1);
+        it.1 = None => None;
+        it.1.as_mut().unwrap().device.minor = 8 => None;
+        it.0.state.stack[0].medium = Medium::Local => None;
+        it.0.policy.dry_run = true => None;
+        it.0.bare() => None;
+    }
+}
+
+#[test]
+fn a_disk_is_staged_again_only_when_it_is_broken_and_no_pod_has_it() {
+    let (is_in_use, has_request) = (false, true);
+    table! {
+        let it = (dead(), is_in_use, has_request); check decide_disk_restage(&it.0.state, it.1, it.2, &it.0.policy).map(|it| it.is_some());
+        => Ok(true);
+        it.0.bare() => Ok(true);
+        it.1 = true => Err(RepairError::DeadDevice(DEAD));
+        it.0.bare(), it.1 = true => Err(RepairError::DeadDevice(MountFault::Missing));
+        it.2 = false => Err(RepairError::NoEntry(DEAD));
+        it.0.state.health = Some(Health::Healthy) => Ok(false);
+        it.0.state.health = Some(Health::Hung) => Ok(false);
+        it.0.policy.dry_run = true => Ok(false);
+    }
 }

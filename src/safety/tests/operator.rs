@@ -138,7 +138,7 @@ fn a_pod_is_deleted_with_its_attachment_only_if_every_machine_of_the_node_is_dea
         it.node().node_info = Some(node_info()) => ["delete_attachment"];
         it.node().machines = vec![seen(1, Live)] => ["delete_attachment"];
         it.detach.machine = Some(seen(1, Dying)) => ["delete_attachment"];
-        it.node().pods[0].has_controller = false => ["delete_attachment"];
+        it.node().pods[0].owner = None => ["delete_attachment"];
         it.node().pods[0].claims.clear() => ["delete_attachment"];
         it.node().pods[0].stage = PodStage::ForceDeleted => ["delete_attachment"];
         it.detach.context.as_mut().unwrap().attachments = vec![deleting_va()] => ["detach"];
@@ -253,5 +253,5 @@ fn an_attachment_is_kept_if_its_pod_could_not_be_deleted() {
     );
     assert!(Change::DeleteAttachment(va()).is_blocked_by(&deletion, &ClusterFault::Conflict));
     assert!(!deletion.is_blocked_by(&deletion, &ClusterFault::Conflict));
-    assert!(!Change::MarkDetached(va()).is_blocked_by(&eviction, &ClusterFault::Conflict));
+    assert!(!Change::MarkDetached(va(), None).is_blocked_by(&eviction, &ClusterFault::Conflict));
 }

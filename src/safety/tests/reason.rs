@@ -124,7 +124,7 @@ fn change_codes_are_pinned_and_unique() {
         Change::DeletePod(pod("pg-0")) => "delete_pod",
         Change::EvictPod(pod("pg-0")) => "evict_pod",
         Change::DeleteAttachment(va()) => "delete_attachment",
-        Change::MarkDetached(va()) => "mark_detached",
+        Change::MarkDetached(va(), None) => "mark_detached",
         Change::DropFinalizer(va()) => "drop_finalizer",
     }
 }

@@ -276,7 +276,7 @@ fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
         it.instance().volumes = vec![vol(9)], it.node().attached.push(vol(9)) => stuck;
         it.instance().volumes = vec![vol(9)], it.node().in_use.push(vol(9)) => stuck;
         // Its disks are not pulled for a pod that could not then move.
-        *it.disk() = disk(&[1]), it.facts.pods[0].has_controller = false => Refuse("pods_left");
+        *it.disk() = disk(&[1]), it.facts.pods[0].owner = None => Refuse("pods_left");
         it.node().has_other_volumes = true => Refuse("other_volumes");
         it.facts.pods[0].claims.push("other".into()) => Refuse("other_volumes");
         it.facts.pods[0].has_inline_storage = true => Refuse("other_volumes");
@@ -285,7 +285,7 @@ fn a_dying_machine_is_released_only_once_stuck_and_rid_of_its_volumes() {
         it.add_share_user(PodStage::Running) => Refuse("other_volumes");
         it.add_share_user(PodStage::Finished) => TAINT;
         it.add_share_user(PodStage::Running), it.facts.pods[1].is_daemon = true => TAINT;
-        it.add_share_user(PodStage::Running), it.facts.pods[1].has_controller = false => TAINT;
+        it.add_share_user(PodStage::Running), it.facts.pods[1].owner = None => TAINT;
         it.add_share_user(PodStage::Running), it.facts.node_info = None => DELETE_PODS;
         it.facts.node_info = None => DELETE_PODS;
         it.facts.node_info = None, it.facts.pods[0].claims.push("other".into()) => Refuse("other_volumes");
@@ -312,7 +312,7 @@ fn pods_are_deleted_after_the_taint_on_fresh_proof_of_death() {
         it.facts.fresh = false => Recheck;
         it.facts.restraints.paused = true => Refuse("paused");
         it.facts.machines[0].lookup = throttled() => Refuse("cloud_unreadable");
-        it.facts.pods[0].has_controller = false => Refuse("pods_left");
+        it.facts.pods[0].owner = None => Refuse("pods_left");
         it.facts.pods[0].means_to_stay = true => Refuse("pods_left");
         it.facts.pods[0].stage = PodStage::ForceDeleted => LEAVING;
         it.facts.pods.clear() => LEAVING;
@@ -324,7 +324,7 @@ fn pods_are_deleted_after_the_taint_on_fresh_proof_of_death() {
 fn only_replaceable_pods_with_our_volumes_are_deleted_and_the_rest_are_named() {
     let mut it = tainted();
     it.facts.pods = ["bare", "tolerant", "diskless", "pg-0"].map(pod).into();
-    it.facts.pods[0].has_controller = false;
+    it.facts.pods[0].owner = None;
     it.facts.pods[1].means_to_stay = true;
     it.facts.pods[2].claims.clear();
     assert_eq!(it.changes(), [Change::DeletePod(pod("pg-0"))]);
@@ -346,7 +346,7 @@ fn a_deleted_nodes_attachments_are_deleted_once_no_pod_uses_them() {
         let it = deleted(); check outcome(it.verdict());
         => Act("delete_attachments");
         it.instance().state = Live => Refuse("holder_may_write");
-        it.facts.pods = vec![pod("bare")], it.facts.pods[0].has_controller = false => Refuse("pods_left");
+        it.facts.pods = vec![pod("bare")], it.facts.pods[0].owner = None => Refuse("pods_left");
         it.facts.pods = vec![pod("kept")], it.facts.pods[0].stage = PodStage::ForceDeleted => LEAVING;
         it.facts.pods = vec![pod("web")], it.facts.pods[0].claims.clear() => Act("delete_attachments");
         // With no PV, any pod may be using it.

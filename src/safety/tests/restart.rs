@@ -1,4 +1,4 @@
-//! Which pods need a restart after their mount died, and which we evict.
+//! Which pods need a restart after their mount died, and which of them a restart would cure.
 
 use super::*;
 use Expected::*;
@@ -6,7 +6,8 @@ use Expected::*;
 struct Affected {
     consumer: VolumeConsumer,
     status: TargetStatus,
-    evictions: Vec<jiff::Timestamp>,
+    self_repair: Option<SelfRepair>,
+    evidence: NewMountEvidence,
     policy: Policy,
 }
 
@@ -14,9 +15,14 @@ struct Affected {
 enum Expected {
     Unneeded,
     NotYet,
-    Needed,
+    Held(EvictionHold),
+    NoWorkingMount,
     Evicted,
+    EvictedAsTrial,
 }
+
+const DEVICE: Device = Device { major: 0, minor: 7 };
+const DEAD: MountFault = MountFault::Dead(DeadCause::Disconnected);
 
 /// An ordinary container has run for an hour, and its mount got a layer a minute ago.
 fn stale() -> Affected {
@@ -29,19 +35,46 @@ fn stale() -> Affected {
         consumer: VolumeConsumer {
             pod: pod("pg-0"),
             created: Some(ago(HOUR).wall),
+            pv: None,
             containers: vec![container],
+            only_reads: false,
+            is_replaced_afterwards: false,
             opted_out: false,
             read_at: now(),
         },
         status: TargetStatus::Repaired(RepairTimes {
-            at: now().wall,
-            first_layer_at: None,
+            at: ago(MIN).wall,
+            first_layer_at: Some(ago(MIN).wall),
         }),
-        evictions: Vec::new(),
+        self_repair: None,
+        evidence: NewMountEvidence {
+            driver_answers: true,
+            has_working_mount: true,
+            disk: None,
+            staging: None,
+            trial: trial_on("node"),
+        },
         policy: policy(),
     };
     it.policy.evict_pods = true;
-    it.layered(MIN, Some(MIN));
+    it
+}
+
+/// Nothing works on the node, and the volume has a staging mount whose request we have.
+fn staged(error: RepairError) -> Affected {
+    let mut it = stale();
+    it.broken(error, MIN);
+    it.evidence.has_working_mount = false;
+    it.evidence.staging = Some(StagingEvidence {
+        has_request: true,
+        other_pods: Vec::new(),
+    });
+    it
+}
+
+fn dead_disk(cause: DeadCause) -> Affected {
+    let mut it = staged(RepairError::DeadDevice(MountFault::Dead(cause)));
+    it.evidence.disk = Some(DiskState::Readable);
     it
 }
 
@@ -54,12 +87,18 @@ impl Affected {
     }
 
     fn broken(&mut self, error: RepairError, age: Duration) {
-        let since = ago(age).wall;
-        let is_bare = error == RepairError::NoEntry(MountFault::Missing);
         self.status = TargetStatus::Broken {
+            device: Some(DEVICE).filter(|_| error != RepairError::NoEntry(MountFault::Missing)),
+            since: ago(age).wall,
             error,
-            since,
-            is_bare,
+        };
+    }
+
+    fn remounted(&mut self, has_floor: bool) {
+        self.status = TargetStatus::Remounted {
+            dead_at: ago(2 * MIN).wall,
+            at: ago(MIN).wall,
+            has_floor,
         };
     }
 
@@ -67,17 +106,38 @@ impl Affected {
         &mut self.consumer.containers[0]
     }
 
+    fn probe(&mut self, delay: Duration, time_to_restart: Duration) {
+        self.container().liveness = Some(Liveness {
+            delay,
+            time_to_restart,
+        });
+    }
+
     fn add_container(&mut self) {
         self.consumer.containers.push(self.consumer.containers[0]);
     }
 
+    fn staging(&mut self) -> &mut StagingEvidence {
+        self.evidence.staging.as_mut().unwrap()
+    }
+
+    fn other_pod(&mut self) -> &mut VolumeConsumer {
+        self.staging().other_pods.push(stale().consumer);
+        &mut self.staging().other_pods[0]
+    }
+
     fn decision(&self) -> Expected {
-        match decide_restart(&self.consumer, &self.status, &self.evictions, &self.policy) {
-            RestartDecision::Unneeded => Unneeded,
-            RestartDecision::NotYet => NotYet,
-            RestartDecision::Needed => Needed,
-            RestartDecision::Evict(permit) => {
-                assert_eq!(permit.action(), &Evict(self.consumer.pod.clone()));
+        match restart_need(&self.consumer, &self.status, self.self_repair) {
+            RestartNeed::Unneeded => return Unneeded,
+            RestartNeed::NotYet(_) => return NotYet,
+            RestartNeed::Needed => {}
+        }
+        match decide_restart(&self.consumer, &self.status, &self.evidence, &self.policy) {
+            Err(EvictionHold::NoWorkingMount(_)) => NoWorkingMount,
+            Err(hold) => Held(hold),
+            Ok(it) if it.record.trial.is_some() => EvictedAsTrial,
+            Ok(it) => {
+                assert_eq!(it.pod, self.consumer.pod);
                 Evicted
             }
         }
@@ -109,10 +169,17 @@ fn kubelet_gets_time_to_restart_a_container_by_itself() {
         it.layered(5 * SEC, Some(MIN)) => Evicted;
         it.layered(5 * SEC - MS, Some(MIN)), it.consumer.containers.clear() => NotYet;
         it.layered(5 * SEC, Some(MIN)), it.consumer.containers.clear() => Unneeded;
-        it.container().liveness = Some(55 * SEC + MS) => NotYet;
-        it.container().liveness = Some(55 * SEC) => Evicted;
-        it.add_container(), it.container().liveness = Some(HOUR) => Evicted;
+        it.probe(MIN, 55 * SEC + MS) => NotYet;
+        it.probe(MIN, 55 * SEC) => Evicted;
+        it.probe(HOUR, SEC) => NotYet;
+        it.add_container(), it.probe(MIN, HOUR) => Evicted;
     }
+    let mut it = stale();
+    it.layered(2 * SEC, Some(MIN));
+    assert_eq!(
+        restart_need(&it.consumer, &it.status, None),
+        RestartNeed::NotYet(Some(3 * SEC))
+    );
 }
 
 #[test]
@@ -123,6 +190,8 @@ fn a_broken_mount_costs_its_pod_a_restart_only_if_we_cannot_repair_it() {
         it.broken(RepairError::SharedFloor, MIN), it.consumer.pod.stage = PodStage::Waiting => Evicted;
         it.broken(RepairError::SharedFloor, 5 * SEC - MS) => NotYet;
         it.broken(RepairError::DriverDown, HOUR) => NotYet;
+        it.broken(RepairError::Paused, HOUR) => NotYet;
+        it.broken(RepairError::Failed(String::new()), HOUR) => NotYet;
     }
 }
 
@@ -130,28 +199,95 @@ fn a_broken_mount_costs_its_pod_a_restart_only_if_we_cannot_repair_it() {
 fn an_eviction_needs_leave_proof_and_a_controller() {
     table! {
         let it = stale(); check it.decision();
-        it.policy.evict_pods = false => Needed;
-        it.policy.dry_run = true => Needed;
-        it.consumer.opted_out = true => Needed;
-        it.consumer.pod.has_controller = false => Needed;
-        it.layered(MIN, None) => Needed;
-        it.broken(RepairError::NoEntry(MountFault::Missing), MIN) => Needed;
+        it.policy.evict_pods = false => Held(EvictionHold::Off);
+        it.policy.dry_run = true => Held(EvictionHold::Off);
+        it.consumer.opted_out = true => Held(EvictionHold::OptedOut("claim"));
+        it.consumer.pod.owner = None => Held(EvictionHold::NoController);
+        it.layered(MIN, None) => Held(EvictionHold::Unproven);
+        it.broken(RepairError::NoEntry(MountFault::Missing), MIN) => Held(EvictionHold::Unproven);
+        it.evidence.driver_answers = false => NoWorkingMount;
+        it.evidence.has_working_mount = false => NoWorkingMount;
     }
 }
 
 #[test]
-fn the_replacement_of_an_evicted_pod_is_left_alone_for_ten_minutes() {
-    let replaced = |age: Duration| {
+fn a_pod_is_evicted_only_if_its_replacement_can_be_staged() {
+    let rejected = || RepairError::Rejected(String::new());
+    table! {
+        let it = staged(RepairError::NoEntry(DEAD)); check it.decision();
+        => EvictedAsTrial;
+        it.staging().has_request = false => NoWorkingMount;
+        it.staging().has_request = false, it.consumer.is_replaced_afterwards = true => EvictedAsTrial;
+        it.staging().has_request = false, it.consumer.is_replaced_afterwards = true, it.other_pod() => NoWorkingMount;
+        it.broken(rejected(), MIN) => NoWorkingMount;
+        it.broken(rejected(), MIN), it.consumer.is_replaced_afterwards = true => EvictedAsTrial;
+        it.broken(RepairError::SharedFloor, MIN) => NoWorkingMount;
+        it.broken(RepairError::Unanswered, MIN) => NoWorkingMount;
+        it.broken(RepairError::Unanswered, MIN), it.evidence.staging = None => EvictedAsTrial;
+    }
+}
+
+#[test]
+fn a_dead_disk_costs_a_restart_once_it_could_be_mounted() {
+    table! {
+        let it = dead_disk(DeadCause::DeviceGone); check it.decision();
+        => Evicted;
+        it.evidence.disk = Some(DiskState::Unknown) => EvictedAsTrial;
+        it.evidence.disk = Some(DiskState::Absent) => NoWorkingMount;
+        it.evidence.disk = Some(DiskState::Unreadable) => NoWorkingMount;
+        it.consumer.only_reads = true => Evicted;
+        it.other_pod() => Evicted;
+        it.other_pod().opted_out = true => NoWorkingMount;
+        it.other_pod().pod.owner = None => NoWorkingMount;
+    }
+    table! {
+        let it = dead_disk(DeadCause::ReadOnly); check it.decision();
+        => Evicted;
+        it.consumer.only_reads = true => Unneeded;
+        it.other_pod().only_reads = true => NoWorkingMount;
+    }
+}
+
+#[test]
+fn a_driver_that_repairs_its_own_mounts_gets_the_time_for_it() {
+    let of = |driver| {
         let mut it = stale();
-        (it.evictions, it.consumer.created) = (vec![ago(age).wall], Some(ago(age).wall));
+        it.self_repair = SelfRepair::of(driver);
         it
     };
-    assert_eq!(replaced(10 * MIN - MS).decision(), Needed);
-    assert_eq!(replaced(10 * MIN).decision(), Evicted);
+    let left = || RepairError::LeftToDriver(DeadCause::Disconnected);
     table! {
-        let it = replaced(MIN); check it.decision();
-        it.consumer.created = Some(ago(MIN + SEC).wall) => Evicted;
-        it.consumer.created = None => Needed;
-        it.evictions.push(ago(SEC).wall) => Needed;
+        let it = of("s3.csi.aws.com"); check it.decision();
+        it.broken(left(), 3 * MIN) => NotYet;
+        it.broken(left(), 4 * MIN), it.evidence.has_working_mount = false => EvictedAsTrial;
+        it.remounted(false) => Evicted;
+        it.remounted(false), it.container().follows_host = true => Evicted;
+        it.remounted(true), it.container().follows_host = true => Unneeded;
+        it.remounted(false), it.container().started = ago(90 * SEC).wall => Unneeded;
+        it.remounted(false), it.self_repair = SelfRepair::of("seaweedfs-csi-driver") => Unneeded;
+    }
+}
+
+#[test]
+fn a_mount_that_recovers_by_itself_needs_no_restart_and_a_replaced_one_may() {
+    let after = |minors: &[u32]| {
+        let mut it = stale();
+        it.broken(RepairError::LeftToDriver(DeadCause::Disconnected), 2 * MIN);
+        let mount = |minor: &u32| Mount {
+            device: Device {
+                major: 0,
+                minor: *minor,
+            },
+            ..super::mount::mount(1)
+        };
+        it.status
+            .once_working(&Vec::from_iter(minors.iter().map(mount)), ago(MIN).wall)
+    };
+    let mut expected = stale();
+    assert_eq!(after(&[7]), None);
+    assert!(matches!(after(&[]), Some(TargetStatus::Broken { .. })));
+    for (minors, has_floor) in [(&[8][..], false), (&[7, 8], true)] {
+        expected.remounted(has_floor);
+        assert_eq!(after(minors).as_ref(), Some(&expected.status));
     }
 }

@@ -1,0 +1,74 @@
+//! When the controller evicts the pods that ran on a disk while it was detached.
+
+use super::{
+    AttachState, BrokenPod, BrokenPods, Change, EvictionRecord, Lookup, NodeInfo, Now, Pod,
+    PodStage, Policy, Reason, Restraints, Verdict, Volume, VolumeAttachment, WaitFor, is_paced,
+};
+
+impl BrokenPod {
+    /// Only a new pod or a new boot gets a new mount, so the same pod is still broken.
+    fn is_still(&self, pod: &Pod) -> bool {
+        let is_same_run = self
+            .running_since
+            .is_none_or(|it| Some(it) == pod.running_since);
+        pod.uid == self.uid
+            && matches!(pod.stage, PodStage::Running | PodStage::Waiting)
+            && (is_same_run || pod.is_crashing)
+    }
+}
+
+/// All of it is read past the cache.
+#[derive(Clone, Debug)]
+pub struct EvictionEvidence {
+    pub read_at: Now,
+    pub attachment: VolumeAttachment,
+    pub node_info: Option<NodeInfo>,
+    pub pods: Vec<Pod>,
+    pub disk: Lookup<Volume>,
+    pub restraints: Restraints,
+}
+
+impl EvictionEvidence {
+    /// The pods on record that are still there, and still have the dead mount.
+    pub fn broken_pods(&self) -> Vec<&Pod> {
+        let same_boot = |it: &&BrokenPods| {
+            (self.node_info.as_ref()).is_some_and(|info| info.node.boot == it.boot)
+        };
+        let record = self.attachment.broken_pods.as_deref().filter(same_boot);
+        let is_broken =
+            |pod: &&Pod| record.is_some_and(|it| it.pods.iter().any(|it| it.is_still(pod)));
+        self.pods.iter().filter(is_broken).collect()
+    }
+
+    fn is_attached_again(&self) -> bool {
+        let instance = self.node_info.as_ref().and_then(NodeInfo::instance);
+        let held = (self.disk.found().zip(instance)).and_then(|(it, id)| it.attachment_to(id));
+        self.attachment.is_established() && held.is_some_and(|it| it.state == AttachState::Attached)
+    }
+}
+
+/// `history`: the evictions of this term of leadership.
+pub fn decide_eviction(
+    pod: &Pod,
+    evidence: &EvictionEvidence,
+    history: &[EvictionRecord],
+    policy: &Policy,
+) -> Verdict<Vec<Change>> {
+    let now = evidence.read_at;
+    if !evidence.broken_pods().contains(&pod) {
+        return Verdict::done(Reason::Watching);
+    }
+    if let Err(reason) = evidence.restraints.check(policy) {
+        return Verdict::refuse(reason);
+    }
+    if !policy.evict_pods || !pod.has_controller() {
+        Verdict::refuse(Reason::PodNeedsRestart)
+    } else if !evidence.is_attached_again() {
+        // While the disk cannot be attached, a new pod would only wait for it.
+        Verdict::wait(now.instant, WaitFor::Attach, Reason::PodNeedsRestart)
+    } else if is_paced(pod, history, now) {
+        Verdict::wait(now.instant, WaitFor::Others, Reason::PodNeedsRestart)
+    } else {
+        Verdict::act(vec![Change::EvictPod(pod.clone())], now, Reason::EvictPod)
+    }
+}
