@@ -10,7 +10,7 @@ use std::{
 use tempfile::TempDir;
 use testbed::{client::CsiClient, csi::ProbeRequest, eventually, sidecar::Program, tools};
 
-use crate::{figures::mebibytes, measured_binary};
+use crate::{figures::mebibytes, tested_binary};
 
 /// Each round tries every route in turn, so that all meet the same noise.
 const ROUNDS: usize = 11;
@@ -55,7 +55,7 @@ pub async fn run() {
     {
         return;
     }
-    let binary = measured_binary();
+    let binary = tested_binary();
     println!("Binary: {binary}; CSI_UNSTICK_BIN names another");
     let bench = Bench {
         dir: TempDir::new().expect("a temporary directory"),

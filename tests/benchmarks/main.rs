@@ -1,31 +1,39 @@
 //! Measures the real binary on a real control plane and on real mounts.
 //! docs/performance.md gives the method.
 //!
-//! `tests/run --test benchmarks -- [forwarding] [failover] [sweep] [status] [mounts] [scale]`
+//! `tests/run --test benchmarks -- [forwarding] [failover] [sweep] [status] [mounts] [recovery] [scale]`
 
 mod failover;
 mod figures;
 mod forwarding;
 mod mounts;
+mod recovery;
 mod scale;
+#[allow(dead_code, reason = "it is the kubelet suite's, which uses the rest")]
+#[path = "../kubelet/scene.rs"]
+mod scene;
 mod status;
 mod sweep;
+#[allow(dead_code, reason = "it is the kubelet suite's, which uses the rest")]
+#[path = "../kubelet/writer.rs"]
+mod writer;
 
 use std::{env, process::ExitCode};
 
 use testbed::{cluster::ControlPlane, node};
 
-const BENCHMARKS: [(&str, fn()); 6] = [
+const BENCHMARKS: [(&str, fn()); 7] = [
     ("forwarding", forwarding::run),
     ("failover", failover::run),
     ("sweep", sweep::run),
     ("status", status::run),
     ("mounts", mounts::run),
+    ("recovery", recovery::run),
     ("scale", scale::run),
 ];
 
 /// `CSI_UNSTICK_BIN` names another build to measure, such as a release build.
-fn measured_binary() -> String {
+fn tested_binary() -> String {
     env::var("CSI_UNSTICK_BIN").unwrap_or_else(|_| env!("CARGO_BIN_EXE_csi-unstick").to_owned())
 }
 

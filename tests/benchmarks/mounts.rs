@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use crate::{
     figures::{Spread, cpu_time, mebibytes, status_field},
-    measured_binary,
+    tested_binary,
 };
 
 const TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
@@ -37,7 +37,7 @@ pub fn run() {
 /// The part that runs in namespaces of its own.
 #[tokio::main(flavor = "current_thread")]
 pub async fn measure() {
-    let binary = measured_binary();
+    let binary = tested_binary();
     println!("Binary: {binary}; CSI_UNSTICK_BIN names another");
     let binary = fs::canonicalize(binary).expect("the binary exists");
     let gluster = Gluster::start();

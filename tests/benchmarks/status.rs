@@ -6,8 +6,8 @@ use testbed::sidecar::Program;
 
 use crate::{
     figures::Spread,
-    measured_binary,
     sweep::{cluster_with, populate},
+    tested_binary,
 };
 
 const VOLUMES: usize = 10_000;
@@ -23,7 +23,7 @@ pub async fn run() {
     }
     println!("{VOLUMES} attached volumes on {NODES} nodes, {DRIFTS} of them detached by hand");
 
-    let program = Program::new(measured_binary(), &cluster.ec2)
+    let program = Program::new(tested_binary(), &cluster.ec2)
         .env("KUBECONFIG", cluster.plane.admin_kubeconfig());
     for (cloud, stuck) in [("aws", DRIFTS), ("none", 0)] {
         let mut seconds = Vec::new();

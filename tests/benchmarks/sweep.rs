@@ -13,7 +13,7 @@ use testbed::{
 };
 use tokio::time::sleep;
 
-use crate::{figures::Spread, measured_binary};
+use crate::{figures::Spread, tested_binary};
 
 const VOLUMES: usize = 5_000;
 const NODES: usize = 25;
@@ -53,7 +53,7 @@ pub async fn run() {
 
 /// With no attacher, since [`populate`] leaves what one would.
 pub async fn cluster_with(nodes: usize) -> (Cluster, Vec<Machine>) {
-    let cluster = Cluster::start(ControlPlane::start().await, measured_binary()).await;
+    let cluster = Cluster::start(ControlPlane::start().await, tested_binary()).await;
     cluster.stop_attacher();
     let names: Vec<_> = (0..nodes).map(|number| format!("n{number}")).collect();
     let machines = join_all(names.iter().map(|name| cluster.add_node(name))).await;

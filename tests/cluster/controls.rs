@@ -119,7 +119,7 @@ fn a_dry_run_writes_nothing_but_events() {
 async fn lacking(verb: &'static str, resource: &'static str, mode: Mode) -> Scene {
     let cluster = empty_cluster().await;
     cluster.withhold(Right { verb, resource }).await;
-    let scene = Scene::in_cluster(cluster, mode, &["--evict-pods"]).await;
+    let scene = Scene::in_cluster(cluster, mode, &[]).await;
     let lines = scene.product.logged("missing right");
     assert_eq!(lines.len(), 1, "{lines:?}");
     let right = lines[0]["right"].as_str().unwrap();

@@ -16,9 +16,9 @@ use crate::{
 const STATUS: &str = "volumeattachments/status";
 
 #[test]
-fn a_disk_detached_by_hand_is_attached_again_and_its_pod_is_told() {
+fn with_evictions_off_a_disk_is_attached_again_and_its_pod_is_told() {
     in_both_modes(async |mode| {
-        let scene = Scene::new(mode).await;
+        let scene = Scene::with_flags(mode, &["--evict-pods=false"]).await;
         let attachment = scene.attachment(&scene.db, &scene.old).unwrap().name_any();
 
         scene.ec2.release(scene.db.volume);
@@ -33,9 +33,9 @@ fn a_disk_detached_by_hand_is_attached_again_and_its_pod_is_told() {
 }
 
 #[test]
-fn evict_pods_restarts_a_broken_pod_only_if_it_has_a_controller() {
+fn a_broken_pod_is_evicted_only_if_it_has_a_controller() {
     in_both_modes(async |mode| {
-        let scene = Scene::with_flags(mode, &["--evict-pods"]).await;
+        let scene = Scene::new(mode).await;
         let shape = Shape {
             bare: true,
             ..Shape::default()
@@ -56,9 +56,9 @@ fn evict_pods_restarts_a_broken_pod_only_if_it_has_a_controller() {
 }
 
 #[test]
-fn a_disruption_budget_stops_the_eviction_but_not_the_repair() {
+fn an_eviction_that_a_budget_refuses_is_made_by_the_next_leader() {
     in_both_modes(async |mode| {
-        let scene = Scene::with_flags(mode, &["--evict-pods"]).await;
+        let mut scene = Scene::new(mode).await;
         let budget = json!({
             "metadata": {"name": "db"},
             "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": scene.db.name}}},
@@ -74,13 +74,26 @@ fn a_disruption_budget_stops_the_eviction_but_not_the_repair() {
         assert_mentions(&event.message.unwrap(), "evict");
         assert_eq!(scene.requests("create", "pods/eviction")[0].status, 429);
         assert_eq!(scene.pods.get(&scene.db.pod).unwrap().uid(), pod);
+
+        scene.product.kill();
+        budgets.delete("db", &Default::default()).await.unwrap();
+        scene.product.restart().await;
+
+        until("the pod is replaced", || {
+            scene
+                .pods
+                .get(&scene.db.pod)
+                .is_some_and(|it| it.uid() != pod)
+        })
+        .await;
+        scene.runs_on(&scene.db, &scene.old).await;
     });
 }
 
 #[test]
 fn a_machine_re_created_under_the_same_name_gets_its_disk_and_keeps_its_pod() {
     in_both_modes(async |mode| {
-        let scene = Scene::with_flags(mode, &["--evict-pods"]).await;
+        let scene = Scene::new(mode).await;
 
         scene.ec2.terminate(scene.old.instance);
         let heir = scene.join(scene.old.name.clone(), scene.ec2.launch());
@@ -107,7 +120,7 @@ fn a_disk_left_on_a_stopped_machine_follows_its_name() {
 #[test]
 fn one_read_that_misses_the_attachment_is_not_drift() {
     in_both_modes(async |mode| {
-        let scene = Scene::with_flags(mode, &["--evict-pods"]).await;
+        let scene = Scene::new(mode).await;
         let held = scene.ec2.volume(scene.db.volume).unwrap().attachments;
         scene.ec2.release(scene.db.volume);
         let before_the_attach = scene.ec2.snapshot();
@@ -130,7 +143,7 @@ fn one_read_that_misses_the_attachment_is_not_drift() {
 #[test]
 fn a_disk_moved_to_another_node_for_repair_is_reported_and_left() {
     in_both_modes(async |mode| {
-        let scene = Scene::with_flags(mode, &["--evict-pods", "--reclaim-forgotten"]).await;
+        let scene = Scene::with_flags(mode, &["--reclaim-forgotten"]).await;
 
         scene.ec2.release(scene.db.volume);
         scene.ec2.attach(scene.db.volume, scene.new.instance);

@@ -24,7 +24,7 @@ use crate::{
 fn a_preempted_machine_re_created_under_its_name_gets_its_disk_back_and_keeps_its_pod() {
     in_both_modes(async |mode| {
         let (cluster, gce) = cluster_in::<Gce>().await;
-        let scene = Scene::in_cluster(cluster, mode, &["--evict-pods"]).await;
+        let scene = Scene::in_cluster(cluster, mode, &[]).await;
         let pod = scene.pods.get(&scene.db.pod).unwrap().uid();
 
         scene.old_becomes(InstanceState::Stopped);

@@ -22,15 +22,18 @@ fn lease_role(text: &str) -> Value {
 }
 
 #[test]
-fn the_rules_are_the_shipped_ones_and_the_node_evicts_only_if_asked() {
+fn the_rules_are_the_shipped_ones_and_the_node_evicts_unless_told_not_to() {
     let controller = objects(include_str!("../../deploy/rbac.yaml"));
     assert_eq!(rules(&ours(&inject(AWS, &[]))), rules(&controller));
     let node = objects(include_str!("../../deploy/node-rbac.yaml"));
-    assert_eq!(rules(&ours(&inject(FUSE, &["--node"]))), rules(&node)[..1]);
-    assert_eq!(
-        rules(&ours(&inject(FUSE, &["--node", "--node-arg=--evict-pods"]))),
-        rules(&node)
-    );
+    assert_eq!(rules(&ours(&inject(FUSE, &["--node"]))), rules(&node));
+    let flags = [
+        "--node",
+        "--node-arg=--evict-pods=false --lease-namespace=storage",
+    ];
+    let without = ours(&inject(FUSE, &flags));
+    assert_eq!(rules(&without), [rules(&node)[0], rules(&node)[2]]);
+    assert_eq!(without[2]["metadata"]["namespace"], "storage");
 }
 
 #[test]
@@ -58,7 +61,7 @@ fn no_two_workloads_share_an_object() {
         .iter()
         .map(|it| (&it["kind"], &it["metadata"]["name"]))
         .collect();
-    assert_eq!((added.len(), names.len()), (20, 20));
+    assert_eq!((added.len(), names.len()), (26, 26));
 }
 
 #[test]
@@ -102,7 +105,7 @@ fn the_sidecars_flags_mean_the_same_however_they_are_spelt() {
         ),
         (
             FUSE,
-            "--node-arg=--log-level=info",
+            "--node-arg=--evict-pods=off",
             "--node-arg=--evict-pods=false",
         ),
         (

@@ -1,27 +1,19 @@
-//! A block device that vanishes. Only kubelet may stage it again, once no pod wants it.
+//! A disk that vanishes or fails. It is staged again only once no pod has its dead mount.
 
-use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
-use serde_json::json;
 use testbed::{
-    cluster::{JsonApi, until_some},
+    cluster::until_some,
     node::{Disk, Method},
 };
 
 use crate::{
-    scene::{LONG_ENOUGH_TO_EVICT, Scene, VOLUME},
-    writer::{Outcome, Owner, PLAIN, Shape, uid},
+    scene::{Scene, VOLUME},
+    writer::{PLAIN, STATEFUL, uid},
 };
 
-const IMAGE: &str = "disk.img";
-
 pub async fn a_stateful_set_gets_its_pulled_disk_back_unformatted() {
-    let (scene, disk) = scene_with_disk().await;
-    let shape = Shape {
-        owner: Owner::StatefulSet,
-        ..PLAIN
-    };
-    let (db, old) = scene.deploy("db", shape).await;
+    let (scene, disk) = Scene::start(&[]).await.with_disk(Disk::as_ext4).await;
+    let (db, old) = scene.deploy("db", STATEFUL).await;
     let uuid = file_system_uuid(&scene).await;
 
     disk.pull();
@@ -36,8 +28,8 @@ pub async fn a_stateful_set_gets_its_pulled_disk_back_unformatted() {
 }
 
 /// If the new pod is on the node before the old one has left, kubelet never unstages the volume.
-pub async fn a_deployment_that_keeps_a_pulled_disk_staged_waits_until_it_is_scaled_down() {
-    let (scene, disk) = scene_with_disk().await;
+pub async fn a_deployment_gets_its_pulled_disk_back_on_the_same_node() {
+    let (scene, disk) = Scene::start(&[]).await.with_disk(Disk::as_ext4).await;
     let (web, old) = scene.deploy("web", PLAIN).await;
     let uuid = file_system_uuid(&scene).await;
 
@@ -45,30 +37,48 @@ pub async fn a_deployment_that_keeps_a_pulled_disk_staged_waits_until_it_is_scal
         disk.pull();
         let replacement = || scene.pod(web).filter(|pod| uid(pod) != uid(&old));
         let new = until_some("a second pod is made", replacement).await;
-        scene.until_event(&new, "FailedMount").await
+        let refusal = scene.until_event(&new, "FailedMount").await;
+        assert_eq!(stagings(&scene), [Method::Stage]);
+        refusal.message.unwrap()
     };
-    let refusal = scene.with_slow_shutdown(overlap).await.message.unwrap();
+    let refusal = scene.with_slow_shutdown(overlap).await;
 
-    let stuck = scene.successor(web, &old).await;
-    assert!(refusal.contains("no pod on this node wants"), "{refusal}");
-    tokio::time::sleep(LONG_ENOUGH_TO_EVICT).await;
-    assert_eq!(scene.count(&stuck, Outcome::Synced), 0);
-    assert_eq!(scene.evicted(), [old.name_any()]);
-    assert_eq!(stagings(&scene), [Method::Stage]);
-
-    scale(&scene, web.name, 0).await;
-    scene.until_no_pod_of(web).await;
-    scene.until_nothing_is_left().await;
-    scale(&scene, web.name, 1).await;
+    assert!(refusal.contains("once its pods have left"), "{refusal}");
+    scene.successor(web, &old).await;
     scene.writes(web).await;
+    assert_eq!(scene.evicted(), [old.name_any()]);
+    assert_eq!(scene.logged("restaged"), 1);
     assert_staged_afresh(&scene, &uuid).await;
+    scene.delete(web).await;
+    scene.until_nothing_is_left().await;
 }
 
-async fn scene_with_disk() -> (Scene, Disk) {
-    let scene = Scene::start(&["--evict-pods"]).await;
-    let disk = Disk::create(scene.dir.path().join(IMAGE));
-    scene.provision(&disk.as_ext4()).await;
-    (scene, disk)
+/// The device is there and can be read, so only the file system shows that it has stopped.
+pub async fn two_pods_write_again_after_ext4_has_turned_read_only() {
+    let (mut scene, disk) = Scene::start(&[]).await.with_disk(Disk::as_ext4).await;
+    let ((web, old), (db, other)) =
+        tokio::join!(scene.deploy("web", PLAIN), scene.deploy("db", STATEFUL));
+    let uuid = file_system_uuid(&scene).await;
+
+    scene.kill_sidecar();
+    disk.pull();
+    for _ in 0..3 {
+        scene.until_a_write_fails(&old).await;
+    }
+    disk.put_back();
+    scene.restart_sidecar();
+
+    let event = scene
+        .until_event(&old, "VolumeMountDead")
+        .await
+        .message
+        .unwrap();
+    assert!(event.contains("read-only after errors"), "{event}");
+    for (writer, old) in [(web, &old), (db, &other)] {
+        scene.successor(writer, old).await;
+        scene.writes(writer).await;
+    }
+    assert_staged_afresh(&scene, &uuid).await;
 }
 
 /// Of the file system that is staged.
@@ -94,13 +104,4 @@ async fn assert_staged_afresh(scene: &Scene, uuid: &str) {
     assert_eq!(scene.driver.times_formatted(VOLUME), 1);
     assert_eq!(file_system_uuid(scene).await, uuid);
     scene.assert_no_harm().await;
-}
-
-async fn scale(scene: &Scene, name: &str, replicas: u32) {
-    let patch = json!({"spec": {"replicas": replicas}});
-    scene
-        .local::<Deployment>()
-        .merge(name, patch)
-        .await
-        .unwrap();
 }

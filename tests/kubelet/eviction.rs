@@ -1,19 +1,27 @@
 //! Who is evicted after a repair, and who is only told.
 
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::{
+    coordination::v1::Lease,
+    core::v1::{Node, Pod},
+    policy::v1::PodDisruptionBudget,
+};
 use kube::ResourceExt;
-use serde_json::json;
-use testbed::cluster::{JsonApi, poll, until};
-
-use crate::{
-    scene::{LONG_ENOUGH_TO_EVICT, Scene},
-    writer::{Owner, PLAIN, Shape},
+use serde_json::{Value, json};
+use testbed::{
+    cluster::{JsonApi, poll, until},
+    node::{Backend, Method, Order},
 };
 
+use crate::{
+    scene::{LONG_ENOUGH_TO_EVICT, Scene, VOLUME},
+    writer::{FOLLOWER, Owner, PLAIN, STATEFUL, Shape, uid},
+};
+
+const EVICTIONS: &str = "csi-unstick.evictions";
 const TOO_MANY_REQUESTS: u64 = 429;
 
-pub async fn without_the_flag_a_pod_is_only_told_to_restart() {
-    is_only_told_to_restart(&[], PLAIN).await;
+pub async fn with_evictions_off_a_pod_is_only_told_to_restart() {
+    is_only_told_to_restart(&["--evict-pods=false"], PLAIN).await;
 }
 
 pub async fn a_bare_pod_is_only_told_to_restart() {
@@ -21,7 +29,7 @@ pub async fn a_bare_pod_is_only_told_to_restart() {
         owner: Owner::Nobody,
         ..PLAIN
     };
-    is_only_told_to_restart(&["--evict-pods"], shape).await;
+    is_only_told_to_restart(&[], shape).await;
 }
 
 async fn is_only_told_to_restart(flags: &[&str], shape: Shape) {
@@ -42,7 +50,7 @@ async fn is_only_told_to_restart(flags: &[&str], shape: Shape) {
 }
 
 pub async fn a_disruption_budget_holds_the_eviction_until_it_allows_one() {
-    let scene = Scene::start(&["--evict-pods"]).await.with_bindfs().await;
+    let scene = Scene::start(&[]).await.with_bindfs().await;
     let (app, pod) = scene.deploy("app", PLAIN).await;
     let budgets = scene.local::<PodDisruptionBudget>();
     let budget = json!({"metadata": {"name": app.name}, "spec": {
@@ -76,12 +84,13 @@ pub async fn a_disruption_budget_holds_the_eviction_until_it_allows_one() {
     scene.assert_no_harm().await;
 }
 
-pub async fn a_client_that_keeps_dying_costs_one_eviction() {
-    let scene = Scene::start(&["--evict-pods"]).await.with_bindfs().await;
-    let (app, first) = scene.deploy("app", PLAIN).await;
+pub async fn a_client_that_keeps_dying_costs_one_eviction_even_if_we_restart() {
+    let mut scene = Scene::start(&[]).await.with_bindfs().await;
+    let (app, first) = scene.deploy("app", STATEFUL).await;
     scene.kill_client();
     scene.successor(app, &first).await;
     let second = scene.writes(app).await;
+    scene.restart_sidecar_with(&[]).await;
 
     for _ in 0..3 {
         let repairs = scene.logged("repaired");
@@ -89,8 +98,132 @@ pub async fn a_client_that_keeps_dying_costs_one_eviction() {
         until("it is repaired", || scene.logged("repaired") > repairs).await;
     }
 
-    scene.until_event(&second, "PodNeedsRestart").await;
+    scene.until_held(&second, "less than 10 minutes ago").await;
     scene.stays_broken(&second, LONG_ENOUGH_TO_EVICT).await;
-    assert_eq!(scene.evicted(), [first.name_any()]);
     scene.assert_no_harm().await;
+}
+
+pub async fn a_pause_holds_the_repair_and_an_opted_out_node_the_eviction() {
+    let scene = Scene::start(&[]).await.with_bindfs().await;
+    let (app, pod) = scene.deploy("app", PLAIN).await;
+    let opt_out = async |value| {
+        let patch = json!({"metadata": {"annotations": {"csi-unstick/opt-out": value}}});
+        scene
+            .api::<Node>()
+            .merge(&scene.host.name, patch)
+            .await
+            .unwrap();
+    };
+    scene.order("pause");
+    opt_out("true").await;
+
+    scene.kill_client();
+
+    until("the repair is held", || scene.logged("paused") > 0).await;
+    assert_eq!(scene.logged("repaired"), 0);
+    scene.order("resume");
+    scene.until_held(&pod, "its Node has opted out").await;
+    scene.order("pause");
+    opt_out("false").await;
+    scene.until_held(&pod, "is paused").await;
+    assert_eq!(scene.evictions(), []);
+
+    scene.order("resume");
+
+    scene.successor(app, &pod).await;
+    scene.writes(app).await;
+    scene.assert_no_harm().await;
+}
+
+/// A stopped client is as slow as a mount can be, and a back end that is down fails every Stage.
+pub async fn no_pod_is_evicted_while_its_mount_is_slow_or_its_back_end_is_down() {
+    let scene = Scene::start(&[]).await.with_bindfs().await;
+    let (app, pod) = scene.deploy("app", PLAIN).await;
+    let client = scene.driver.clients(VOLUME).remove(0);
+
+    client.freeze();
+    until("it counts as hung", || scene.logged("hung") > 0).await;
+    client.thaw();
+    assert_eq!(uid(&*scene.writes(app).await), uid(&pod));
+
+    scene.driver.order(Method::Stage, Order::Fail);
+    scene.kill_client();
+    scene.stays_broken(&pod, LONG_ENOUGH_TO_EVICT).await;
+    assert_eq!(scene.evictions(), []);
+
+    scene.driver.order(Method::Stage, Order::Work);
+
+    scene.successor(app, &pod).await;
+    scene.writes(app).await;
+    scene.assert_no_harm().await;
+}
+
+/// With no request to replay, only a new pod can show whether the volume mounts.
+pub async fn a_trial_waits_for_another_nodes_and_ends_when_the_replacement_runs() {
+    let mut scene = Scene::start(&[]).await.with_bindfs().await;
+    let (app, old) = scene.deploy("app", PLAIN).await;
+    scene.lose_journal();
+    let leases = scene.local::<Lease>();
+    let record = |trial: Value| {
+        let eviction = json!({"pod": "p", "owner": "o", "pv": "pv", "at": old.creation_timestamp(), "trial": trial});
+        let text = json!({"v": 1, "evictions": [eviction]}).to_string();
+        json!({"metadata": {"name": EVICTIONS, "annotations": {"csi-unstick/evictions": text}}})
+    };
+    let trial = json!({"driver": scene.driver.name, "node": "another"});
+    leases.add(record(trial)).await.unwrap();
+
+    scene.kill_client();
+
+    scene.until_held(&old, "to see if a restart helps").await;
+    assert_eq!(scene.evictions(), []);
+    let stored = async || {
+        leases.get(EVICTIONS).await.unwrap().annotations()["csi-unstick/evictions"].clone()
+    };
+    let overlap = async {
+        leases.merge(EVICTIONS, record(Value::Null)).await.unwrap();
+        until("a second pod is made", || {
+            scene.pod(app).is_some_and(|it| uid(&it) != uid(&old))
+        })
+        .await;
+        // The old pod is still there, so kubelet has staged nothing.
+        scene.writes(app).await;
+    };
+    scene.with_slow_shutdown(overlap).await;
+    poll("the trial ends", || async {
+        let text = stored().await;
+        (text.contains(uid(&old)) && !text.contains("trial")).then_some(())
+    })
+    .await;
+    assert_ne!(scene.logged("no_entry"), 0);
+    scene.assert_no_harm().await;
+}
+
+pub async fn a_driver_that_mounts_again_by_itself_is_left_to_and_its_pod_is_then_evicted() {
+    let scene = Scene::republishing_as("s3.csi.aws.com").await;
+    let scene = scene.with_directory(Backend::FuseAtPublish).await;
+    let (app, old) = scene.deploy("app", FOLLOWER).await;
+    scene.driver.order(Method::Publish, Order::Block);
+
+    scene.kill_client();
+
+    scene.until_event(&old, "VolumeMountDead").await;
+    scene.stays_broken(&old, LONG_ENOUGH_TO_EVICT).await;
+    assert_eq!(scene.evictions(), []);
+    scene.driver.order(Method::Publish, Order::Work);
+    // Kubelet publishes again whenever it looks at the pod, which is otherwise once a minute.
+    let touch = json!({"metadata": {"annotations": {"touched": "now"}}});
+    scene
+        .local::<Pod>()
+        .merge(&old.name_any(), touch)
+        .await
+        .unwrap();
+
+    scene.successor(app, &old).await;
+    scene.writes(app).await;
+    let calls = scene.driver.calls();
+    assert!(
+        calls.iter().all(|it| it.target.ends_with("mount")),
+        "{calls:?}"
+    );
+    assert_eq!(scene.logged("repaired"), 0);
 }

@@ -27,17 +27,26 @@ macro_rules! trials {
     };
 }
 
+fn tested_binary() -> &'static str {
+    env!("CARGO_BIN_EXE_csi-unstick")
+}
+
 fn main() -> ExitCode {
     node::serve_if_asked();
     let trials = trials![
         bed::without_the_sidecar_pods_stay_broken_and_a_new_pod_cannot_mount,
         bed::without_the_sidecar_an_unmounted_volume_sends_writes_to_the_node,
         disk::a_stateful_set_gets_its_pulled_disk_back_unformatted,
-        disk::a_deployment_that_keeps_a_pulled_disk_staged_waits_until_it_is_scaled_down,
-        eviction::without_the_flag_a_pod_is_only_told_to_restart,
+        disk::a_deployment_gets_its_pulled_disk_back_on_the_same_node,
+        disk::two_pods_write_again_after_ext4_has_turned_read_only,
+        eviction::with_evictions_off_a_pod_is_only_told_to_restart,
         eviction::a_bare_pod_is_only_told_to_restart,
         eviction::a_disruption_budget_holds_the_eviction_until_it_allows_one,
-        eviction::a_client_that_keeps_dying_costs_one_eviction,
+        eviction::a_client_that_keeps_dying_costs_one_eviction_even_if_we_restart,
+        eviction::a_pause_holds_the_repair_and_an_opted_out_node_the_eviction,
+        eviction::no_pod_is_evicted_while_its_mount_is_slow_or_its_back_end_is_down,
+        eviction::a_trial_waits_for_another_nodes_and_ends_when_the_replacement_runs,
+        eviction::a_driver_that_mounts_again_by_itself_is_left_to_and_its_pod_is_then_evicted,
         install::controller::the_chart_frees_a_volume_from_a_stopped_machine,
         install::controller::an_injected_sidecar_finishes_a_detach_that_the_driver_fails,
         install::files::the_alerts_fire_when_they_should,
@@ -51,7 +60,7 @@ fn main() -> ExitCode {
         install::node::an_injected_driver_is_repaired_upgraded_and_restored,
         restart::a_container_that_cannot_start_on_a_dead_mount_starts_once_the_driver_is_back,
         restart::a_sub_path_heals_when_its_container_restarts,
-        restart::a_volume_with_no_journal_entry_is_reported_and_cured_by_a_new_pod,
+        upgrade::a_repaired_pod_can_be_deleted_in_a_dry_run_and_once_the_sidecar_is_gone,
         upgrade::a_repaired_sub_path_outlasts_a_kubelet_restart,
         upgrade::a_repaired_mount_made_at_publish_outlasts_a_kubelet_restart,
         upgrade::pods_on_glusterfs_write_again_after_everything_on_the_node_is_killed,

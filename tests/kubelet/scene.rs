@@ -1,10 +1,12 @@
 //! A real node with the test driver, the sidecar and one volume.
 
 use std::{
-    collections::HashSet, env, fs, ops::Deref, path::PathBuf, sync::Arc, thread, time::Duration,
+    collections::HashSet, env, fs, ops::Deref, path::PathBuf, process::Command, sync::Arc, thread,
+    time::Duration,
 };
 
 use k8s_openapi::api::core::v1::{Event, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::{ResourceExt, api::ListParams};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -14,7 +16,7 @@ use testbed::{
         poll, until,
     },
     host::{Host, KUBELET_DIR, MountPoint, Process, Registrar},
-    node::{Backend, DriverSpec, Method},
+    node::{Backend, Disk, DriverSpec, Method},
 };
 
 use crate::writer::{restart_count, uid};
@@ -43,11 +45,22 @@ pub struct Scene {
 impl Scene {
     /// kubelet reaches the driver through `csi-unstick node`, which gets `flags`.
     pub async fn start(flags: &[&str]) -> Self {
-        Self::boot(Some(flags)).await
+        Self::without_driver().await.boot(Some(flags)).await
+    }
+
+    /// The driver has the name of a real one, which no other scenario may use, and kubelet repeats
+    /// its NodePublish.
+    pub async fn republishing_as(name: &str) -> Self {
+        let mut scene = Self::without_driver().await;
+        let spec = json!({"attachRequired": false, "requiresRepublish": true});
+        let driver = json!({"metadata": {"name": name}, "spec": spec});
+        scene.api::<CSIDriver>().add(driver).await.unwrap();
+        (scene.driver.name, scene.driver.stages) = (name.to_owned(), false);
+        scene.boot(Some(&[])).await
     }
 
     pub async fn without_sidecar() -> Self {
-        Self::boot(None).await
+        Self::without_driver().await.boot(None).await
     }
 
     /// The node alone, for a test that runs the driver as a pod.
@@ -73,8 +86,8 @@ impl Scene {
         }
     }
 
-    async fn boot(flags: Option<&[&str]>) -> Self {
-        let mut scene = Self::without_driver().await;
+    async fn boot(self, flags: Option<&[&str]>) -> Self {
+        let mut scene = self;
         let host = &scene.host;
         let mut command = host.command(env::current_exe().unwrap());
         command.args(scene.driver.args());
@@ -83,13 +96,35 @@ impl Scene {
         let endpoint = match flags {
             Some(flags) => {
                 let account = Account::for_node(&scene.plane, &scene.scope).await;
-                scene.sidecar = Some((start_sidecar(host, &account, flags).await, account));
+                scene.sidecar = Some((scene.start_sidecar(&account, flags).await, account));
                 SIDECAR_SOCKET
             }
             None => DRIVER_SOCKET,
         };
         scene.registrar = Some(host.register(&scene.driver.name, endpoint).await);
         scene
+    }
+
+    async fn start_sidecar(&self, account: &Account, flags: &[&str]) -> Process {
+        let host = &self.host;
+        let mut command = host.command(crate::tested_binary());
+        command
+            .args([
+                "node",
+                "--listen",
+                SIDECAR_SOCKET,
+                "--driver",
+                DRIVER_SOCKET,
+            ])
+            .args(["--node-name", &host.name, "--log-format", "json"])
+            .args(["--lease-namespace", &self.namespace])
+            .arg("--kubeconfig")
+            .arg(&account.kubeconfig)
+            .args(flags)
+            .env("AWS_EC2_METADATA_DISABLED", "true");
+        let mut sidecar = host.spawn("csi-unstick", command);
+        host.until_listening(&mut sidecar, SIDECAR_SOCKET).await;
+        sidecar
     }
 
     /// Makes [`VOLUME`] a FUSE file system.
@@ -104,6 +139,12 @@ impl Scene {
         self
     }
 
+    pub async fn with_disk(self, format: fn(&Disk) -> Backend) -> (Self, Disk) {
+        let disk = Disk::create(self.dir.path().join("disk.img"));
+        self.provision(&format(&disk)).await;
+        (self, disk)
+    }
+
     /// Creates [`VOLUME`], and binds [`CLAIM`] to it.
     pub async fn provision(&self, backend: &Backend) {
         let name = self.global_name("volume");
@@ -115,7 +156,7 @@ impl Scene {
                 "capacity": size,
                 "claimRef": {"name": CLAIM, "namespace": self.namespace},
                 "csi": {
-                    "driver": self.driver_name,
+                    "driver": self.driver.name,
                     "volumeHandle": VOLUME,
                     "volumeAttributes": backend.volume_context(),
                 },
@@ -166,6 +207,43 @@ impl Scene {
     }
 }
 
+/// What a person does.
+impl Scene {
+    pub async fn restart_sidecar_with(&mut self, flags: &[&str]) {
+        let (mut old, account) = self.sidecar.take().unwrap();
+        old.kill();
+        self.sidecar = Some((self.start_sidecar(&account, flags).await, account));
+    }
+
+    /// As if the sidecar had been installed after the pod started.
+    pub fn lose_journal(&mut self) {
+        self.kill_sidecar();
+        let [entry] = self.journal().try_into().unwrap();
+        fs::remove_file(entry).unwrap();
+        self.restart_sidecar();
+    }
+
+    /// With no chance for it to clean up. Kubelet's calls then go straight to the driver.
+    pub async fn remove_sidecar(&mut self) {
+        self.kill_sidecar();
+        let script = r#"ln -sf "$1" "$2""#;
+        self.host.sh(script, &[DRIVER_SOCKET, SIDECAR_SOCKET]).await;
+    }
+
+    /// Runs `pause` or `resume`, which is told no driver's name.
+    pub fn order(&self, command: &str) {
+        let mut program = Command::new(crate::tested_binary());
+        program.args([
+            command,
+            "--lease-namespace",
+            &self.namespace,
+            "--kubeconfig",
+        ]);
+        let output = program.arg(self.plane.admin_kubeconfig()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+}
+
 /// What the sidecar has said and done.
 impl Scene {
     /// How many log lines give this reason.
@@ -185,6 +263,15 @@ impl Scene {
     pub async fn until_event(&self, pod: &Pod, reason: &str) -> Event {
         let what = format!("{} has an Event {reason}", pod.name_any());
         poll(&what, || async { self.events(pod, reason).await.pop() }).await
+    }
+
+    /// Waits for an Event that gives `why` as the reason that the pod is not evicted.
+    pub async fn until_held(&self, pod: &Pod, why: &str) {
+        poll(&format!("{} is held: {why}", pod.name_any()), || async {
+            let events = self.events(pod, "PodNeedsRestart").await.into_iter();
+            events.flat_map(|it| it.message).find(|it| it.contains(why))
+        })
+        .await;
     }
 
     /// The evictions that it asked for, by the API server's own account.
@@ -298,24 +385,4 @@ impl Drop for Scene {
             eprintln!("{method:?} {target}: {:?}", call.answer);
         }
     }
-}
-
-async fn start_sidecar(host: &Host, account: &Account, flags: &[&str]) -> Process {
-    let mut command = host.command(env!("CARGO_BIN_EXE_csi-unstick"));
-    command
-        .args([
-            "node",
-            "--listen",
-            SIDECAR_SOCKET,
-            "--driver",
-            DRIVER_SOCKET,
-        ])
-        .args(["--node-name", &host.name, "--log-format", "json"])
-        .arg("--kubeconfig")
-        .arg(&account.kubeconfig)
-        .args(flags)
-        .env("AWS_EC2_METADATA_DISABLED", "true");
-    let mut sidecar = host.spawn("csi-unstick", command);
-    host.until_listening(&mut sidecar, SIDECAR_SOCKET).await;
-    sidecar
 }

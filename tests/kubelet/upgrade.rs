@@ -15,7 +15,7 @@ use crate::{
 
 pub async fn pods_on_glusterfs_write_again_after_everything_on_the_node_is_killed() {
     let gluster = Gluster::start();
-    let mut scene = Scene::start(&["--evict-pods"]).await;
+    let mut scene = Scene::start(&[]).await;
     scene.provision(&as_seen_from_the_node(&gluster)).await;
     let ((follower, follower_pod), (probed, probed_pod), (plain, plain_pod)) = tokio::join!(
         scene.deploy("follower", FOLLOWER),
@@ -62,6 +62,34 @@ pub async fn pods_on_glusterfs_write_again_after_everything_on_the_node_is_kille
     futures::future::join_all([follower, probed, plain, new].map(|it| scene.delete(it))).await;
     scene.until_nothing_is_left().await;
     assert_eq!(scene.evicted(), [plain_pod.name_any()]);
+}
+
+/// The pod has two layers on it, and the driver has published at a path that kubelet does not know.
+pub async fn a_repaired_pod_can_be_deleted_in_a_dry_run_and_once_the_sidecar_is_gone() {
+    let mut scene = Scene::start(&[])
+        .await
+        .with_directory(Backend::FuseAtPublish)
+        .await;
+    let shape = Shape {
+        sub_path: true,
+        ..FOLLOWER
+    };
+    let ((first, _), (second, _)) =
+        tokio::join!(scene.deploy("first", shape), scene.deploy("second", shape));
+    scene.kill_client();
+    until("it is repaired", || scene.logged("repaired") > 0).await;
+    tokio::join!(scene.writes(first), scene.writes(second));
+
+    scene.restart_sidecar_with(&["--dry-run"]).await;
+    scene.delete(first).await;
+    scene.remove_sidecar().await;
+    scene.delete(second).await;
+
+    assert_eq!(scene.mounts().len(), 0);
+    until("no FUSE client is left", || {
+        scene.driver.clients(VOLUME).is_empty()
+    })
+    .await;
 }
 
 fn as_seen_from_the_node(gluster: &Gluster) -> Backend {

@@ -56,6 +56,12 @@ pub const PLAIN: Shape = Shape {
     sub_path: false,
 };
 
+/// Its next pod is made only once the last has gone.
+pub const STATEFUL: Shape = Shape {
+    owner: Owner::StatefulSet,
+    ..PLAIN
+};
+
 /// One that sees what is later mounted on the node.
 pub const FOLLOWER: Shape = Shape {
     host_to_container: true,

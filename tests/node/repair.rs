@@ -328,6 +328,12 @@ async fn fifty_repairs(kind: Kind) {
         ] {
             until_alive(path).await;
         }
+        for spare in pods
+            .each_ref()
+            .map(|it| it.target.with_extension("unstick"))
+        {
+            eventually("the spare path goes", || layers(&spare) == 0).await;
+        }
         assert_eq!(
             count(),
             *after_the_first.get_or_insert(count()),

@@ -16,6 +16,7 @@ use testbed::{
 use crate::scene::*;
 
 tests![
+    a_driver_that_repairs_its_own_mounts_gets_every_call_and_no_other,
     a_healthy_mount_is_left_alone,
     a_slow_mount_is_left_alone,
     a_hung_mount_is_reported_and_left_alone,
@@ -186,4 +187,22 @@ async fn another_users_fuse_mount_is_left_alone() {
         node.let_the_watchdog_pass().await;
     })
     .await;
+}
+
+async fn a_driver_that_repairs_its_own_mounts_gets_every_call_and_no_other() {
+    let mut setup = setup();
+    setup.driver.name = "seaweedfs-csi-driver".to_owned();
+    let node = setup.start().await;
+    let pod = node.running("v", Backend::FuseAtStage).await;
+    let (mounts, calls) = (node.mounts(), node.driver.calls().len());
+
+    node.driver.kill_clients("v");
+    node.until_reported("left_to_driver", &pod.volume).await;
+    some_probe_intervals().await;
+
+    assert_eq!((node.mounts(), node.driver.calls().len()), (mounts, calls));
+    assert!(!node.journal_file(&pod.volume).exists());
+    let _ = node.kubelet.publish(&pod).await;
+    assert_eq!(node.driver.calls().len(), calls + 1);
+    node.kubelet.delete_last_pod(&pod).await;
 }

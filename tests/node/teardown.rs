@@ -78,10 +78,23 @@ async fn the_driver_is_told_to_unpublish_what_we_had_it_publish() {
     let pod = node.running("v", Backend::FuseAtPublish).await;
     node.kill_and_heal(&pod).await;
     node.kill_and_heal(&pod).await;
-
-    node.kubelet.delete_last_pod(&pod).await;
-
     let ours = pod.target.with_extension("unstick");
+    eventually("the spare path goes", || !ours.exists()).await;
+    node.driver.order(Method::Unpublish, Order::Block);
+
+    let finds_its_mount = async {
+        let waits = || {
+            node.driver
+                .calls()
+                .last()
+                .is_some_and(|it| it.answer.is_none())
+        };
+        eventually("the driver is called", waits).await;
+        node.assert_reaches(&ours, &pod);
+        node.driver.order(Method::Unpublish, Order::Work);
+    };
+    tokio::join!(node.kubelet.delete_last_pod(&pod), finds_its_mount);
+
     let calls = node
         .driver
         .calls()

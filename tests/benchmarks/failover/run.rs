@@ -22,7 +22,7 @@ use super::{
     Actor, Case,
     failure::{Failure, Latencies},
 };
-use crate::measured_binary;
+use crate::tested_binary;
 
 pub const RUNS: u32 = 10;
 pub const WATCHED_FOR: Duration = Duration::from_secs(540);
@@ -100,7 +100,7 @@ pub async fn measure(plane: Arc<ControlPlane>, case: Case, number: u32) -> Optio
 impl Scene {
     /// Also gives the replicas, the leader first.
     async fn set(plane: Arc<ControlPlane>, case: Case) -> (Self, Vec<Sidecar>) {
-        let cluster = Cluster::start(plane, measured_binary()).await;
+        let cluster = Cluster::start(plane, tested_binary()).await;
         let (victims, nodes) = match (case.failure, case.actor.mode()) {
             (Failure::FailedHost, Some(_)) => (2, NODES_AROUND_A_HOST),
             (Failure::FailedHost, None) => (2, 3),

@@ -23,7 +23,7 @@ use testbed::{
     driver::EBS_DRIVER,
 };
 
-use crate::measured_binary;
+use crate::tested_binary;
 use api::Api;
 use death::Wave;
 use fleet::Fleet;
@@ -71,7 +71,7 @@ fn numbers(name: &str, default: &str) -> impl Iterator<Item = usize> + use<> {
 
 #[tokio::main]
 async fn on_the_simulated_api_server(nodes: usize) {
-    let (bed, facade) = (Bed::start(measured_binary()).await, Facade::start().await);
+    let (bed, facade) = (Bed::start(tested_binary()).await, Facade::start().await);
     let fleet = Fleet::launch(nodes, EBS_DRIVER, &bed.ec2, Api::Simulated(facade.clone()));
     fleet.populate(0).await;
     println!("\nSimulated API server: {fleet}");
@@ -99,7 +99,7 @@ async fn rolling_upgrade(nodes: usize) {
 
 /// On the real API server, with no controller manager and no attacher.
 async fn populated(nodes: usize) -> (Cluster, Arc<Fleet>) {
-    let cluster = Cluster::start(ControlPlane::start().await, measured_binary()).await;
+    let cluster = Cluster::start(ControlPlane::start().await, tested_binary()).await;
     cluster.stop_attacher();
     cluster.program().await;
     cluster.plane.stop_controllers();

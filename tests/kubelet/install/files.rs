@@ -139,7 +139,7 @@ pub async fn the_chart_gives_the_controller_flags_that_it_has() {
         "--namespaces=a,b",
         "--storage-classes=fast",
         "--dry-run",
-        "--evict-pods",
+        "--evict-pods=false",
         "--reclaim-forgotten",
         "--fence",
         "--fence-after=1h30m",
@@ -331,7 +331,7 @@ fn every_option() -> Value {
         "dryRun": true,
         "namespaces": ["a", "b"],
         "storageClasses": ["fast"],
-        "evictPods": true,
+        "evictPods": false,
         "reclaimForgotten": true,
         // As text, which is what `--set` makes of a fraction.
         "releaseRate": "2.5",

@@ -7,7 +7,7 @@ mod stories;
 use std::time::Duration;
 
 use futures::future::LocalBoxFuture;
-use testbed::node::{Backend, Habits, Locking, Staging, Unmounting};
+use testbed::node::{Backend, FuseClient, Habits, Locking, Staging, Unmounting};
 
 use crate::{Start, scene::Kind};
 use side::Side;
@@ -93,6 +93,13 @@ async fn compare(driver: Driver, story: &Story) {
         play(Side::alone(driver).await),
         play(Side::behind_sidecar(driver).await)
     );
+    // A sidecar cannot be killed while a stopped client has read its probe and not answered.
+    for side in [&alone, &behind] {
+        side.driver
+            .clients(side::VOLUME)
+            .iter()
+            .for_each(FuseClient::kill);
+    }
 
     let (theirs, ours) = (alone.steps(), behind.steps());
     assert!(!theirs.is_empty() && theirs.iter().map(|it| it.0).eq(ours.iter().map(|it| it.0)));

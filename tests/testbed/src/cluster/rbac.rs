@@ -48,10 +48,16 @@ impl Account {
         Self::install(plane, scope, &name, &objects).await
     }
 
-    /// That of `csi-unstick node`.
+    /// That of `csi-unstick node`, with the scope's namespace as its `--lease-namespace`.
     pub async fn for_node(plane: &ControlPlane, scope: &Scope) -> Self {
         let name = scope.global_name(NODE_ACCOUNT);
-        let objects = read("node-rbac.yaml", NODE_ACCOUNT, &name);
+        let mut objects = read("node-rbac.yaml", NODE_ACCOUNT, &name);
+        for object in objects
+            .iter_mut()
+            .filter(|it| it["kind"] == "Role" || it["kind"] == "RoleBinding")
+        {
+            object["metadata"]["namespace"] = json!(scope.namespace);
+        }
         Self::install(plane, scope, &name, &objects).await
     }
 

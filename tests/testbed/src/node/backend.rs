@@ -21,8 +21,33 @@ pub enum Backend {
     RawBlock(PathBuf),
     /// ext4 on a loop device on this image at Stage, and a bind at Publish. See [`super::Disk`].
     Ext4(PathBuf),
+    /// The same with XFS.
+    Xfs(PathBuf),
+    /// The device in the request's `devicePath` at Stage, unchecked, and a bind at Publish.
+    NamedDevice(FileSystem),
+    /// ext4 on this device at Stage, whichever the request names, and a bind at Publish.
+    FoundDevice(PathBuf),
+    Share(Share),
     /// A GlusterFS client at Stage, and a bind at Publish. See [`super::Gluster`].
-    Gluster { network_namespace: PathBuf },
+    Gluster {
+        network_namespace: PathBuf,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum FileSystem {
+    Ext4,
+    Xfs,
+}
+
+/// What `mount` is given for a network file system.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
+    pub kind: String,
+    pub source: String,
+    pub options: String,
+    /// If not, each target gets a mount of its own.
+    pub at_stage: bool,
 }
 
 impl Backend {

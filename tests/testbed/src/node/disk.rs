@@ -14,10 +14,11 @@ use nix::{
     mount::{MsFlags, mount},
 };
 
-use super::{Backend, mounts::NONE};
+use super::{Backend, FileSystem, mounts::NONE};
 use crate::tools::run;
 
 const SIZE: u64 = 32 << 20;
+const SMALLEST_XFS: u64 = 300 << 20;
 
 /// A blank disk, for [`Backend::Ext4`] or [`Backend::RawBlock`].
 #[derive(Clone, Debug)]
@@ -37,26 +38,50 @@ impl Disk {
         Backend::Ext4(self.image.clone())
     }
 
+    pub fn as_xfs(&self) -> Backend {
+        let file = File::options().write(true).open(&self.image);
+        file.and_then(|it| it.set_len(SMALLEST_XFS))
+            .expect("it grows");
+        Backend::Xfs(self.image.clone())
+    }
+
     pub fn as_raw_block(&self) -> Backend {
         Backend::RawBlock(self.image.clone())
     }
 
     /// Formats it if it is blank, and mounts it with no driver.
     pub fn mount(&self, target: &Path) {
-        mount_ext4(&self.image, target, || ()).expect("the disk mounts");
+        let device = LoopDevice::attach(&self.image).expect("a loop device");
+        format_and_mount(
+            &device.path,
+            FileSystem::Ext4,
+            target,
+            MsFlags::empty(),
+            || (),
+        )
+        .expect("the disk mounts");
     }
 
     /// Takes it from under its mounts: its device shrinks to nothing, and I/O there fails.
     ///
     /// The data stays, and the next Stage finds it on a new device.
     pub fn pull(&self) {
+        self.set_offset(SMALLEST_XFS);
+    }
+
+    /// Undoes [`Self::pull`], as when the path to a disk comes back.
+    pub fn put_back(&self) {
+        self.set_offset(0);
+    }
+
+    fn set_offset(&self, offset: u64) {
         let mut list = Command::new("losetup");
         list.args(["--noheadings", "--output", "NAME", "--associated"]);
         let devices = run(list.arg(&self.image)).expect("losetup runs");
         assert!(!devices.is_empty(), "{self:?} is not attached");
         for device in devices.lines() {
             let device = File::open(device).expect("the device opens");
-            start_past_the_end(&device).expect("the loop device takes an offset");
+            start_at(&device, offset).expect("the loop device takes an offset");
         }
     }
 }
@@ -71,7 +96,7 @@ struct LoopStatus {
 
 /// `losetup` cannot change the offset of a device that is in use.
 #[allow(unsafe_code)]
-fn start_past_the_end(device: &File) -> nix::Result<()> {
+fn start_at(device: &File, offset: u64) -> nix::Result<()> {
     const LOOP_SET_STATUS64: libc::Ioctl = 0x4C04;
     const LOOP_GET_STATUS64: libc::Ioctl = 0x4C05;
     let ioctl = |request, status: &mut LoopStatus| {
@@ -84,7 +109,7 @@ fn start_past_the_end(device: &File) -> nix::Result<()> {
         rest: [0; 25],
     };
     ioctl(LOOP_GET_STATUS64, &mut status)?;
-    status.offset = SIZE;
+    status.offset = offset;
     ioctl(LOOP_SET_STATUS64, &mut status).map(drop)
 }
 
@@ -110,31 +135,26 @@ impl LoopDevice {
 }
 
 /// As real drivers do, this formats whatever `blkid` does not recognise.
-pub(super) fn mount_ext4(
-    image: &Path,
+pub(super) fn format_and_mount(
+    device: &Path,
+    file_system: FileSystem,
     target: &Path,
+    flags: MsFlags,
     on_mkfs: impl FnOnce(),
 ) -> anyhow::Result<()> {
     const NOTHING_FOUND: i32 = 2;
-    let device = LoopDevice::attach(image)?;
-    let probe = Command::new("blkid")
-        .arg("--probe")
-        .arg(&device.path)
-        .output()?;
+    let kind = match file_system {
+        FileSystem::Ext4 => "ext4",
+        FileSystem::Xfs => "xfs",
+    };
+    let probe = Command::new("blkid").arg("--probe").arg(device).output()?;
     match probe.status.code() {
         Some(0) => {}
         Some(NOTHING_FOUND) => {
             on_mkfs();
-            run(Command::new("mkfs.ext4").arg("-q").arg(&device.path))?;
+            run(Command::new(format!("mkfs.{kind}")).arg("-q").arg(device))?;
         }
         _ => bail!("blkid failed: {probe:?}"),
     }
-    mount(
-        Some(&device.path),
-        target,
-        Some("ext4"),
-        MsFlags::empty(),
-        NONE,
-    )
-    .context("mounting ext4")
+    mount(Some(device), target, Some(kind), flags, NONE).context("mounting the disk")
 }

@@ -17,7 +17,7 @@ use super::mounts::{self, NONE};
 use crate::{janitor, tools, wait::POLL_INTERVAL};
 
 const ROLE: &str = "--run-isolated";
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "bindfs",
     "blkid",
     "glusterd",
@@ -25,6 +25,7 @@ const PROGRAMS: [&str; 9] = [
     "ip",
     "losetup",
     "mkfs.ext4",
+    "mkfs.xfs",
     "setpriv",
     "unshare",
 ];

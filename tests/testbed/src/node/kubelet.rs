@@ -35,6 +35,7 @@ pub struct Volume {
     pub backend: Backend,
     pub staging: PathBuf,
     pub context: HashMap<String, String>,
+    pub publish_context: HashMap<String, String>,
     pub mount_flags: Vec<String>,
 }
 
@@ -139,6 +140,7 @@ impl FakeKubelet {
             staging: self.plugin_dir().join(staging),
             context: backend.volume_context(),
             backend,
+            publish_context: HashMap::new(),
             mount_flags: Vec::new(),
         }
     }
@@ -220,7 +222,7 @@ impl FakeKubelet {
             volume_capability: volume.capability(),
             secrets: self.secrets(),
             volume_context: volume.context.clone(),
-            ..Default::default()
+            publish_context: volume.publish_context.clone(),
         };
         let client = self.dial();
         client
@@ -248,7 +250,7 @@ impl FakeKubelet {
             readonly: pod.read_only,
             secrets: self.secrets(),
             volume_context: volume.context.clone(),
-            ..Default::default()
+            publish_context: volume.publish_context.clone(),
         };
         let client = self.dial();
         client

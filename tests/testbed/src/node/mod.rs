@@ -21,7 +21,7 @@ pub mod mounts;
 
 use std::{env, process};
 
-pub use backend::Backend;
+pub use backend::{Backend, FileSystem, Share};
 pub use bed::{NodeBed, Setup};
 pub use container::{Container, Propagation};
 pub use disk::Disk;

@@ -6,20 +6,22 @@ use std::{
     fs::{self, File},
     io::ErrorKind,
     path::Path,
+    process::Command,
     sync::{Mutex, MutexGuard},
     thread,
 };
 
 use anyhow::{Context, ensure};
-use nix::mount::umount;
+use nix::mount::{MsFlags, umount};
 
 use super::{Call, DriverSpec, Staging, Unmounting, records::Record};
 use crate::node::{
-    Backend,
+    Backend, FileSystem, Share,
     disk::{self, LoopDevice},
     fuse, gluster,
     mounts::{self, is_mounted},
 };
+use crate::tools::run;
 
 /// The volumes that this process has staged.
 fn staged() -> MutexGuard<'static, BTreeSet<String>> {
@@ -67,15 +69,35 @@ impl DriverSpec {
                     staging,
                 )
             }
-            Backend::Ext4(image) => disk::mount_ext4(image, staging, || {
-                let volume = call.volume.clone();
-                self.record(&Record::Formatted { volume });
-            }),
-            Backend::FuseAtPublish(_)
+            Backend::Ext4(image) => {
+                self.mount_disk(call, &LoopDevice::attach(image)?.path, FileSystem::Ext4)
+            }
+            Backend::Xfs(image) => {
+                self.mount_disk(call, &LoopDevice::attach(image)?.path, FileSystem::Xfs)
+            }
+            Backend::NamedDevice(kind) => {
+                self.mount_disk(call, call.device.as_ref().context("no devicePath")?, *kind)
+            }
+            Backend::FoundDevice(device) => self.mount_disk(call, device, FileSystem::Ext4),
+            Backend::Share(share) if share.at_stage => mount_share(share, staging),
+            Backend::Share(_)
+            | Backend::FuseAtPublish(_)
             | Backend::FuseHandedOver(_)
             | Backend::HostDirectory(_)
             | Backend::RawBlock(_) => Ok(()),
         }
+    }
+
+    fn mount_disk(&self, call: &Call, device: &Path, kind: FileSystem) -> anyhow::Result<()> {
+        let mut flags = MsFlags::empty();
+        flags.set(
+            MsFlags::MS_RDONLY,
+            call.mount_flags.iter().any(|it| it == "ro"),
+        );
+        disk::format_and_mount(device, kind, &call.staging, flags, || {
+            let volume = call.volume.clone();
+            self.record(&Record::Formatted { volume });
+        })
     }
 
     pub(super) fn publish(&self, call: &Call, backend: &Backend) -> anyhow::Result<()> {
@@ -98,10 +120,15 @@ impl DriverSpec {
         }
         let bind = |source| mounts::bind(source, target, call.read_only).context("binding");
         match backend {
+            Backend::Share(share) if !share.at_stage => mount_share(share, target),
             // Without a look at whether anything is mounted there.
-            Backend::FuseAtStage(_) | Backend::Gluster { .. } | Backend::Ext4(_) => {
-                bind(&call.staging)
-            }
+            Backend::FuseAtStage(_)
+            | Backend::Gluster { .. }
+            | Backend::Ext4(_)
+            | Backend::Xfs(_)
+            | Backend::NamedDevice(_)
+            | Backend::FoundDevice(_)
+            | Backend::Share(_) => bind(&call.staging),
             Backend::FuseAtPublish(source) => self.bindfs(call, source, target),
             Backend::FuseHandedOver(source) => {
                 let volumes = target.ancestors().nth(3).context("not a pod's target")?;
@@ -156,6 +183,11 @@ impl DriverSpec {
         client.push(source.as_os_str());
         fuse::mount(&self.client_tag(&call.volume), &client, mount_point)
     }
+}
+
+fn mount_share(share: &Share, path: &Path) -> anyhow::Result<()> {
+    let arguments = ["-t", &share.kind, "-o", &share.options, &share.source];
+    run(Command::new("mount").args(arguments).arg(path)).map(drop)
 }
 
 fn unmount_one_layer(path: &Path) -> anyhow::Result<()> {

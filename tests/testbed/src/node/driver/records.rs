@@ -32,6 +32,8 @@ pub struct Call {
     pub target: PathBuf,
     pub read_only: bool,
     pub mount_flags: Vec<String>,
+    /// The `devicePath` of a Stage.
+    pub device: Option<PathBuf>,
     /// Whether the expected secret came.
     pub had_secret: bool,
     /// `None` while it runs, or if the driver died meanwhile.

@@ -141,6 +141,7 @@ fn call(method: Method, volume: String, staging: &str, target: &str) -> Call {
         target: target.into(),
         read_only: false,
         mount_flags: Vec::new(),
+        device: None,
         had_secret: false,
         answer: None,
     }
@@ -168,6 +169,7 @@ impl Node for Service {
         let call = Call {
             had_secret: self.is_our_secret(&request.secrets),
             mount_flags: mount_flags(request.volume_capability),
+            device: request.publish_context.get("devicePath").map(Into::into),
             ..call(
                 Method::Stage,
                 request.volume_id,
