@@ -1,5 +1,7 @@
 //! The CSI messages that we read, and the paths of their methods.
 
+use std::collections::BTreeMap;
+
 use prost::Message;
 
 use crate::safety::AccessMode;
@@ -111,7 +113,7 @@ pub fn stage_for(publish: &[u8]) -> Option<StageFields> {
 /// A NodeStage message with the `publish_context` of a later NodePublish, appended as in [`with_target`].
 pub fn with_publish_context(stage: &[u8], publish: &[u8]) -> Vec<u8> {
     let change = StageFields {
-        publish_context: stage_for(publish).unwrap_or_default().publish_context,
+        publish_context: PublishContext::decode(publish).unwrap_or_default().entries,
         ..Default::default()
     };
     [stage, &change.encode_to_vec()].concat()
@@ -119,7 +121,13 @@ pub fn with_publish_context(stage: &[u8], publish: &[u8]) -> Vec<u8> {
 
 /// The device that a NodeStage names: `devicePath` for EBS, and `DevicePath` for Cinder.
 pub fn device_path(stage: &[u8]) -> Option<String> {
-    let mut context = StageFields::decode(stage).ok()?.publish_context.into_iter();
-    let last = context.rfind(|it| it.key.eq_ignore_ascii_case(b"devicePath"))?;
-    String::from_utf8(last.value).ok()
+    let mut context = publish_context(stage).into_iter();
+    let (_, path) = context.find(|(key, _)| key.eq_ignore_ascii_case(b"devicePath"))?;
+    String::from_utf8(path).ok()
+}
+
+/// What the attach has told the node, from a NodeStage or a NodePublish.
+pub fn publish_context(message: &[u8]) -> BTreeMap<Vec<u8>, Vec<u8>> {
+    let entries = PublishContext::decode(message).unwrap_or_default().entries;
+    entries.into_iter().map(|it| (it.key, it.value)).collect()
 }

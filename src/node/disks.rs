@@ -1,17 +1,19 @@
 //! What sysfs and `/dev` tell of this machine's disks, and of the file systems on them.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
 
+use futures::future::join_all;
 use nix::libc;
-use nix::sys::statfs::{XFS_SUPER_MAGIC, statfs};
-use nix::sys::statvfs::statvfs;
 use tokio::task::spawn_blocking;
 
-use crate::runtime::before;
+use super::table::MountTable;
+use crate::runtime::{before, lock};
 use crate::safety::{Device, Disk, DiskEvidence, DiskState, VolumeId, VolumeSerial};
 
 const BY_NUMBER: &str = "/sys/dev/block";
@@ -23,21 +25,30 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Direct reads must be aligned to the sector, which is never larger than this.
 const BLOCK: usize = 4096;
 
-/// How ext4 has reacted to errors.
-#[derive(PartialEq, Eq)]
-pub enum Ext4Errors {
-    /// It has had none, or still takes writes, or this is no ext4.
-    Harmless,
-    /// Linux 6.15 and later say so when they refuse writes.
-    WritesStopped,
-    /// It has had errors and is read-only, perhaps on purpose.
-    ReadOnly,
-}
-
-/// Any look at a disk can hang.
-async fn in_time<T: Send + 'static>(look: impl FnOnce() -> T + Send + 'static) -> Option<T> {
-    let answer = before(Some(Instant::now() + TIMEOUT), spawn_blocking(look)).await;
-    answer?.ok()
+/// Any look at a disk can hang, and then keeps its thread. So there is one at a time for each `subject`.
+async fn in_time<T: Send + 'static>(
+    subject: PathBuf,
+    look: impl FnOnce(&Path) -> T + Send + 'static,
+) -> Option<T> {
+    static TURNS: Mutex<BTreeMap<PathBuf, Weak<tokio::sync::Mutex<()>>>> =
+        Mutex::new(BTreeMap::new());
+    let turn = {
+        let mut turns = lock(&TURNS);
+        turns.retain(|_, it| it.strong_count() > 0);
+        let turn = turns
+            .get(&subject)
+            .and_then(Weak::upgrade)
+            .unwrap_or_default();
+        turns.insert(subject.clone(), Arc::downgrade(&turn));
+        turn
+    };
+    let answer = async {
+        let turn = turn.lock_owned().await;
+        spawn_blocking(move || (look(&subject), drop(turn)).0)
+            .await
+            .ok()
+    };
+    before(Some(Instant::now() + TIMEOUT), answer).await?
 }
 
 fn text(file: PathBuf) -> Option<String> {
@@ -71,56 +82,51 @@ pub fn is_gone(device: Device) -> bool {
         }
 }
 
-/// The mount table is no help here, since the kernel announces no change that it makes by itself.
-pub fn ext4_errors(device: Device) -> Ext4Errors {
-    let options = name_of(&directory_of(device)).and_then(|name| {
-        text(format!("/sys/fs/ext4/{name}/errors_count").into()).filter(|it| it != "0")?;
-        text(format!("/proc/fs/ext4/{name}/options").into())
-    });
-    let has = |option| {
-        options
-            .iter()
-            .flat_map(|it| it.lines())
-            .any(|it| it == option)
-    };
-    match (has("emergency_ro"), has("ro")) {
-        (true, _) => Ext4Errors::WritesStopped,
-        (_, true) => Ext4Errors::ReadOnly,
-        _ => Ext4Errors::Harmless,
-    }
+/// Whether `device` holds an ext4 that has had errors since its last fsck.
+pub fn has_ext4_errors(device: Device) -> bool {
+    let count = |name| text(format!("/sys/fs/ext4/{name}/errors_count").into());
+    name_of(&directory_of(device))
+        .and_then(count)
+        .is_some_and(|it| it != "0")
 }
 
-/// What tells the file system mounted at `path` from another, whichever device it is on.
-pub async fn file_system_id(path: &Path) -> Option<String> {
-    let path = path.to_owned();
-    let read = move || match statfs(&path).ok()?.filesystem_type() {
-        // Its fsid is only the device's number, but its root has the nanosecond of the mkfs.
-        XFS_SUPER_MAGIC => {
-            let made = fs::metadata(&path).and_then(|it| it.created()).ok()?;
-            Some(made.duration_since(UNIX_EPOCH).ok()?.as_nanos().to_string())
-        }
-        nix::sys::statfs::EXT4_SUPER_MAGIC => {
-            Some(statvfs(&path).ok()?.filesystem_id().to_string())
-        }
-        _ => None,
+/// The UUID of the ext4 or XFS on `device`.
+pub async fn file_system_on(device: Device) -> Option<String> {
+    uuid_in(&first_block(directory_of(device)).await.ok()?)
+}
+
+fn uuid_in(block: &[u8]) -> Option<String> {
+    let start = match (block.get(..4)?, block.get(0x438..0x43a)?) {
+        (b"XFSB", _) => 0x20,
+        (_, [0x53, 0xef]) => 0x468,
+        _ => return None,
     };
-    in_time(read).await?
+    Some(hex::encode(block.get(start..start + 16)?))
+}
+
+/// Whether a device holds the file system `uuid`. One that is mounted would be a clone's.
+pub async fn has_unmounted(uuid: &str, table: &MountTable) -> bool {
+    let mounted = BTreeSet::from_iter(table.all().map(|it| directory_of(it.device)));
+    let devices = fs::read_dir(BY_NUMBER).into_iter().flatten().flatten();
+    let others = devices
+        .map(|it| it.path())
+        .filter(|it| !mounted.contains(it));
+    let blocks = join_all(others.map(first_block)).await;
+    blocks
+        .iter()
+        .flatten()
+        .any(|it| uuid_in(it).as_deref() == Some(uuid))
 }
 
 /// `None` if no platform shows this volume's ID as a serial, or the disks do not answer.
 pub async fn evidence(driver: &str, volume: &VolumeId) -> Option<DiskEvidence> {
     let serial = VolumeSerial::of(volume.as_str())?;
-    let list = || {
-        Vec::from_iter(
-            fs::read_dir(BY_NAME)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .filter_map(|it| disk(&it.path())),
-        )
+    let list = |all: &Path| {
+        let entries = fs::read_dir(all).into_iter().flatten().flatten();
+        Vec::from_iter(entries.filter_map(|it| disk(&it.path())))
     };
     let mut disks = Vec::new();
-    for disk in in_time(list).await? {
+    for disk in in_time(BY_NAME.into(), list).await? {
         let state = match serial.is_of(&disk) {
             true => read(Path::new(BY_NAME).join(&disk.name)).await,
             false => DiskState::Unknown,
@@ -135,12 +141,8 @@ pub async fn evidence(driver: &str, volume: &VolumeId) -> Option<DiskEvidence> {
     })
 }
 
-/// The state of the disk behind a dead mount of `device`. It may have returned under another name.
-pub async fn state(driver: &str, volume: &VolumeId, device: Device) -> DiskState {
-    match evidence(driver, volume).await.map(|it| it.state()) {
-        None | Some(DiskState::Unknown) if !is_gone(device) => read(directory_of(device)).await,
-        by_serial => by_serial.unwrap_or(DiskState::Unknown),
-    }
+pub async fn state_of(device: Device) -> DiskState {
+    read(directory_of(device)).await
 }
 
 /// The kernel's name of the disk that a path in `/dev` leads to.
@@ -183,14 +185,29 @@ fn scsi_serial(page: &[u8]) -> Option<String> {
     Some(str::from_utf8(name).ok()?.trim().to_owned())
 }
 
-/// Reads the first block of the device that has this directory in sysfs, past the page cache.
 async fn read(directory: PathBuf) -> DiskState {
-    let read = move || {
+    first_block(directory)
+        .await
+        .err()
+        .unwrap_or(DiskState::Readable)
+}
+
+/// Reads past the page cache, from the device that has this directory in sysfs.
+async fn first_block(directory: PathBuf) -> Result<Vec<u8>, DiskState> {
+    const FAILURES: [i32; 6] = [
+        libc::EIO,
+        libc::ENXIO,
+        libc::ENODEV,
+        libc::ENODATA,
+        libc::ENOLINK,
+        libc::EREMOTEIO,
+    ];
+    let read = |directory: &Path| {
         if text(directory.join("size"))? == "0" {
-            return Some(DiskState::Unreadable);
+            return Some(Err(DiskState::Unreadable));
         }
-        let node = Path::new("/dev").join(name_of(&directory)?);
-        is_node_of(&node, &directory).then_some(())?;
+        let node = Path::new("/dev").join(name_of(directory)?);
+        is_node_of(&node, directory).then_some(())?;
         let mut buffer = vec![0; 2 * BLOCK];
         let start = buffer.as_ptr().align_offset(BLOCK);
         let block = buffer.get_mut(start..start + BLOCK)?;
@@ -198,21 +215,15 @@ async fn read(directory: PathBuf) -> DiskState {
             .read(true)
             .custom_flags(libc::O_DIRECT)
             .open(node);
-        match file
-            .and_then(|it| it.read_at(block, 0))
-            .map_err(|it| it.raw_os_error())
-        {
-            Ok(_) => Some(DiskState::Readable),
-            Err(Some(
-                libc::EIO
-                | libc::ENXIO
-                | libc::ENODEV
-                | libc::ENODATA
-                | libc::ENOLINK
-                | libc::EREMOTEIO,
-            )) => Some(DiskState::Unreadable),
-            Err(_) => None,
+        match file.and_then(|it| it.read_at(block, 0)) {
+            Ok(_) => Some(Ok(block.to_vec())),
+            Err(error) => FAILURES
+                .contains(&error.raw_os_error()?)
+                .then_some(Err(DiskState::Unreadable)),
         }
     };
-    in_time(read).await.flatten().unwrap_or(DiskState::Unknown)
+    in_time(directory, read)
+        .await
+        .flatten()
+        .unwrap_or(Err(DiskState::Unknown))
 }

@@ -39,9 +39,12 @@ pub struct Stage {
     #[serde(rename = "disturbed")]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub under_repair: bool,
-    /// For a disk: what tells its file system from another.
+    /// For a disk: the UUID of its file system.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub file_system: Option<String>,
+    /// Whether the driver has unstaged a disk at our request, and no mount of it has been confirmed since.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restaging: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -111,6 +114,7 @@ impl Stage {
             request: None,
             under_repair: false,
             file_system: None,
+            restaging: false,
         }
     }
 

@@ -8,7 +8,8 @@
 //! |---|---|
 //! | `sidecar` | routes kubelet's calls, and starts the two loops |
 //! | `setup`, `teardown`; `watchdog`, `pods` | the intercepted calls; the loops |
-//! | `repair`, `restage`; `outlook` | one try at repairing a volume; whether a new pod would fare better |
+//! | `repair`, `restage` | one try at repairing a volume; the NodeStage for a pod's replacement |
+//! | `outlook` | whether a new pod would get a working mount |
 //! | `spare` | the path beside a target, at which the driver publishes again |
 //! | `replay` | our own calls to the driver |
 //! | `unmount` | removing dead and silent mounts |

@@ -21,6 +21,8 @@ enum MountError {
     Late,
     #[error("the directory is not in the volume")]
     NotInVolume,
+    #[error("the directory to mount on has been unlinked")]
+    StaleFloor,
     #[error("this needs Linux 5.12 or later")]
     OldKernel,
     #[error(transparent)]
@@ -80,7 +82,10 @@ impl Mounter {
             }
             let bind = syscalls::private_bind(&handle, layer.restrictions)?;
             this.check(path, floor.as_ref(), expires)?;
-            Ok(syscalls::attach(bind, path)?)
+            syscalls::attach(bind, path).map_err(|errno| match errno {
+                Errno::ENOENT if floor.is_some() => MountError::StaleFloor,
+                other => other.into(),
+            })
         };
         self.act("lay a fresh mount", permit, add).await
     }
@@ -97,8 +102,13 @@ impl Mounter {
     }
 
     /// The driver makes this mount, so all that we can do is to check the permit just before we ask it.
-    pub fn may_restage(&self, permit: Permit<Restage>, path: &Path) -> RepairResult<()> {
-        self.check(path, None, permit.expires())
+    pub fn may_restage(
+        &self,
+        permit: Permit<Restage>,
+        path: &Path,
+        top: Option<&Mount>,
+    ) -> RepairResult<()> {
+        self.check(path, top, permit.expires())
             .map_err(|error| RepairError::cannot("stage it again", error))
     }
 
@@ -114,6 +124,7 @@ impl Mounter {
         let error = match before(Some(expires.instant), work).await {
             Some(Ok(Ok(()))) => return Ok(()),
             Some(Ok(Err(MountError::NotInVolume))) => return Err(RepairError::LostDirectory),
+            Some(Ok(Err(MountError::StaleFloor))) => return Err(RepairError::StaleFloor),
             Some(Ok(Err(error))) => error,
             Some(Err(panic)) => io::Error::from(panic).into(),
             None => MountError::Late,
@@ -161,7 +172,7 @@ mod tests {
             mounts: Arc::new(MountInfo::open().unwrap()),
             runtime: Runtime::with_wall_clock(move || now),
         };
-        mounter.may_restage(permit, &state.path)
+        mounter.may_restage(permit, &state.path, None)
     }
 
     #[test]

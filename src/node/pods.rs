@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::MountManager;
 use super::affected::AffectedTarget;
 use super::kubelet::volume_data;
+use super::table::MountTable;
 use crate::cluster::{Event, EventSubject, NodeControls, NodePods, Outcome, PodClient};
 use crate::runtime::before;
 use crate::safety::{
@@ -105,12 +106,19 @@ impl PodChecker<'_> {
         let Some(owner) = manager.context.kubelet.pod_volume(&target.path) else {
             return Ok(true);
         };
-        let Some(consumer) = client.of(pods, &owner.pod, &owner.name).await? else {
+        let Some(mut consumer) = client.of(pods, &owner.pod, &owner.name).await? else {
             return Ok(true);
         };
         if !manager.affected.is_current(target) {
             return Ok(false);
         }
+        let Ok(table) = manager.context.mounts.read() else {
+            return Ok(false);
+        };
+        // The PersistentVolume can make it so too.
+        consumer.only_reads |= table
+            .top(&target.path)
+            .is_some_and(|it| it.restrictions.read_only);
         let pod = &consumer.pod;
         let tell = |code, text: &str| client.event(event(pod, volume, code, text));
         let (code, text) = match status {
@@ -138,7 +146,7 @@ impl PodChecker<'_> {
             }
             RestartNeed::Needed => {}
         }
-        let Err(hold) = self.evict(&consumer, target, (pods, node)).await else {
+        let Err(hold) = self.evict(&consumer, target, (&table, pods, node)).await else {
             tracing::info!(%volume, %pod, reason = "evict_pod", detail = why, "evicted a pod");
             tell("pod_evicted", &format!("evicted, because {why}"));
             return Ok(true);
@@ -156,14 +164,14 @@ impl PodChecker<'_> {
         &mut self,
         consumer: &VolumeConsumer,
         target: &AffectedTarget,
-        (pods, node): (&NodePods, &NodeName),
+        (table, pods, node): (&MountTable, &NodePods, &NodeName),
     ) -> Result<(), EvictionHold> {
         let (manager, status) = (self.manager, &target.status);
         let context = &manager.context;
-        // Before the reads, since such a pod may wait for days.
+        // A pod that fails this may wait for days, and must not cost the reads below each time.
         require_evictable(consumer, status, &context.policy)?;
-        let evidence = manager.new_mount_evidence(target, (self.client, pods, node));
-        let evidence = evidence.await?.ok_or(EvictionHold::Unproven)?;
+        let evidence = manager.new_mount_evidence(target, table, (self.client, pods, node));
+        let evidence = evidence.await?;
         let candidate = decide_restart(consumer, status, &evidence, &context.policy)?;
         let (controls, version) = self.controls.read(node).await?;
         let permit = decide_turn(candidate, &controls)?;
@@ -173,7 +181,8 @@ impl PodChecker<'_> {
         if !manager.affected.is_current(target) {
             return Err(EvictionHold::Unproven);
         }
-        // Whatever the answer, since a request that has timed out may still be granted.
+        self.controls.record(&permit, version).await?;
+        // We watch for the replacement even if the eviction times out, since it may still be granted.
         let trial = permit
             .action()
             .history
@@ -181,7 +190,7 @@ impl PodChecker<'_> {
             .filter(|it| it.trial.is_some());
         self.trials.retain(|(_, it)| it.pod != consumer.pod.uid);
         (self.trials).extend(trial.map(|it| (consumer.pod.namespace.clone(), it.clone())));
-        let result = self.controls.evict(permit, version).await;
+        let result = self.controls.evict(permit).await;
         count(result.is_ok());
         Ok(result?)
     }

@@ -11,11 +11,10 @@ use nix::sys::statfs::fstatfs;
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 
-use super::disks::{self, Ext4Errors};
 use super::table::MountTable;
-use super::{Context, syscalls};
+use super::{Context, disks, syscalls};
 use crate::runtime::{before, lock, sleep_until};
-use crate::safety::{DeadCause, Device, Health, Medium, Mount, PROBES_APART, SLOW_PROBE};
+use crate::safety::{DeadCause, Device, Health, Medium, Mount, MountId, PROBES_APART, SLOW_PROBE};
 
 /// When the probes of a round have taken this long, one of them may hang, so another thread joins in.
 const ADD_THREAD_AFTER: Duration = Duration::from_millis(20);
@@ -23,11 +22,15 @@ const ADD_THREAD_AFTER: Duration = Duration::from_millis(20);
 /// How often a long wait for an answer asks whether it should end.
 const WAIT_STEP: Duration = Duration::from_millis(50);
 
-/// All binds of one directory of one file system share a probe.
-type Key = (Device, Option<PathBuf>);
+/// All binds of one directory of one file system share a probe, except on NFS.
+type Key = (Device, Option<PathBuf>, Option<MountId>);
 
 fn key(mount: &Mount) -> Key {
-    (mount.device, mount.root.clone())
+    (
+        mount.device,
+        mount.root.clone(),
+        mount.is_nfs.then_some(mount.id),
+    )
 }
 
 #[derive(Default)]
@@ -171,10 +174,11 @@ impl Prober {
         }
     }
 
-    /// Whether the kernel refuses writes, after errors, to a disk that was mounted for writing.
+    /// Whether ext4 refuses writes, after errors, to a disk that was mounted for writing. We have to
+    /// ask it, since many kernels log "Remounting filesystem read-only" and go on showing `rw`.
     fn has_stopped_writing(&self, mount: &Mount) -> bool {
-        // A bind can be writable on a file system that was staged read-only, and the other way round.
-        let was_writable = |table: Arc<MountTable>| {
+        let refuses = |table: Arc<MountTable>| {
+            // A bind can be writable on a file system that was staged read-only, and the other way round.
             let is_staging = |it: &&Mount| {
                 it.path
                     .ancestors()
@@ -185,15 +189,15 @@ impl Prober {
                 .all()
                 .filter(|it| it.device == mount.device)
                 .find(is_staging);
-            let own = table.top(&mount.path);
-            staged.or(own).is_some_and(|it| !it.restrictions.read_only)
+            let writable = staged
+                .or(table.top(&mount.path))
+                .filter(|it| !it.restrictions.read_only);
+            let handle = writable.and_then(|it| syscalls::open(&it.path).ok());
+            handle.is_some_and(|it| syscalls::remove_attribute(&it) == Err(Errno::EROFS))
         };
         mount.medium == Medium::Local
-            && match disks::ext4_errors(mount.device) {
-                Ext4Errors::Harmless => false,
-                Ext4Errors::WritesStopped => true,
-                Ext4Errors::ReadOnly => self.context.mounts.read().is_ok_and(was_writable),
-            }
+            && disks::has_ext4_errors(mount.device)
+            && self.context.mounts.read().is_ok_and(refuses)
     }
 
     fn probe(&self, mount: &Mount) {
@@ -238,7 +242,7 @@ fn ask(mount: &Mount) -> Health {
         Err(Errno::EIO) => Health::Dead(DeadCause::InputOutput),
         Err(Errno::ENODEV) => Health::Dead(DeadCause::DeviceGone),
         Err(Errno::EACCES | Errno::EPERM) => Health::Forbidden,
-        // The SMB client, and NFS with `soft`, give up on each call and go on calling their server.
+        // The SMB client, and NFS with `softerr`, fail each call while they try to reconnect.
         Err(Errno::EHOSTDOWN | Errno::EHOSTUNREACH | Errno::ETIMEDOUT | Errno::EAGAIN) => {
             Health::Hung
         }

@@ -145,7 +145,11 @@ impl<'a> Repair<'a> {
 
     /// Repairs the target itself, and then each of its subPaths.
     async fn repair_target(&mut self, target: &Path) -> RepairResult<()> {
-        self.repair_path(target, target).await?;
+        let result = self.repair_path(target, target).await;
+        if result == Err(RepairError::StaleFloor) {
+            self.volume.discard_spare(target).await?;
+        }
+        result?;
         self.volume.release_spare(target).await?;
         let (volume, table) = (self.volume, self.volume.table()?);
         // Kubelet unmounts a deleted pod's subPaths before it calls us, one mount at each try. If

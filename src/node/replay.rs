@@ -35,7 +35,7 @@ impl LockedVolume<'_> {
         path: &Path,
         request: &SavedRequest,
     ) -> RepairResult<()> {
-        self.manager.mounter.may_restage(permit, path)?;
+        self.manager.mounter.may_restage(permit, path, None)?;
         self.send_stage(path, request).await?;
         if self.top(path)?.is_none() {
             // The driver said OK and mounted nothing, because it remembers the volume as staged.

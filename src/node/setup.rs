@@ -4,10 +4,11 @@ use std::path::Path;
 
 use tonic::Code;
 
+use super::Answer;
 use super::entry::{Origin, SavedRequest, Stage, Target};
+use super::kubelet::volume_data;
 use super::repair::Repair;
 use super::volume::LockedVolume;
-use super::{Answer, disks};
 use crate::driver::code_of;
 use crate::proxy::UnaryCall;
 use crate::safety::{
@@ -43,23 +44,10 @@ impl LockedVolume<'_> {
         if code_of(&reply) == Code::Ok {
             let medium = self.top(path)?.map(|it| it.medium);
             self.record_stage(path, medium, Some(SavedRequest(call.message())));
+            self.update_stage(|it| it.restaging = false);
             self.record_file_system(path).await?;
         }
         Ok(reply)
-    }
-
-    async fn record_file_system(&self, staging: &Path) -> RepairResult<()> {
-        let mount = self.table()?.at_or_beneath(staging).cloned();
-        if let Some(disk) = mount.filter(|it| it.medium == Medium::Local) {
-            let id = disks::file_system_id(&disk.path).await;
-            self.update(|entry| {
-                entry
-                    .stage
-                    .as_mut()
-                    .map(|it| (it.file_system, it.under_repair) = (id, false))
-            });
-        }
-        Ok(())
     }
 
     fn record_stage(&self, path: &Path, medium: Option<Medium>, request: Option<SavedRequest>) {
@@ -138,14 +126,29 @@ impl LockedVolume<'_> {
 
     /// A disk that the kernel has made read-only still serves a pod that only reads.
     async fn only_reads_stopped_disk(&self, publish: &PublishCall<'_>) -> RepairResult<bool> {
-        let Some(staging) = publish.staging.filter(|_| publish.is_read_only) else {
+        let table = self.table()?;
+        let staged = publish.staging.and_then(|it| table.at_or_beneath(it));
+        let Some(disk) = staged.filter(|it| it.medium == Medium::Local) else {
             return Ok(false);
         };
-        let disk = self.table()?.at_or_beneath(staging).cloned();
-        match disk.filter(|it| it.medium == Medium::Local) {
-            Some(disk) => Ok(self.observe(&disk.path).await?.has_turned_read_only()),
-            None => Ok(false),
-        }
+        Ok(self.observe(&disk.path).await?.has_turned_read_only()
+            && (publish.is_read_only || self.pod_only_reads(publish.target).await == Some(true)))
+    }
+
+    /// The request does not tell if only the pod's containers mount the volume read-only.
+    async fn pod_only_reads(&self, target: &Path) -> Option<bool> {
+        let (client, volume) = (
+            self.context.pod_client.as_ref()?,
+            self.context.kubelet.pod_volume(target)?,
+        );
+        let pods = client.on(&volume_data(target)?.node_name?).await.ok()?;
+        Some(
+            client
+                .of(&pods, &volume.pod, &volume.name)
+                .await
+                .ok()??
+                .only_reads,
+        )
     }
 
     /// Fails if the call must be refused. `Some` is the error to answer with if the target does not

@@ -103,10 +103,25 @@ impl Sidecar {
             let runtime = &self.context.runtime;
             runtime.spawn(watchdog::run(Arc::clone(&manager)));
             runtime.spawn(pods::run(Arc::clone(&manager)));
+            runtime.spawn(record_file_systems(Arc::clone(&manager)));
             runtime.spawn(announce(Arc::clone(&manager)));
             Ok(manager)
         };
         self.manager.get_or_try_init(start).await
+    }
+}
+
+/// For the disks whose record lacks it, which version 1 of the journal allows.
+async fn record_file_systems(manager: Arc<MountManager>) {
+    for (id, entry) in manager.journal.entries().iter() {
+        if let Some(stage) = entry.stage.as_ref().filter(|it| it.file_system.is_none()) {
+            // It fails only with the mount table, which the watchdog reports.
+            let _ = manager
+                .lock(id, None)
+                .await
+                .record_file_system(&stage.path)
+                .await;
+        }
     }
 }
 
@@ -131,8 +146,9 @@ impl MountManager {
     async fn intercept(&self, method: &'static str, call: &UnaryCall) -> Answer {
         let inside = |path: &str| self.inside(path);
         let lock = async |id: &str| self.lock(&VolumeId::new(id), None).await;
-        if self.self_repair.is_some() && !self.begin_teardown(method, call) {
-            // The driver gets every call, since it may repair its mounts in any of them.
+        let is_setup = [csi::NODE_STAGE, csi::NODE_PUBLISH].contains(&method);
+        if is_setup && self.self_repair.is_some() {
+            // The driver may repair its mounts in either call, so we must not hold one back.
         } else if method == csi::NODE_STAGE {
             if let Some(asked) = call.decode::<csi::NodeStageVolumeRequest>()
                 && !csi::is_block(asked.volume_capability.as_ref())
@@ -163,25 +179,16 @@ impl MountManager {
         {
             let id = VolumeId::new(&asked.volume_id);
             return match method {
+                // With an entry, a repair of ours from before an upgrade may have to be undone.
+                _ if self.self_repair.is_some() && self.journal.entry(&id).is_empty() => {
+                    self.affected.set(&id, &path, None);
+                    Ok(call.send(&self.context.driver, call.deadline()).await)
+                }
                 csi::NODE_UNSTAGE => self.lock(&id, None).await.unstage(&path, call).await,
                 _ => self.unpublish(&id, &path, &asked.path, call).await,
             };
         }
         Ok(call.send(&self.context.driver, call.deadline()).await)
-    }
-
-    /// For a driver whose mounts we only watch: forgets the pod that a teardown is for, and says
-    /// whether the journal has the volume, in which case mounts of ours may have to go first.
-    fn begin_teardown(&self, method: &'static str, call: &UnaryCall) -> bool {
-        let is_teardown = [csi::NODE_UNPUBLISH, csi::NODE_UNSTAGE].contains(&method);
-        let asked = is_teardown.then(|| call.decode::<csi::NodeTeardownRequest>());
-        asked.flatten().is_some_and(|asked| {
-            let volume = VolumeId::new(&asked.volume_id);
-            if let Some(path) = self.context.kubelet.resolve(&asked.path) {
-                self.affected.set(&volume, &path, None);
-            }
-            !self.journal.entry(&volume).is_empty()
-        })
     }
 
     /// The mount table's name for `path`, unless it is outside kubelet's directory or a symlink

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tonic::Code;
 
-use super::entry::SavedRequest;
+use super::entry::{Origin, SavedRequest};
 use super::kubelet::spare_of;
 use super::mounter::Layer;
 use super::replay::{decode, failed, require_ok};
@@ -85,6 +85,19 @@ impl LockedVolume<'_> {
             remove_spare_directory(&spare.path)?;
         }
         Ok(())
+    }
+
+    /// For a spare that the pod cannot be given.
+    pub async fn discard_spare(&self, target: &Path) -> RepairResult<()> {
+        match self.entry().targets.remove(target).map(|it| it.origin) {
+            Some(Origin::Publish {
+                request: Some(request),
+            }) => {
+                let named = decode::<csi::NodePublishVolumeRequest>(&request)?.target_path;
+                self.unpublish_spare(target, &named).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Undoes [`Self::release_spare`], for a layer that is about to be removed.

@@ -14,6 +14,9 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use crate::safety::Restrictions;
 
+/// An extended attribute that no file has.
+const NO_ATTRIBUTE: &str = "user.csi-unstick";
+
 /// A handle on `path` that asks nothing of the file system mounted there, and so cannot hang.
 pub fn open(path: &Path) -> nix::Result<OwnedFd> {
     openat2(AT_FDCWD, path, path_only(ResolveFlag::empty()))
@@ -73,8 +76,13 @@ pub fn unmount(path: &Path, is_lazy: bool) -> nix::Result<()> {
 
 /// Asks for an extended attribute, which a file system that has shut down answers with EIO.
 pub fn read_attribute(handle: &OwnedFd) -> nix::Result<()> {
-    let size = rustix::fs::getxattr_query(path_of(handle), "user.csi-unstick");
+    let size = rustix::fs::getxattr_query(path_of(handle), NO_ATTRIBUTE);
     size.map(drop).map_err(to_nix)
+}
+
+/// A write that changes nothing. A file system that takes writes answers ENODATA.
+pub fn remove_attribute(handle: &OwnedFd) -> nix::Result<()> {
+    rustix::fs::removexattr(path_of(handle), NO_ATTRIBUTE).map_err(to_nix)
 }
 
 /// A bind mount of `source` that is not attached anywhere, and goes away when it is dropped.

@@ -162,6 +162,7 @@ fn parse_line(line: &[u8]) -> Option<(MountId, Mount)> {
         path: unescaped(path),
         device,
         root: (!root.ends_with(b"//deleted")).then(|| unescaped(root)),
+        is_nfs: kind.starts_with("nfs"),
         medium: Medium::of(&kind, source),
         restrictions: Restrictions {
             read_only: has(b"ro"),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::entry::{JournalEntry, Target};
+use super::entry::{JournalEntry, Stage, Target};
 use super::locks::Guard;
 use super::table::MountTable;
 use super::{Context, MountManager};
@@ -41,6 +41,11 @@ impl LockedVolume<'_> {
     /// Does nothing if the journal does not have `target`.
     pub fn update_target<T>(&self, target: &Path, change: impl FnOnce(&mut Target) -> T) {
         self.update(|entry| entry.targets.get_mut(target).map(change));
+    }
+
+    /// Does nothing if the journal has no staging path.
+    pub fn update_stage<T>(&self, change: impl FnOnce(&mut Stage) -> T) {
+        self.update(|entry| entry.stage.as_mut().map(change));
     }
 
     pub fn is_under_repair(&self, staging: &Path) -> bool {

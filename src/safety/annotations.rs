@@ -109,13 +109,14 @@ pub struct SilenceRecord {
 pub struct BrokenPods {
     /// The boot in which their mount died.
     pub boot: Option<BootId>,
+    /// Whether the node may have rebooted since the attach. A pod's status may then have been from
+    /// the earlier boot, so the pod is broken only while the same container runs, or while it crashes.
+    pub after_reboot: bool,
     pub pods: Vec<BrokenPod>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokenPod {
     pub uid: Uid,
-    /// Set if the node may have rebooted since the attach. The pod's status may then have been from
-    /// the earlier boot, so it counts as broken only while this same container runs.
     pub running_since: Option<Timestamp>,
 }

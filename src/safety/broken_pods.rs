@@ -5,15 +5,15 @@ use super::{
     PodStage, Policy, Reason, Restraints, Verdict, Volume, VolumeAttachment, WaitFor, is_paced,
 };
 
-impl BrokenPod {
+impl BrokenPods {
     /// Only a new pod or a new boot gets a new mount, so the same pod is still broken.
-    fn is_still(&self, pod: &Pod) -> bool {
-        let is_same_run = self
-            .running_since
-            .is_none_or(|it| Some(it) == pod.running_since);
-        pod.uid == self.uid
-            && matches!(pod.stage, PodStage::Running | PodStage::Waiting)
-            && (is_same_run || pod.is_crashing)
+    fn has(&self, pod: &Pod) -> bool {
+        let has_same_mount = |it: &BrokenPod| {
+            let is_same_run = it.running_since.is_some() && it.running_since == pod.running_since;
+            !self.after_reboot || is_same_run || pod.is_crashing
+        };
+        matches!(pod.stage, PodStage::Running | PodStage::Waiting)
+            && (self.pods.iter()).any(|it| it.uid == pod.uid && has_same_mount(it))
     }
 }
 
@@ -35,8 +35,7 @@ impl EvictionEvidence {
             (self.node_info.as_ref()).is_some_and(|info| info.node.boot == it.boot)
         };
         let record = self.attachment.broken_pods.as_deref().filter(same_boot);
-        let is_broken =
-            |pod: &&Pod| record.is_some_and(|it| it.pods.iter().any(|it| it.is_still(pod)));
+        let is_broken = |pod: &&Pod| record.is_some_and(|it| it.has(pod));
         self.pods.iter().filter(is_broken).collect()
     }
 

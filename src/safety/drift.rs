@@ -130,9 +130,13 @@ impl DriftEvidence {
         let evicted = self.broken_pods().filter(|it| self.evicts(it, policy));
         let pods = Vec::from_iter(evicted.map(|it| BrokenPod {
             uid: it.uid.clone(),
-            running_since: it.running_since.filter(|_| !is_same_boot),
+            running_since: it.running_since,
         }));
-        (!pods.is_empty()).then_some(BrokenPods { boot, pods })
+        (!pods.is_empty()).then_some(BrokenPods {
+            boot,
+            after_reboot: !is_same_boot,
+            pods,
+        })
     }
 
     /// What the second read shows, if the attachment has not changed since the first.

@@ -35,7 +35,8 @@ pub struct EvictionRecord {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trial {
     pub driver: String,
-    pub node: NodeName,
+    /// The node, if the volume is a disk.
+    pub disk_on: Option<NodeName>,
 }
 
 impl EvictionRecord {
@@ -44,21 +45,23 @@ impl EvictionRecord {
         now.wall.duration_since(self.at).unsigned_abs() < EVICTION_PAUSE
     }
 
-    /// Kubernetes keeps a pod's creation in whole seconds.
+    /// A pod's creation is in whole seconds, and by the API server's clock.
     pub fn may_have_led_to(&self, created: Option<Timestamp>) -> bool {
-        created.is_none_or(|it| it.as_second() >= self.at.as_second())
+        const CLOCK_SLACK_SECONDS: i64 = 3;
+        created.is_none_or(|it| it.as_second() + CLOCK_SLACK_SECONDS >= self.at.as_second())
     }
 
     fn has_volume_of(&self, other: &Self) -> bool {
         self.pv.is_some() && self.pv == other.pv
     }
 
-    /// Pods that share a volume on a node are one trial, since none of their replacements can start
+    /// Pods that share a disk on a node are one trial, since none of their replacements can start
     /// until all of them have left.
     fn is_other_trial(&self, next: &Self) -> bool {
         let both = self.trial.as_ref().zip(next.trial.as_ref());
         both.is_some_and(|(ours, its)| {
-            ours.driver == its.driver && !(ours.node == its.node && self.has_volume_of(next))
+            let is_same_node = ours.disk_on.is_some() && ours.disk_on == its.disk_on;
+            ours.driver == its.driver && !(is_same_node && self.has_volume_of(next))
         })
     }
 }

@@ -7,11 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     DeadCause, Device, DiskState, EvictionCandidate, EvictionHold, EvictionRecord, Mount,
-    MountFault, Now, Pod, PodStage, Policy, PvName, RepairError, SelfRepair, Trial,
+    MountFault, NodeName, Now, Pod, PodStage, Policy, PvName, RepairError, SelfRepair, Trial,
 };
 
 /// How long kubelet may take to report that a container has started or crashed.
 const STATUS_LAG: Duration = Duration::from_secs(5);
+
+/// With no replay to show that the back end is up, a client that has only lost its servers, and
+/// answers as a dead one does, gets this long to find them again.
+const RECOVERY_TIME: Duration = Duration::from_secs(25);
 
 /// When we repaired a target. The journal stores this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -129,6 +133,8 @@ pub struct VolumeConsumer {
     pub containers: Vec<RunningContainer>,
     /// Whether every one of its containers has the volume read-only.
     pub only_reads: bool,
+    /// Whether only init containers that have ended mount the volume.
+    pub is_finished_with_it: bool,
     /// Whether its controller makes the next pod only once this one has gone, as a StatefulSet does.
     pub is_replaced_afterwards: bool,
     /// Whether its claim has the opt-out annotation.
@@ -144,8 +150,9 @@ impl VolumeConsumer {
     fn is_unharmed_by(&self, status: &TargetStatus) -> bool {
         const READ_ONLY: RepairError =
             RepairError::DeadDevice(MountFault::Dead(DeadCause::ReadOnly));
-        self.only_reads
-            && matches!(status, TargetStatus::Broken { error, .. } if *error == READ_ONLY)
+        self.is_finished_with_it
+            || self.only_reads
+                && matches!(status, TargetStatus::Broken { error, .. } if *error == READ_ONLY)
     }
 
     fn require_evictable(&self) -> Result<(), EvictionHold> {
@@ -178,6 +185,11 @@ pub fn restart_need(
         TargetStatus::Broken { ref error, .. } if !error.needs_restart() => {
             return RestartNeed::NotYet(None);
         }
+        TargetStatus::Broken {
+            error: RepairError::NoEntry(_),
+            since,
+            ..
+        } => (since, Some(RECOVERY_TIME)),
         TargetStatus::Broken { since, .. } => (since, Some(self_repair.unwrap_or_default().takes)),
         TargetStatus::Remounted { .. } if self_repair.is_some_and(|it| it.reaches_containers) => {
             return RestartNeed::Unneeded;
@@ -201,6 +213,8 @@ pub fn restart_need(
 /// What a new pod would find on this node.
 #[derive(Clone, Debug)]
 pub struct NewMountEvidence {
+    pub driver: String,
+    pub node: NodeName,
     pub driver_answers: bool,
     /// Whether the volume's staging mount answers or, if it has none, the pod's target.
     pub has_working_mount: bool,
@@ -208,8 +222,6 @@ pub struct NewMountEvidence {
     pub disk: Option<DiskState>,
     /// `None` if a new pod gets a mount of its own.
     pub staging: Option<StagingEvidence>,
-    /// What the eviction is recorded as if it is a trial.
-    pub trial: Trial,
 }
 
 /// About a staging mount. Kubelet makes a new one only once no pod on the node wants the volume.
@@ -261,7 +273,10 @@ pub fn decide_restart(
             owner: (consumer.pod.owner.clone()).ok_or(EvictionHold::NoController)?,
             pv: consumer.pv.clone(),
             at: consumer.read_at.wall,
-            trial: (new_mount == NewMount::Untested).then(|| evidence.trial.clone()),
+            trial: (new_mount == NewMount::Untested).then(|| Trial {
+                driver: evidence.driver.clone(),
+                disk_on: evidence.disk.map(|_| evidence.node.clone()),
+            }),
         },
         pod: consumer.pod.clone(),
         created: consumer.created,
@@ -278,6 +293,10 @@ fn foresee(
     let error = match status {
         _ if !evidence.driver_answers => return Err("the driver does not answer"),
         _ if evidence.has_working_mount => return Ok(NewMount::Works),
+        TargetStatus::Broken {
+            error: RepairError::StaleFloor,
+            ..
+        } => return Ok(NewMount::Works),
         TargetStatus::Broken { error, .. } => error,
         _ => return Err("the repaired mount does not answer"),
     };
@@ -298,7 +317,7 @@ fn foresee(
     match evidence.disk {
         Some(DiskState::Readable) => Ok(NewMount::Works),
         Some(DiskState::Unreadable) => Err("the disk cannot be read"),
-        Some(DiskState::Absent) => Err("the disk is not on this machine"),
+        Some(DiskState::Absent) => Err("the disk has not been seen to come back"),
         Some(DiskState::Unknown) | None => Ok(NewMount::Untested),
     }
 }

@@ -169,7 +169,7 @@ pub async fn a_trial_waits_for_another_nodes_and_ends_when_the_replacement_runs(
         let text = json!({"v": 1, "evictions": [eviction]}).to_string();
         json!({"metadata": {"name": EVICTIONS, "annotations": {"csi-unstick/evictions": text}}})
     };
-    let trial = json!({"driver": scene.driver.name, "node": "another"});
+    let trial = json!({"driver": scene.driver.name, "disk_on": null});
     leases.add(record(trial)).await.unwrap();
 
     scene.kill_client();

@@ -112,18 +112,6 @@ async fn a_raw_block_volume_works_as_ever() {
     );
 }
 
-/// The disk fails a write and is back at once, so only its file system shows the fault.
-fn interrupt(disk: &Disk, pod: &Pod) {
-    disk.pull();
-    // A failed write of data stops nothing, but one of the journal does.
-    let _ = fs::create_dir(pod.target.join("lost"));
-    fs::File::open(&pod.target)
-        .and_then(|it| it.sync_all())
-        .unwrap_err();
-    disk.put_back();
-    write_synced(&pod.target.join("refused")).unwrap_err();
-}
-
 async fn a_file_system_that_has_stopped_is_staged_again_for_the_next_pod() {
     let mut node = without_watchdog().await;
     let (ext4, xfs) = (Disk::create(scratch("ext4")), Disk::create(scratch("xfs")));

@@ -8,7 +8,7 @@ use std::{
 
 use testbed::{
     eventually,
-    node::{Backend, NodeBed, Pod, Setup, mounts},
+    node::{Backend, Disk, NodeBed, Pod, Setup, mounts},
     patiently,
 };
 use tokio::time::sleep;
@@ -134,4 +134,16 @@ pub fn threads_waiting_for_fuse(node: &NodeBed) -> usize {
     places
         .filter(|it| it.contains("fuse") || it.contains("request_wait_answer"))
         .count()
+}
+
+/// The disk fails a write and is back at once, so only its file system shows the fault.
+pub fn interrupt(disk: &Disk, pod: &Pod) {
+    disk.pull();
+    // A failed write of data stops nothing, but one of the journal does.
+    let _ = fs::create_dir(pod.target.join("lost"));
+    fs::File::open(&pod.target)
+        .and_then(|it| it.sync_all())
+        .unwrap_err();
+    disk.put_back();
+    write_synced(&pod.target.join("refused")).unwrap_err();
 }

@@ -107,12 +107,19 @@ async fn returns_under_another_name(platform: Platform, file_system: FileSystem)
     drop(container);
     node.kubelet.delete_pod(&old).await;
     let refusal = node.kubelet.publish(&stale).await.unwrap_err();
-    assert!(refusal.message().contains("another volume's"), "{refusal}");
+    assert!(
+        refusal.message().contains("not been seen to come back"),
+        "{refusal}"
+    );
 
     let disk = monitor
         .plug(platform.bus, "ours", platform.serials[0])
         .await;
     assert_ne!(disk.path, first_name);
+    if platform.driver == EBS.driver {
+        let refusal = node.kubelet.publish(&stale).await.unwrap_err();
+        assert!(refusal.message().contains("another volume's"), "{refusal}");
+    }
     let new = node
         .kubelet
         .start_pod(&platform.volume_at(&node, &disk.path, file_system))
@@ -130,6 +137,42 @@ async fn returns_under_another_name(platform: Platform, file_system: FileSystem)
     );
     node.kubelet.delete_last_pod(&new).await;
     assert_eq!(node.mounts(), []);
+}
+
+/// With no serial to go by, the disk is known by its file system.
+pub async fn an_unknown_platforms_disk_is_not_staged_again_while_another_has_its_name() {
+    let platform = Platform {
+        driver: "disk.example",
+        volume: "v",
+        ..CINDER
+    };
+    let (mut monitor, node) = (Monitor::open(), platform.node().await);
+    let disk = monitor.plug(platform.bus, "ours", "none").await;
+    let volume = platform.volume_at(&node, "/dev/lun0", FileSystem::Ext4);
+    sh(&format!("ln -s {} /dev/lun0", disk.path));
+    let old = node.kubelet.start_first_pod(&volume).await;
+    write_synced(&old.target.join("before")).unwrap();
+    monitor.unplug(disk).await;
+    let other = monitor.plug(platform.bus, "other", "none").await;
+    sh(&format!("ln -sf {} /dev/lun0", other.path));
+    node.kubelet.delete_pod(&old).await;
+    let new = node.kubelet.pod(&volume);
+
+    let refusal = node.kubelet.publish(&new).await.unwrap_err();
+
+    assert!(
+        refusal.message().contains("not been seen to come back"),
+        "{refusal}"
+    );
+    monitor.unplug(other).await;
+    let disk = monitor.plug(platform.bus, "ours", "none").await;
+    sh(&format!("ln -sf {} /dev/lun0", disk.path));
+    node.kubelet.publish(&new).await.unwrap();
+    assert_eq!(
+        fs::read_to_string(new.target.join("before")).unwrap(),
+        SYNCED
+    );
+    assert_eq!(node.driver.times_formatted("v"), 1, "when it was new");
 }
 
 pub async fn a_stage_waits_while_its_device_is_another_volume() {
@@ -172,12 +215,14 @@ pub async fn a_stage_waits_while_its_disk_cannot_be_read() {
             .unwrap_err();
         assert_eq!(node.driver.times_formatted(&volume.id), 1);
 
+        monitor.unplug(disk).await;
         let disk = monitor
             .plug(platform.bus, "ours", platform.serials[0])
             .await;
         let volume = platform.volume_at(&node, &disk.path, FileSystem::Ext4);
         let pod = node.kubelet.start_first_pod(&volume).await;
         node.kubelet.delete_last_pod(&pod).await;
+        monitor.unplug(disk).await;
     }
 }
 
@@ -195,7 +240,7 @@ pub async fn a_driver_that_finds_the_disk_itself_is_not_held_to_the_named_device
     write_synced(&pod.target.join("file")).unwrap();
 }
 
-/// This kernel shows it only as `ro`, where later ones have a flag of its own.
+/// Debian's kernel goes on showing `rw`, where the latest ones have a flag for this.
 pub async fn a_disk_that_the_kernel_remounts_read_only_is_dead() {
     sh("modprobe loop");
     let (node, disk) = (setup().start().await, Disk::create(scratch("disk")));
@@ -205,10 +250,7 @@ pub async fn a_disk_that_the_kernel_remounts_read_only_is_dead() {
         .await;
     write_synced(&old.target.join("before")).unwrap();
 
-    disk.pull();
-    write_synced(&old.target.join("lost")).unwrap_err();
-    fs::write(old.target.join("refused"), "").unwrap_err();
-    disk.put_back();
+    interrupt(&disk, &old);
 
     let new = node.kubelet.pod(&old.volume);
     let refusal = node.kubelet.publish(&new).await.unwrap_err();

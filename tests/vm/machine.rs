@@ -3,10 +3,9 @@
 use std::{
     env,
     fs::{self, File},
-    io::{self, Write},
+    io::{Read, Write},
     path::{Path, PathBuf},
     process::{Command, Stdio},
-    thread,
 };
 
 use tempfile::TempDir;
@@ -140,20 +139,25 @@ pub struct PluggedDisk {
 
 impl Monitor {
     pub fn open() -> Self {
-        sh("modprobe -a nvme virtio_blk virtio_scsi sd_mod; stty -F /dev/ttyS1 raw -echo");
+        sh("modprobe -a loop nvme virtio_blk virtio_scsi sd_mod; stty -F /dev/ttyS1 raw -echo");
         let port = File::options()
             .read(true)
             .write(true)
             .open("/dev/ttyS1")
             .unwrap();
-        let mut answers = port.try_clone().unwrap();
-        thread::spawn(move || io::copy(&mut answers, &mut io::sink()));
         Self { port, plugged: 0 }
     }
 
+    /// Waits for the next prompt, since the port drops what the monitor is too slow to read.
     fn order(&mut self, line: String) {
         // The empty line ends whatever the port has echoed to the monitor during the boot.
         writeln!(self.port, "\n{line}").unwrap();
+        let (mut echo, mut buffer) = (String::new(), [0; 4096]);
+        while !(echo.contains(&line) && echo.ends_with("(qemu) ")) {
+            let length = self.port.read(&mut buffer).unwrap();
+            echo += &String::from_utf8_lossy(&buffer[..length]);
+        }
+        assert!(!echo.contains("Error"), "{:?}", echo.rsplit(&line).next());
     }
 
     /// `image` is one of [`IMAGES`].

@@ -29,12 +29,13 @@ macro_rules! tests {
 const TESTS: &[Test] = tests![
     disks::an_nvme_disk_that_returns_under_another_name_is_staged_for_the_next_pod,
     disks::a_virtio_disk_that_returns_under_another_name_is_staged_for_the_next_pod,
+    disks::an_unknown_platforms_disk_is_not_staged_again_while_another_has_its_name,
     disks::a_stage_waits_while_its_device_is_another_volume,
     disks::a_stage_waits_while_its_disk_cannot_be_read,
     disks::a_driver_that_finds_the_disk_itself_is_not_held_to_the_named_device,
     disks::a_disk_that_the_kernel_remounts_read_only_is_dead,
     shares::stale_nfs_handles_are_repaired,
-    shares::a_stale_nfs_mount_is_found_beside_a_fresh_one,
+    shares::a_pod_on_a_replaced_nfs_directory_is_reported_and_the_next_pod_works,
     shares::an_nfs_server_that_only_restarts_is_left_alone,
     shares::an_smb_server_that_goes_away_is_waited_for,
 ];

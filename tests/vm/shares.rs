@@ -13,23 +13,32 @@ const STOP_NFS: &str = "rpc.nfsd 0; exportfs -f";
 const START_NFS: &str = "rpc.nfsd --no-nfs-version 3 --grace-time 10 --lease-time 10";
 
 fn storage(name: &str) -> PathBuf {
-    scratch("export").join(name)
+    scratch("export").join(name).join("data")
 }
 
+/// Each share is a file system, whose handles hold the `fsid` that it is exported with.
 fn start_nfs_server() {
+    sh(r#"mkdir "$TMPDIR/export"; cd "$TMPDIR/export"
+        for it in at-stage at-publish; do mkdir $it; mount -t tmpfs share $it; mkdir -p $it/data/sub; done
+        modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd; rpc.mountd --no-nfs-version 3"#);
+    export(1);
+}
+
+fn export(generation: u32) {
     sh(&format!(
-        r#"cd "$TMPDIR"; mkdir -p export/at-stage/sub export/at-publish/sub
-        modprobe nfsd; mount -t nfsd nfsd /proc/fs/nfsd
-        exportfs -o rw,fsid=0,no_root_squash,no_subtree_check "127.0.0.1:$PWD/export"
-        rpc.mountd --no-nfs-version 3; {START_NFS}"#
+        r#"cd "$TMPDIR/export"; options=rw,no_root_squash,no_subtree_check; exportfs -ua
+        exportfs -o $options,fsid=0 "127.0.0.1:$PWD"
+        exportfs -o $options,fsid={generation}1 "127.0.0.1:$PWD/at-stage"
+        exportfs -o $options,fsid={generation}2 "127.0.0.1:$PWD/at-publish"
+        {START_NFS}"#
     ));
 }
 
 /// As after a restore from backup: the same files, with other inodes.
-fn restart_nfs_server_with_new_handles() {
+fn restore_from_backup() {
     sh(&format!(
         r#"{STOP_NFS}; cd "$TMPDIR/export"
-        for it in *; do cp -a "$it" copy; rm -r "$it"; mv copy "$it"; done; {START_NFS}"#
+        for it in */data; do cp -a $it $it.copy; rm -r $it; mv $it.copy $it; done; {START_NFS}"#
     ));
 }
 
@@ -37,7 +46,7 @@ fn restart_nfs_server_with_new_handles() {
 async fn pod_on_nfs(node: &NodeBed, name: &str) -> Pod {
     let share = Share {
         kind: "nfs".to_owned(),
-        source: format!("127.0.0.1:/{name}"),
+        source: format!("127.0.0.1:/{name}/data"),
         options: "vers=4.1,hard".to_owned(),
         at_stage: name == "at-stage",
     };
@@ -57,9 +66,10 @@ pub async fn stale_nfs_handles_are_repaired() {
         pods.push((pod.bind_sub_path("sub", 0), container, pod));
     }
 
-    for _ in 0..2 {
+    for generation in [2, 3] {
         let repairs = node.reports("repaired").len();
-        restart_nfs_server_with_new_handles();
+        sh(STOP_NFS);
+        export(generation);
 
         eventually("both are repaired", || {
             node.reports("repaired").len() >= repairs + 2
@@ -84,22 +94,36 @@ pub async fn stale_nfs_handles_are_repaired() {
     assert_eq!(node.mounts(), []);
 }
 
-/// The kernel gives both the same device number, and both show the same directory by name.
-pub async fn a_stale_nfs_mount_is_found_beside_a_fresh_one() {
+/// The kernel then lets nothing be mounted on the stale directory. It also gives the stale mount
+/// and a fresh one the same device number, so one must not be probed in the other's place.
+pub async fn a_pod_on_a_replaced_nfs_directory_is_reported_and_the_next_pod_works() {
     start_nfs_server();
     let mut node = setup().start().await;
-    let old = pod_on_nfs(&node, "at-stage").await;
+    let pods = [
+        pod_on_nfs(&node, "at-stage").await,
+        pod_on_nfs(&node, "at-publish").await,
+    ];
     node.sidecar.kill();
-    restart_nfs_server_with_new_handles();
-    eventually("it is stale", || mounts::is_dead(&old.target)).await;
+    restore_from_backup();
+    eventually("it is stale", || mounts::is_dead(&pods[0].target)).await;
     let alone = node.kubelet_without_sidecar();
-    alone.unstage(&old.volume).await.unwrap();
-    alone.stage(&old.volume).await.unwrap();
+    alone.unstage(&pods[0].volume).await.unwrap();
+    alone.stage(&pods[0].volume).await.unwrap();
 
     node.sidecar.restart().await;
 
-    until_alive(&old.target).await;
-    assert_stored(&old.target, &storage("at-stage"));
+    for old in &pods {
+        node.until_reported("stale_floor", &old.volume).await;
+        eventually("no spare path is left", || {
+            !old.target.with_extension("unstick").exists()
+        })
+        .await;
+        let new = node.kubelet.start_pod(&old.volume).await;
+        assert_stored(&new.target, &storage(&old.volume.id));
+        node.kubelet.delete_pod(old).await;
+        node.kubelet.delete_last_pod(&new).await;
+    }
+    assert_eq!(node.mounts(), []);
 }
 
 pub async fn an_nfs_server_that_only_restarts_is_left_alone() {

@@ -138,12 +138,12 @@ mod tests {
         );
         survives::<TaintRecord>(r#"{"v":1,"until":{"k=v:NoExecute":"2026-01-02T03:04:05Z"}}"#);
         survives::<BrokenPods>(
-            r#"{"v":1,"boot":"b","pods":[{"uid":"u","running_since":"2026-01-02T03:04:05Z"}]}"#,
+            r#"{"v":1,"boot":"b","after_reboot":true,"pods":[{"uid":"u","running_since":"2026-01-02T03:04:05Z"}]}"#,
         );
         survives::<Evictions>(concat!(
             r#"{"v":1,"evictions":[{"pod":"u","owner":"o","pv":null,"at":"2026-01-02T03:04:05Z"},"#,
             r#"{"pod":"v","owner":"o","pv":"p","at":"2026-01-02T03:04:05Z","#,
-            r#""trial":{"driver":"d","node":"n"}}]}"#,
+            r#""trial":{"driver":"d","disk_on":"n"}}]}"#,
         ));
         survives::<Waits>(concat!(
             r#"{"v":1,"instance":"i-1","mounted_in":"b","publishing_over":"2026-01-02T03:04:05Z","#,

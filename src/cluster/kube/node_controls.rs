@@ -73,11 +73,14 @@ impl NodeControls {
     }
 
     /// Fails if another sidecar has recorded an eviction since `read`.
-    pub async fn evict(&self, permit: Permit<Evict>, read: HistoryVersion) -> Outcome<()> {
-        let Evict { pod, history } = permit.action();
-        self.store(history.clone(), read).await?;
+    pub async fn record(&self, permit: &Permit<Evict>, read: HistoryVersion) -> Outcome<()> {
+        write::unexpired(&self.runtime, permit)?;
+        self.store(permit.action().history.clone(), read).await
+    }
+
+    pub async fn evict(&self, permit: Permit<Evict>) -> Outcome<()> {
         write::unexpired(&self.runtime, &permit)?;
-        write::evict(&self.access, pod, PostParams::default()).await
+        write::evict(&self.access, &permit.action().pod, PostParams::default()).await
     }
 
     /// Records that the replacement of `pod` runs, which lets the next trial begin.

@@ -84,11 +84,13 @@ impl PodClient {
                 .and_then(|it| it.read_only);
             writable.extend((read_only != Some(true)).then_some(used.name.as_str()));
         }
-        let mut mounts = containers(pod).flat_map(|it| it.volume_mounts.iter().flatten());
-        let writes = mounts.any(|it| writable.contains(&&*it.name) && it.read_only != Some(true));
+        let mounts = || unfinished_containers(pod).flat_map(|it| it.volume_mounts.iter().flatten());
+        let writes = mounts().any(|it| writable.contains(&&*it.name) && it.read_only != Some(true));
         Ok(Some(VolumeConsumer {
             pv,
             only_reads: !writes,
+            is_finished_with_it: !names.is_empty()
+                && !mounts().any(|it| names.contains(&&*it.name)),
             is_replaced_afterwards: fields::controller(pod)
                 .is_some_and(|it| it.kind == "StatefulSet"),
             created: fields::created(&pod.metadata),
@@ -157,14 +159,16 @@ fn running_on(pod: &core::Pod, volumes: &[&str]) -> Option<Vec<RunningContainer>
             }),
         })
     };
-    Some(containers(pod).filter_map(running).collect())
+    Some(unfinished_containers(pod).filter_map(running).collect())
 }
 
-fn containers(pod: &core::Pod) -> impl Iterator<Item = &core::Container> {
-    (pod.spec.iter()).flat_map(|it| {
-        it.containers
-            .iter()
-            .chain(it.init_containers.iter().flatten())
+/// All but the init containers that have done their work.
+fn unfinished_containers(pod: &core::Pod) -> impl Iterator<Item = &core::Container> {
+    let is_initialised = fields::phase(pod) == Some("Running");
+    pod.spec.iter().flat_map(move |spec| {
+        let init = spec.init_containers.iter().flatten();
+        (spec.containers.iter())
+            .chain(init.filter(move |it| !is_initialised || it.restart_policy.is_some()))
     })
 }
 

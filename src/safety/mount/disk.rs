@@ -25,6 +25,17 @@ pub enum DiskState {
     Unknown,
 }
 
+impl DiskState {
+    /// A disk that we cannot see counts as absent, unless the driver `will_find_it` or fail. The slot
+    /// that the disk was in may hold another by now, which the driver would mount, or format.
+    pub fn trusting(self, will_find_it: bool) -> Self {
+        match self {
+            Self::Unknown if !will_find_it => Self::Absent,
+            other => other,
+        }
+    }
+}
+
 /// The serial that a platform gives a volume's disk.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum VolumeSerial {
@@ -101,6 +112,8 @@ pub enum DiskFault {
     OtherVolume { name: String, serial: String },
     #[error("the volume's device {0} cannot be read, and the driver could take it for a blank one")]
     Unreadable(String),
+    #[error("the volume's disk has not been seen to come back readable, so it is not staged again")]
+    NotBack,
     #[error("the driver staged another file system than the one that the volume had")]
     OtherFileSystem,
 }

@@ -15,6 +15,11 @@ pub enum RepairError {
     SharedFloor,
     #[error("the mount is dead, and the directory that it showed is no longer there")]
     LostDirectory,
+    /// The NFS client has dropped the directory, which the server has replaced.
+    #[error(
+        "the volume mounts again, but the kernel lets nothing be mounted on the pod's stale directory"
+    )]
+    StaleFloor,
     #[error("the mount is {0}; a dry run does not repair it")]
     DryRun(MountFault),
     #[error("the mount is dead ({0}), and this driver's mounts are left to it")]
@@ -45,10 +50,11 @@ impl RepairError {
             Self::DeadDevice(_) => "dead_device",
             Self::SharedFloor => "shared_floor",
             Self::LostDirectory => "lost_directory",
+            Self::StaleFloor => "stale_floor",
             Self::DryRun(_) => "would_repair",
             Self::LeftToDriver(_) => "left_to_driver",
             Self::Paused => "paused",
-            Self::Disk(DiskFault::Unreadable(_)) => "disk_unreadable",
+            Self::Disk(DiskFault::Unreadable(_) | DiskFault::NotBack) => "disk_unreadable",
             Self::Disk(_) => "wrong_disk",
             Self::Failed(_) => "repair_failed",
             Self::Rejected(_) => "repair_rejected",
@@ -59,7 +65,10 @@ impl RepairError {
 
     /// Whether we tried to repair it, and so must pause before the next try.
     pub fn is_failure(&self) -> bool {
-        matches!(self, Self::Failed(_) | Self::Rejected(_) | Self::Unanswered)
+        matches!(
+            self,
+            Self::Failed(_) | Self::Rejected(_) | Self::Unanswered | Self::StaleFloor
+        )
     }
 
     /// Whether a new pod is a likelier cure than another try of ours.

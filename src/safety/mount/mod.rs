@@ -86,6 +86,8 @@ pub struct Mount {
     pub device: Device,
     /// The directory of the file system that the mount shows; `None` if it has been unlinked.
     pub root: Option<PathBuf>,
+    /// NFS shows only the name of that directory, which a stale mount and a fresh one can share.
+    pub is_nfs: bool,
     pub medium: Medium,
     pub restrictions: Restrictions,
     /// What is mounted on one mount of a group appears on all of them.

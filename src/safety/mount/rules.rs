@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::error::{MountFault, RepairError, RepairResult};
-use super::{Health, Medium, Mount, PathState, Recorded};
+use super::{DiskFault, DiskState, Health, Medium, Mount, PathState, Recorded};
 use crate::safety::{Permit, Policy};
 
 /// Takes this mount away, if it is still the top one.
@@ -21,10 +21,6 @@ impl Unmount {
 /// Sends the journal's NodeStage again.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Restage;
-
-/// Sends a NodeUnstage and then a NodeStage, as kubelet would have between the old pod and the new.
-#[derive(Debug, PartialEq, Eq)]
-pub struct RestageDisk;
 
 /// Puts a layer on `path`, if its top mount is still `floor`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,28 +100,41 @@ pub fn decide_only_watch<A>(state: &PathState) -> RepairResult<RepairStep<A>> {
     }
 }
 
-/// For a new pod's NodePublish, when the disk's staging mount is dead or missing. `is_in_use`: another
-/// pod has the volume, or may have. A second mount would then share the dead file system, or be a
-/// second writer to the disk.
+/// About a disk whose staging mount is dead or missing, at a new pod's NodePublish.
+#[derive(Clone, Copy, Debug)]
+pub struct DiskRestageEvidence {
+    /// Whether another pod has the volume, or may have. A second mount would then share the dead
+    /// file system, or be a second writer to the disk.
+    pub is_in_use: bool,
+    pub has_request: bool,
+    pub disk: DiskState,
+    /// Whether the request tells the driver where the disk is, and says the same as before the fault.
+    pub may_name_old_slot: bool,
+    /// Whether the driver has already unstaged it for us, and may have disconnected the disk to do so.
+    pub is_under_way: bool,
+}
+
+/// Whether to send the NodeUnstage and NodeStage that kubelet would have, had the old pod left first.
 pub fn decide_disk_restage(
     state: &PathState,
-    is_in_use: bool,
-    has_request: bool,
-    policy: &Policy,
-) -> RepairResult<Option<Permit<RestageDisk>>> {
+    evidence: &DiskRestageEvidence,
+) -> RepairResult<Option<Permit<Restage>>> {
     let fault = match (state.dead_top(), state.top()) {
         (Some((_, cause)), _) => MountFault::Dead(cause),
         (None, None) => MountFault::Missing,
         (None, Some(_)) => return Ok(None),
     };
-    if policy.dry_run {
-        Ok(None)
-    } else if is_in_use {
-        Err(RepairError::DeadDevice(fault))
-    } else if !has_request {
-        Err(RepairError::NoEntry(fault))
-    } else {
-        Ok(Some(state.permit(RestageDisk)))
+    if evidence.is_in_use {
+        return Err(RepairError::DeadDevice(fault));
+    } else if !evidence.has_request {
+        return Err(RepairError::NoEntry(fault));
+    }
+    match evidence
+        .disk
+        .trusting(evidence.is_under_way || !evidence.may_name_old_slot)
+    {
+        DiskState::Readable | DiskState::Unknown => Ok(Some(state.permit(Restage))),
+        DiskState::Unreadable | DiskState::Absent => Err(DiskFault::NotBack.into()),
     }
 }
 
@@ -198,7 +207,7 @@ pub fn decide_unmount_dead(state: &PathState, policy: &Policy) -> Option<Permit<
 }
 
 /// For a target or subPath that has our layer on it, and that kubelet is tearing down. A dry run
-/// removes it too, since the driver expects only its own mount there.
+/// also undoes an earlier repair here, since the driver expects only its own mount there.
 pub fn decide_remove_layer(state: &PathState) -> Option<Permit<Unmount>> {
     let top = state.top()?;
     state.has_floor().then(|| state.permit_unmount(top))

@@ -18,9 +18,10 @@ fn returned() -> Returned {
     let mut attachment = Arc::unwrap_or_clone(va());
     attachment.broken_pods = Some(Box::new(BrokenPods {
         boot: drift.node_info.as_ref().unwrap().node.boot.clone(),
+        after_reboot: false,
         pods: vec![BrokenPod {
             uid: pod("pg-0").uid,
-            running_since: None,
+            running_since: Some(ago(HOUR).wall),
         }],
     }));
     Returned {
@@ -52,7 +53,7 @@ impl Returned {
 
     fn rebooted_before_the_drift(&mut self) {
         let record = self.facts.attachment.broken_pods.as_mut().unwrap();
-        record.pods[0].running_since = Some(ago(HOUR).wall);
+        record.after_reboot = true;
     }
 }
 

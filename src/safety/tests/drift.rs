@@ -136,23 +136,23 @@ fn a_replaceable_pod_that_ran_on_the_disk_is_recorded_for_eviction() {
         it
     };
     let recorded = |it: &Drifting| match &permit(it.verdict()).action()[..] {
-        [Change::MarkDetached(_, broken)] => {
-            (broken.as_ref()).map(|it| (it.boot.clone(), it.pods.clone()))
-        }
+        [Change::MarkDetached(_, broken)] => broken.clone(),
         other => panic!("{other:?}"),
     };
-    let in_boot = |boot: Option<BootId>, running_since| {
-        let uid = pod("pg-0").uid;
-        Some((boot, vec![BrokenPod { uid, running_since }]))
+    let in_boot = |boot: Option<BootId>, after_reboot| {
+        let (uid, running_since) = (pod("pg-0").uid, Some(ago(MIN).wall));
+        Some(BrokenPods {
+            boot,
+            after_reboot,
+            pods: vec![BrokenPod { uid, running_since }],
+        })
     };
-    let (listed, second) = (
-        in_boot(detached().node_info().node.boot.clone(), None),
-        Some(BootId::new("second")),
-    );
+    let listed = in_boot(detached().node_info().node.boot.clone(), false);
+    let second = Some(BootId::new("second"));
     table! {
         let it = evicting(); check (it.facts.broken_pods().count(), recorded(&it));
         => (1, listed.clone());
-        edit(&mut it.node_info().node).boot = second.clone() => (1, in_boot(second.clone(), Some(ago(MIN).wall)));
+        edit(&mut it.node_info().node).boot = second.clone() => (1, in_boot(second.clone(), true));
         it.policy.evict_pods = false => (1, None);
         it.facts.may_evict = false => (1, None);
         it.facts.pods[0].owner = None => (1, None);

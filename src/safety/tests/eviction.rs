@@ -80,7 +80,8 @@ fn the_replacement_of_an_evicted_pod_is_left_alone_for_ten_minutes() {
         let it = replacement(); check it.turn();
         => Err(WouldLoop);
         it.created = None => Err(WouldLoop);
-        it.created = Some(ago(MIN + SEC).wall) => Ok(());
+        it.created = Some(ago(MIN + 3 * SEC).wall) => Err(WouldLoop);
+        it.created = Some(ago(MIN + 4 * SEC).wall) => Ok(());
         it.earlier().at = ago(10 * MIN - MS).wall => Err(WouldLoop);
         it.earlier().at = ago(10 * MIN).wall => Ok(());
         it.earlier().pv = None, it.record.pv = None => Ok(());
@@ -116,6 +117,7 @@ fn a_driver_has_one_trial_at_a_time() {
         it.earlier().at = ago(10 * MIN).wall => Ok(());
         it.earlier().at = now().wall + HOUR => Ok(());
         it.earlier().pv = Some(PvName::new("pg-0")) => Ok(());
+        it.record.trial.as_mut().unwrap().disk_on = None, *it.earlier() = EvictionRecord { pod: Uid::new("pg-1"), ..it.record.clone() } => Err(TrialRunning);
         it.earlier().pv = Some(PvName::new("pg-0")), it.record.trial = Some(trial_on("b")) => Err(TrialRunning);
     }
 }

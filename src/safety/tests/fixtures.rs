@@ -385,6 +385,6 @@ pub fn eviction_of(pod: &str, owner: &str, age: Duration) -> EvictionRecord {
 pub fn trial_on(node: &str) -> Trial {
     Trial {
         driver: "driver".to_owned(),
-        node: NodeName::new(node),
+        disk_on: Some(NodeName::new(node)),
     }
 }

@@ -26,6 +26,7 @@ pub(super) fn mount(id: u64) -> Mount {
         path: "/target".into(),
         device: Device { major: 0, minor: 7 },
         root: Some("/".into()),
+        is_nfs: false,
         medium: Medium::Remote,
         restrictions: Restrictions::default(),
         peer_group: None,
@@ -397,17 +398,28 @@ fn the_spare_path_goes_only_when_the_pod_has_its_file_system() {
 }
 
 #[test]
-fn a_disk_is_staged_again_only_when_it_is_broken_and_no_pod_has_it() {
-    let (is_in_use, has_request) = (false, true);
+fn a_disk_is_staged_again_only_when_it_is_back_and_no_pod_has_it() {
+    let evidence = DiskRestageEvidence {
+        is_in_use: false,
+        has_request: true,
+        disk: DiskState::Readable,
+        may_name_old_slot: true,
+        is_under_way: false,
+    };
+    let not_back = || Err(DiskFault::NotBack.into());
     table! {
-        let it = (dead(), is_in_use, has_request); check decide_disk_restage(&it.0.state, it.1, it.2, &it.0.policy).map(|it| it.is_some());
+        let it = (dead(), evidence); check decide_disk_restage(&it.0.state, &it.1).map(|it| it.is_some());
         => Ok(true);
         it.0.bare() => Ok(true);
-        it.1 = true => Err(RepairError::DeadDevice(DEAD));
-        it.0.bare(), it.1 = true => Err(RepairError::DeadDevice(MountFault::Missing));
-        it.2 = false => Err(RepairError::NoEntry(DEAD));
+        it.1.is_in_use = true => Err(RepairError::DeadDevice(DEAD));
+        it.0.bare(), it.1.is_in_use = true => Err(RepairError::DeadDevice(MountFault::Missing));
+        it.1.has_request = false => Err(RepairError::NoEntry(DEAD));
         it.0.state.health = Some(Health::Healthy) => Ok(false);
         it.0.state.health = Some(Health::Hung) => Ok(false);
-        it.0.policy.dry_run = true => Ok(false);
+        it.1.disk = DiskState::Unknown => not_back();
+        it.1.disk = DiskState::Unknown, it.1.may_name_old_slot = false => Ok(true);
+        it.1.disk = DiskState::Unknown, it.1.is_under_way = true => Ok(true);
+        it.1.disk = DiskState::Absent, it.1.is_under_way = true => not_back();
+        it.1.disk = DiskState::Unreadable, it.1.may_name_old_slot = false => not_back();
     }
 }

@@ -38,6 +38,7 @@ fn stale() -> Affected {
             pv: None,
             containers: vec![container],
             only_reads: false,
+            is_finished_with_it: false,
             is_replaced_afterwards: false,
             opted_out: false,
             read_at: now(),
@@ -52,7 +53,8 @@ fn stale() -> Affected {
             has_working_mount: true,
             disk: None,
             staging: None,
-            trial: trial_on("node"),
+            driver: "driver".to_owned(),
+            node: NodeName::new("node"),
         },
         policy: policy(),
     };
@@ -191,6 +193,8 @@ fn a_broken_mount_costs_its_pod_a_restart_only_if_we_cannot_repair_it() {
         it.broken(RepairError::SharedFloor, 5 * SEC - MS) => NotYet;
         it.broken(RepairError::DriverDown, HOUR) => NotYet;
         it.broken(RepairError::Paused, HOUR) => NotYet;
+        it.broken(RepairError::NoEntry(DEAD), 30 * SEC - MS) => NotYet;
+        it.broken(RepairError::SharedFloor, MIN), it.consumer.is_finished_with_it = true => Unneeded;
         it.broken(RepairError::Failed(String::new()), HOUR) => NotYet;
     }
 }
@@ -222,6 +226,7 @@ fn a_pod_is_evicted_only_if_its_replacement_can_be_staged() {
         it.broken(rejected(), MIN) => NoWorkingMount;
         it.broken(rejected(), MIN), it.consumer.is_replaced_afterwards = true => EvictedAsTrial;
         it.broken(RepairError::SharedFloor, MIN) => NoWorkingMount;
+        it.broken(RepairError::StaleFloor, MIN), it.evidence.staging = None => Evicted;
         it.broken(RepairError::Unanswered, MIN) => NoWorkingMount;
         it.broken(RepairError::Unanswered, MIN), it.evidence.staging = None => EvictedAsTrial;
     }
