@@ -51,6 +51,7 @@ forceAfter: 2m
 leaseNamespace: kube-system
 namespaces: []
 storageClasses: []
+# Evict a pod whose disk was detached while it ran, once the disk is back.
 evictPods: true
 reclaimForgotten: false
 # Volumes a second. Default: the cloud's.
