@@ -206,9 +206,16 @@ fn a_sound_installation_passes_from_outside_and_from_its_pod() {
         let inside = scene.inside_controller().await;
         Account::for_node(&cluster.plane, cluster).await;
         scene
-            .add_account("plugin", &["csi-unstick-node"], &[])
+            .add_account(
+                "plugin",
+                &["csi-unstick-node", "csi-unstick-node-evict"],
+                &[&cluster.namespace],
+            )
             .await;
-        scene.install_node_plugin(scene.node_plugin()).await;
+        let mut plugin = scene.node_plugin();
+        plugin["containers"][1]["env"] =
+            json!([{"name": "CSI_UNSTICK_LEASE_NAMESPACE", "value": cluster.namespace}]);
+        scene.install_node_plugin(plugin).await;
         leads(&replica).await;
 
         let outside = scene.admin();
@@ -271,6 +278,8 @@ fn each_fault_in_the_wiring_and_the_roles_is_named() {
             json!("--kubelet-registration-path=/data/kubelet/plugins/my-driver/csi.sock");
         plugin["containers"][1]["volumeMounts"][1]["mountPropagation"] = json!("HostToContainer");
         plugin["volumes"][2] = json!({"name": "state", "emptyDir": {}});
+        plugin["containers"][1]["env"] =
+            json!([{"name": "CSI_UNSTICK_EVICT_PODS", "value": "false"}]);
         plugin["nodeSelector"] = json!({"no": "such-node"});
         let sets = scene.cluster.local::<DaemonSet>();
         sets.add(workload("plugin", plugin)).await.unwrap();
@@ -286,11 +295,7 @@ fn each_fault_in_the_wiring_and_the_roles_is_named() {
             "state_dir",
             "lease",
         ];
-        assert_finds(
-            &outside,
-            &failed,
-            &["rights", "rights", "rights", "rights", YOURS],
-        );
+        assert_finds(&outside, &failed, &[&["rights"; 7][..], &[YOURS]].concat());
         assert_finds(&inside, &["wired", "rights", "lease"], &[]);
         for output in [&outside, &inside] {
             assert_says(

@@ -62,9 +62,9 @@ pub async fn two_pods_write_again_after_ext4_has_turned_read_only() {
 
     scene.kill_sidecar();
     disk.pull();
-    for _ in 0..3 {
-        scene.until_a_write_fails(&old).await;
-    }
+    // A failed write of data stops nothing, but one of the journal does.
+    let script = r#"mkdir "$1/lost" || true; ! sync "$1""#;
+    scene.host.sh(script, &[&scene.staging_path()]).await;
     disk.put_back();
     scene.restart_sidecar();
 

@@ -161,7 +161,7 @@ fn a_paused_controller_is_named_as_the_reason() {
 #[test]
 fn a_pod_that_needs_a_restart_is_found_whatever_its_event_says() {
     once(async {
-        let scene = Scene::new(Mode::Standalone).await;
+        let scene = Scene::with_flags(Mode::Standalone, &["--evict-pods=false"]).await;
         scene.ec2.release(scene.db.volume);
         scene.is_attached_again(&scene.db, &scene.old).await;
         let event = scene.event("Pod", &scene.db.pod, "PodNeedsRestart").await;

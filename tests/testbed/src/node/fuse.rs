@@ -3,7 +3,10 @@
 use std::{
     ffi::OsStr,
     fs::{self, File},
-    os::{fd::IntoRawFd, unix::ffi::OsStrExt},
+    os::{
+        fd::IntoRawFd,
+        unix::{ffi::OsStrExt, process::CommandExt},
+    },
     path::{Path, PathBuf},
     process::{Command, Stdio},
     thread,
@@ -97,8 +100,15 @@ pub(super) fn mount(tag: &str, client: &[&OsStr], mount_point: &Path) -> anyhow:
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL"]).args(client);
     command.arg(mount_point).env(TAG, tag).stdin(Stdio::null());
+    // The kernel sends SIGHUP to a process group that is orphaned while a member is stopped, and a
+    // frozen client would end on it. In a group of its own, no other process's exit can cause that.
+    command.process_group(0);
     // The signal is sent when the parent *thread* ends, so one stays for as long as the client.
-    let parent = thread::spawn(move || command.status());
+    let parent = thread::spawn(move || {
+        let status = command.status();
+        eprintln!("a FUSE client has ended: {status:?}");
+        status
+    });
     let give_up = Instant::now() + PATIENCE;
     while !mounts::is_mounted(mount_point) {
         if parent.is_finished() {
