@@ -104,11 +104,7 @@ pub(super) fn mount(tag: &str, client: &[&OsStr], mount_point: &Path) -> anyhow:
     // frozen client would end on it. In a group of its own, no other process's exit can cause that.
     command.process_group(0);
     // The signal is sent when the parent *thread* ends, so one stays for as long as the client.
-    let parent = thread::spawn(move || {
-        let status = command.status();
-        eprintln!("a FUSE client has ended: {status:?}");
-        status
-    });
+    let parent = thread::spawn(move || command.status());
     let give_up = Instant::now() + PATIENCE;
     while !mounts::is_mounted(mount_point) {
         if parent.is_finished() {
