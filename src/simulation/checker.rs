@@ -300,9 +300,11 @@ impl World {
                     "an eviction that nobody asked for",
                 );
                 let mut mounts = self.machines.iter().filter_map(|it| it.mounts.get(&disk));
+                let lacks_disk = mounts.any(|it| {
+                    it.pod.as_ref() == Some(&pod.uid) && lasted(it.disk_away_since, SLACK)
+                });
                 self.forbid(
-                    evicted
-                        && mounts.any(|it| it.pod.as_ref() == Some(&pod.uid) && !it.disk_returned),
+                    evicted && lacks_disk,
                     "a pod was evicted before its disk was back",
                 );
                 let lives = self.machines.iter().any(|machine| {

@@ -353,7 +353,7 @@ impl World {
         self.within(30..120, |world| world.store.opted_out = None);
     }
 
-    fn pause(&mut self, _: usize, _: usize) {
+    pub fn pause(&mut self, _: usize, _: usize) {
         tell!(self, "person    pauses us");
         self.store.paused.get_or_insert(runtime::instant());
         self.edit_lease(|it| it.paused = true);

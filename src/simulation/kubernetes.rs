@@ -185,7 +185,7 @@ impl World {
             Mount {
                 pod,
                 dead: false,
-                disk_returned: false,
+                disk_away_since: None,
             },
         );
         self.judge_writers(disk);

@@ -73,8 +73,8 @@ pub struct Mount {
     pub pod: Option<Uid>,
     /// Its disk has been pulled, so it can write no more.
     pub dead: bool,
-    /// Its disk has been attached to the machine again since then.
-    pub disk_returned: bool,
+    /// Since when its disk has been off the machine, unless it is attached again.
+    pub disk_away_since: Option<Instant>,
 }
 
 pub struct Disk {
@@ -229,7 +229,7 @@ impl World {
             if sticky { ", and will stick" } else { "" }
         );
         if let Some(mount) = self.machines[machine].mounts.get_mut(&disk) {
-            mount.disk_returned = true;
+            mount.disk_away_since = None;
         }
         let boot = self.machines[machine].boots;
         self.disks[disk].hold = Some(DiskAttachment {
@@ -271,6 +271,7 @@ impl World {
         tell!(self, "cloud     vol-{disk} is off i-{}", hold.machine);
         if let Some(mount) = self.machines[hold.machine].mounts.get_mut(&disk) {
             mount.dead = true;
+            mount.disk_away_since = Some(runtime::instant());
         }
         self.cloud_changed();
     }

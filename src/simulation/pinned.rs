@@ -176,3 +176,40 @@ fn fail_the_checks_in_a_slow_boot(world: &mut World) {
         world.set_partitioned(machine, false);
     });
 }
+
+/// The seeds vary when the pause ends, and so whether the eviction is tried before the next sweep.
+#[test]
+fn the_rules_hold_if_a_disk_is_detached_again_while_a_pause_holds_up_the_eviction() {
+    for seed in 0..20 {
+        let tally = check(Settings {
+            script: Some(detach_twice_around_a_pause),
+            evict_pods: true,
+            volumes: 1,
+            storm: Duration::from_secs(240),
+            driver: DriverHabit::Sound,
+            odds: Odds::default(),
+            ..Settings::plain(seed)
+        });
+        assert!(!tally.never_seen().contains(&"evict_pod"), "seed {seed}");
+    }
+}
+
+fn detach_twice_around_a_pause(world: &mut World) {
+    world.after(Duration::from_secs(20), |world| world.free(0));
+    pause_and_detach_once_the_drift_is_found(world);
+}
+
+fn pause_and_detach_once_the_drift_is_found(world: &mut World) {
+    let is_found = (world.store.attachments_of(0)).any(|it| it.broken_pods.is_some());
+    if !is_found {
+        return world.after(
+            Duration::from_millis(100),
+            pause_and_detach_once_the_drift_is_found,
+        );
+    }
+    world.pause(0, 0);
+    world.after(Duration::from_secs(20), |world| {
+        assert!(world.disks[0].hold.is_some(), "the disk is attached again");
+        world.free(0);
+    });
+}
