@@ -300,8 +300,10 @@ impl World {
                     "an eviction that nobody asked for",
                 );
                 let mut mounts = self.machines.iter().filter_map(|it| it.mounts.get(&disk));
+                // Only a second detach can fall between our read of the disk and the eviction.
                 let lacks_disk = mounts.any(|it| {
-                    it.pod.as_ref() == Some(&pod.uid) && lasted(it.disk_away_since, SLACK)
+                    it.pod.as_ref() == Some(&pod.uid)
+                        && (!it.disk_returned || lasted(it.disk_away_since, SLACK))
                 });
                 self.forbid(
                     evicted && lacks_disk,

@@ -185,6 +185,7 @@ impl World {
             Mount {
                 pod,
                 dead: false,
+                disk_returned: false,
                 disk_away_since: None,
             },
         );

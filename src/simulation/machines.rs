@@ -73,7 +73,9 @@ pub struct Mount {
     pub pod: Option<Uid>,
     /// Its disk has been pulled, so it can write no more.
     pub dead: bool,
-    /// Since when its disk has been off the machine, unless it is attached again.
+    /// Its disk has been attached to the machine again at least once since then.
+    pub disk_returned: bool,
+    /// Since when its disk has been off the machine, unless it is attached now.
     pub disk_away_since: Option<Instant>,
 }
 
@@ -229,6 +231,7 @@ impl World {
             if sticky { ", and will stick" } else { "" }
         );
         if let Some(mount) = self.machines[machine].mounts.get_mut(&disk) {
+            mount.disk_returned = true;
             mount.disk_away_since = None;
         }
         let boot = self.machines[machine].boots;
