@@ -5,12 +5,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::flags::{FORCE_AFTER, LEASE_NAMESPACE, duration};
+use super::Failure;
+use super::flags::{FORCE_AFTER, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
-use super::{Failure, program};
 use crate::cloud::CloudFlags;
 use crate::cluster::{Access, Listing};
-use crate::diagnose::{Diagnoser, Diagnosis, Invocation, VolumeInfo, shell_word};
+use crate::diagnose::{Diagnoser, Diagnosis, Invocation, VolumeInfo};
 use crate::runtime::Runtime;
 use crate::safety::{Machine, NodeName, Policy, PvName, VolumeId};
 
@@ -48,20 +48,7 @@ impl DiagnosisFlags {
     }
 
     pub fn invocation(&self) -> Invocation {
-        let kube = &self.kube;
-        let kubeconfig = kube.kubeconfig.as_ref().map(|it| it.display().to_string());
-        let lease_namespace = Some(kube.lease_namespace.clone()).filter(|it| it != LEASE_NAMESPACE);
-        let given = [
-            ("--kubeconfig", kubeconfig),
-            ("--context", kube.context.clone()),
-            ("--lease-namespace", lease_namespace),
-        ];
-        let flag =
-            |(name, value): (_, Option<String>)| Some(format!("{name}={}", shell_word(&value?)));
-        Invocation {
-            program: program(),
-            flags: given.into_iter().filter_map(flag).collect(),
-        }
+        self.kube.invocation(&self.cloud)
     }
 }
 

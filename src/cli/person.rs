@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
-use super::Failure;
 use super::flags::LEASE_NAMESPACE;
+use super::{Failure, program};
 use crate::admin::Progress;
+use crate::cloud::CloudFlags;
 use crate::cluster::{Access, object_name};
+use crate::diagnose::Invocation;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -32,6 +34,19 @@ impl KubeFlags {
     pub async fn connect(&self) -> Result<Access, Failure> {
         let access = Access::for_a_person(self.kubeconfig.as_deref(), self.context.as_deref());
         Ok(access.await?)
+    }
+
+    pub fn invocation(&self, _cloud: &CloudFlags) -> Invocation {
+        let kubeconfig = self.kubeconfig.as_ref().map(|it| it.display().to_string());
+        let kubeconfig = kubeconfig.map(|it| ("--kubeconfig", it));
+        let context = self.context.clone().map(|it| ("--context", it));
+        let leases = Some(self.lease_namespace.clone()).filter(|it| it != LEASE_NAMESPACE);
+        let leases = leases.map(|it| ("--lease-namespace", it));
+        Invocation {
+            program: program(),
+            cluster_flags: kubeconfig.into_iter().chain(context).collect(),
+            own_flags: leases.into_iter().collect(),
+        }
     }
 }
 

@@ -1,35 +1,18 @@
 //! What happens next, or what a person should run.
 
 use super::cloud_client::Controllers;
+use super::invocation::{Invocation, shell_word};
 use super::problem::{Finding, Problem};
 use super::volume_info::VolumeInfo;
 use crate::cloud::Provider;
 use crate::repair::{Decision, Phase};
-use crate::safety::{Reason, printable};
+use crate::safety::Reason;
 
 pub struct Diagnosis {
     pub finding: Finding,
     /// What the controller would decide. `None` for what it does not cure, and if the cloud is unread.
     pub decision: Option<Decision>,
     pub next: String,
-}
-
-/// How the person ran us, so that a command which they paste goes to the same cluster.
-pub struct Invocation {
-    pub program: &'static str,
-    /// Each quoted for a shell.
-    pub flags: Vec<String>,
-}
-
-impl Invocation {
-    fn line(&self, command: &str) -> String {
-        let flags = self.flags.iter().flat_map(|it| [" ", it]);
-        format!("{} {command}{}", self.program, String::from_iter(flags))
-    }
-
-    fn run(&self, command: &str) -> String {
-        format!("run: {}", self.line(command))
-    }
 }
 
 pub fn advice(
@@ -39,15 +22,16 @@ pub fn advice(
     controllers: &Controllers,
     invocation: &Invocation,
 ) -> String {
+    let run = |it: &str| format!("run: {}", invocation.line(it));
     let node = (finding.node.as_ref()).map_or_else(String::new, ToString::to_string);
     let volume = match (&info.volume, &info.name) {
         (Some(_), Some(name)) => Some(format!("pv/{name}")),
         _ => info.id.as_ref().map(ToString::to_string),
     };
     let by_hand = match (&finding.problem, volume) {
-        (Problem::NodeDown(_), _) => invocation.run(&format!("release node/{node}")),
+        (Problem::NodeDown(_), _) => run(&format!("release node/{node}")),
         (Problem::DetachStuck(_) | Problem::HeldElsewhere(_), Some(volume)) => {
-            invocation.run(&format!("detach {volume}"))
+            run(&format!("detach {volume}"))
         }
         (Problem::DetachStuck(_) | Problem::HeldElsewhere(_), None) => {
             "its PV is gone: see the attacher's log".to_owned()
@@ -76,7 +60,7 @@ pub fn advice(
     match (phase, reason) {
         (_, Reason::Paused) => {
             let driver = shell_word(controllers.paused.as_deref().unwrap_or_default());
-            let run = invocation.run(&format!("resume --driver-name {driver}"));
+            let run = run(&format!("resume --driver-name {driver}"));
             format!("the controller is paused; {run}")
         }
         (Phase::Refused, reason) => format!("needs a person: {reason}"),
@@ -93,15 +77,6 @@ fn has_known_cloud(info: &VolumeInfo) -> bool {
             .is_some_and(|it| it.has_volume_source)
 }
 
-/// `text` as one word of a command that a person may paste.
-pub fn shell_word(text: &str) -> String {
-    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_./:@".contains(it);
-    match !text.is_empty() && text.chars().all(is_plain) {
-        true => text.to_owned(),
-        false => format!("'{}'", printable(text).replace('\'', r"'\''")),
-    }
-}
-
 fn manual_advice(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
     match problem {
         Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
@@ -116,25 +91,5 @@ fn manual_advice(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
         Problem::InTree(_) if has_known_cloud(info) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
         Problem::InTree(_) => "csi-unstick does not cure it".to_owned(),
         _ => "see the logs of csi-attacher and the driver".to_owned(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::shell_word;
-
-    #[test]
-    fn a_name_stays_one_word_of_a_command() {
-        for (text, word) in [
-            (
-                "arn:aws:eks:eu-west-1:1:cluster/a",
-                "arn:aws:eks:eu-west-1:1:cluster/a",
-            ),
-            ("my $(id) cluster", "'my $(id) cluster'"),
-            ("it's", r"'it'\''s'"),
-            ("", "''"),
-        ] {
-            assert_eq!(shell_word(text), word);
-        }
     }
 }

@@ -7,10 +7,11 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use futures::{StreamExt, stream};
 
-use super::advice::{Diagnosis, Invocation, advice};
+use super::advice::{Diagnosis, advice};
 use super::clients::Clients;
 use super::cloud_client::{CloudClient, Controllers};
 use super::findings::findings;
+use super::invocation::Invocation;
 use super::problem::Problem;
 use super::volume_info::{NodeAttachment, NodeSummary, Source, VolumeInfo};
 use crate::cloud::{Cloud, CloudFlags};

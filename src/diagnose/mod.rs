@@ -6,12 +6,14 @@ mod clients;
 mod cloud_client;
 mod diagnoser;
 mod findings;
+mod invocation;
 mod problem;
 #[cfg(test)]
 mod tests;
 mod volume_info;
 
-pub use advice::{Diagnosis, Invocation, shell_word};
+pub use advice::Diagnosis;
 pub use chain::{Row, RowKind, chain};
 pub use diagnoser::{Diagnoser, VolumeKey};
+pub use invocation::{Invocation, shell_word};
 pub use volume_info::VolumeInfo;

@@ -1,0 +1,61 @@
+//! Commands for a person to paste.
+
+use crate::safety::{Pod, printable};
+
+/// How the person ran us, so that a command which they paste goes to the same cluster and cloud.
+pub struct Invocation {
+    pub program: &'static str,
+    /// The flags that kubectl takes too, each with its value.
+    pub cluster_flags: Vec<(&'static str, String)>,
+    pub own_flags: Vec<(&'static str, String)>,
+}
+
+impl Invocation {
+    /// One of our own commands, which asks a cloud.
+    pub fn line(&self, arguments: &str) -> String {
+        let flags = [&self.cluster_flags, &self.own_flags].map(|it| flags(it));
+        format!("{} {arguments}{}", self.program, flags.concat())
+    }
+
+    pub fn kubectl(&self, arguments: &str) -> String {
+        format!("kubectl {arguments}{}", flags(&self.cluster_flags))
+    }
+
+    pub fn delete_pod(&self, pod: &Pod) -> String {
+        self.kubectl(&format!("delete pod {} -n {}", pod.name, pod.namespace))
+    }
+}
+
+fn flags(given: &[(&str, String)]) -> String {
+    let flag = |(name, value): &(&str, String)| format!(" {name}={}", shell_word(value));
+    given.iter().map(flag).collect()
+}
+
+/// `text` as one word of a command that a person may paste.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_./:@".contains(it);
+    match !text.is_empty() && text.chars().all(is_plain) {
+        true => text.to_owned(),
+        false => format!("'{}'", printable(text).replace('\'', r"'\''")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shell_word;
+
+    #[test]
+    fn a_name_stays_one_word_of_a_command() {
+        for (text, word) in [
+            (
+                "arn:aws:eks:eu-west-1:1:cluster/a",
+                "arn:aws:eks:eu-west-1:1:cluster/a",
+            ),
+            ("my $(id) cluster", "'my $(id) cluster'"),
+            ("it's", r"'it'\''s'"),
+            ("", "''"),
+        ] {
+            assert_eq!(shell_word(text), word);
+        }
+    }
+}
