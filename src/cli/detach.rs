@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::flags::{PolicyFlags, duration};
+use super::old_subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use super::subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of};
 use super::transcript::{CommandResult, Conclusion, Transcript};
 use super::{Failure, program};
 use crate::cloud::{CloudFlags, Provider, Settings};

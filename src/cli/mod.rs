@@ -11,7 +11,9 @@ mod flags;
 mod inject;
 mod install_binary;
 mod invocation;
+mod lookup;
 mod node;
+mod old_subject;
 mod panics;
 mod pause;
 mod person;
@@ -64,7 +66,7 @@ enum Command {
     Check(check::Args),
     /// Keep the controllers and node sidecars from repairing anything, until resumed
     #[command(after_help = pause::PAUSE_EXAMPLES)]
-    Pause(pause::Args),
+    Pause(pause::PauseArgs),
     /// Let paused controllers and node sidecars repair again
     #[command(after_help = pause::RESUME_EXAMPLES)]
     Resume(pause::Args),
@@ -108,8 +110,8 @@ fn execute(command: Command) -> Result<(), Failure> {
             Command::Detach(args) => detach::run(args).await,
             Command::WaitDetached(args) => wait_detached::run(args).await,
             Command::Check(args) => check::run(args).await,
-            Command::Pause(args) => pause::run(args, true).await,
-            Command::Resume(args) => pause::run(args, false).await,
+            Command::Pause(args) => pause::pause(args).await,
+            Command::Resume(args) => pause::resume(args).await,
             Command::Cleanup(args) => cleanup::run(args).await,
             Command::Inject(args) => inject::run(args),
             Command::Uninject(args) => inject::undo(&args),

@@ -53,12 +53,15 @@ impl KubeFlags {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
+    /// Text with more columns, in status
+    Wide,
     Json,
+    Yaml,
 }
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct OutputFlag {
-    /// With json, one object goes to standard output and any progress to standard error
+    /// With json or yaml, one object goes to standard output and any progress to standard error
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
 }
@@ -66,23 +69,26 @@ pub struct OutputFlag {
 impl OutputFlag {
     /// A line for a person. A closed pipe must not stop a repair half-way, so errors are ignored.
     pub fn say(self, line: impl Display) {
-        let _ = match self.output {
-            Format::Text => writeln!(stdout(), "{line}"),
-            Format::Json => writeln!(stderr(), "{line}"),
+        let _ = match self.is_data() {
+            false => writeln!(stdout(), "{line}"),
+            true => writeln!(stderr(), "{line}"),
         };
     }
 
-    pub fn is_json(self) -> bool {
-        self.output == Format::Json
+    pub fn is_data(self) -> bool {
+        matches!(self.output, Format::Json | Format::Yaml)
     }
 
-    /// Prints nothing unless JSON was asked for.
+    /// Prints nothing unless JSON or YAML was asked for.
     pub fn json(self, report: &impl Serialize) -> Result<(), Failure> {
-        if self.is_json() {
-            let json = serde_json::to_string_pretty(report);
-            let json = json.map_err(|error| Failure::Failed(error.to_string()))?;
-            let _ = writeln!(stdout(), "{json}");
-        }
+        let text = match self.output {
+            Format::Text | Format::Wide => return Ok(()),
+            Format::Json => serde_json::to_string_pretty(report).map_err(|it| it.to_string()),
+            Format::Yaml => (serde_saphyr::to_string(report)
+                .map(|it| format!("---\n{}", it.trim_end())))
+            .map_err(|it| it.to_string()),
+        };
+        let _ = writeln!(stdout(), "{}", text.map_err(Failure::Failed)?);
         Ok(())
     }
 }

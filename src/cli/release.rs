@@ -11,7 +11,7 @@ use super::flags::{PolicyFlags, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
 use super::transcript::{CommandResult, Conclusion, Transcript};
-use super::{Failure, program, subject};
+use super::{Failure, old_subject as subject, program};
 use crate::cloud::{Cloud, CloudFlags};
 use crate::cluster::{Access, Coverage, Listing, NamedTarget, Role};
 use crate::repair::{CommandEnd, Decision, Phase, ReleaseCommand, Repair, follow_volumes};

@@ -75,6 +75,7 @@ pub const EBS_DRIVER: &str = "ebs.csi.aws.com";
 pub static PROVIDERS: &[Provider] = &[
     Provider {
         name: "aws",
+        dates_attaches: true,
         title: "Amazon EBS",
         drivers: &[EBS_DRIVER, "ebs.csi.eks.amazonaws.com"],
         provider_id_prefix: Some("aws://"),

@@ -21,6 +21,8 @@ pub struct Provider {
     pub provider_id_prefix: Option<&'static str>,
     /// Whether its module also answers for those drivers' volumes, and not only for machines.
     pub has_volume_source: bool,
+    /// Whether the time that it gives for an attachment is that of the attach, and of no later change.
+    pub dates_attaches: bool,
     /// Whether a bare volume ID on the command line looks like one of its own. The last row that
     /// says so wins.
     pub(super) claims_handle: fn(&str) -> bool,
@@ -79,6 +81,7 @@ impl Provider {
         drivers: &[],
         provider_id_prefix: None,
         has_volume_source: true,
+        dates_attaches: false,
         claims_handle: |_| false,
         in_tree: None,
         driver_config: None,

@@ -61,8 +61,12 @@ impl Coverage {
 
     /// What names the Lease: the driver, or else the platform.
     pub fn name(&self) -> String {
-        let all = || format!("{ALL_DRIVERS}{}", self.platform_name());
+        let all = || Self::name_of_all(self.platform_name());
         self.only.clone().unwrap_or_else(all)
+    }
+
+    pub fn name_of_all(platform: &str) -> String {
+        format!("{ALL_DRIVERS}{platform}")
     }
 
     pub fn is_name_of_all(name: &str) -> bool {

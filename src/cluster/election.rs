@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Annotation, ClusterClient, Feature, LeaderLease, Outcome};
+use super::{Annotation, ClusterClient, DRY_RUN_NOTICE_PERIOD, Feature, LeaderLease, Outcome};
 use crate::runtime::{self, before, lock, sleep_until};
 
 /// A leader that cannot renew stops this long after its last renewal began.
@@ -36,6 +36,14 @@ impl ClusterClient {
             biased;
             () = self.campaign(on_tick) => {}
             () = lead => {}
+            () = self.announce_dry_run(), if self.role.dry_run => {}
+        }
+    }
+
+    async fn announce_dry_run(&self) {
+        loop {
+            self.api.announce_dry_run().await;
+            tokio::time::sleep(DRY_RUN_NOTICE_PERIOD).await;
         }
     }
 
@@ -100,12 +108,14 @@ impl ClusterClient {
     }
 
     async fn hold(&self, lease: Option<LeaderLease>, holder: Option<String>) -> Outcome<()> {
+        let forgets_pause = lease.iter().any(|it| !it.paused && it.paused_by.is_some());
         let version = lease.map(|it| it.version);
         self.api
             .annotate(Annotation::Lead {
                 version,
                 holder,
                 standalone: self.role.standalone,
+                forgets_pause,
             })
             .await
     }

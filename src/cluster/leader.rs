@@ -1,16 +1,21 @@
 //! Our Lease, and this process's relation to it. The Lease names the replica that reconciles, keeps
 //! a sidecar and a standalone controller from both acting, and carries the pause switch.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::runtime;
-use crate::safety::{Stamp, Version};
+use crate::safety::{Stamp, Version, printable};
 
 /// Shorter than a node's silence needs to be, so that a successor is in place by the time a
 /// leader's own node is found dead.
 pub const LEASE_LIFE: Duration = Duration::from_secs(10);
+
+/// How often a controller in a dry run says that it is still there.
+pub const DRY_RUN_NOTICE_PERIOD: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LeaderLease {
@@ -19,7 +24,24 @@ pub struct LeaderLease {
     pub renewed: Option<Timestamp>,
     pub standalone: bool,
     pub paused: bool,
+    /// It may be left over from an earlier pause.
+    pub paused_by: Option<PauseRecord>,
     pub last_fence: Option<Stamp>,
+}
+
+/// Who ran `pause`, when and why. The field names are a stored format.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PauseRecord {
+    pub user: String,
+    pub at: Timestamp,
+    pub reason: Option<String>,
+}
+
+impl fmt::Display for PauseRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "by {} since {:.0}", printable(&self.user), self.at)?;
+        (self.reason.iter()).try_for_each(|it| write!(f, " ({})", printable(it)))
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -43,21 +65,12 @@ pub enum NamedTarget {
 }
 
 impl Role {
-    /// Judges as the controller does, and changes nothing.
-    pub fn read_only() -> Self {
+    pub fn person(named_target: NamedTarget) -> Self {
         Self {
             identity: String::new(),
             standalone: false,
-            dry_run: true,
-            named_target: None,
-        }
-    }
-
-    pub fn person(named_target: NamedTarget) -> Self {
-        Self {
             dry_run: false,
             named_target: Some(named_target),
-            ..Self::read_only()
         }
     }
 

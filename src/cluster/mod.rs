@@ -31,7 +31,7 @@ pub use kube::properties;
 pub use kube::{
     Access, Kube, LeaseName, Listing, NodeControls, NodePods, PodClient, first_platform,
 };
-pub use leader::{LEASE_LIFE, LeaderLease, NamedTarget, Role};
+pub use leader::{DRY_RUN_NOTICE_PERIOD, LEASE_LIFE, LeaderLease, NamedTarget, PauseRecord, Role};
 pub use names::{driver_name, object_name};
 pub use rights::{Feature, NODE_RIGHTS, Right, RightScope, controller_rights};
 pub use snapshot::*;
@@ -85,6 +85,9 @@ pub trait Cluster: Send + Sync {
     /// Retries nothing, and sends no write after the permit has expired.
     async fn change(&self, permit: Permit<Change>) -> Outcome<()>;
 
+    /// Shows the commands that a controller is here, though it takes no Lease.
+    async fn announce_dry_run(&self);
+
     /// Never waits, and drops repeats.
     fn event(&self, event: Event);
 }
@@ -110,6 +113,8 @@ pub enum Annotation {
         version: Option<Version>,
         holder: Option<String>,
         standalone: bool,
+        /// Removes the record of a pause that someone has ended by hand.
+        forgets_pause: bool,
     },
     Fenced(Version, Option<Stamp>),
 }

@@ -5,8 +5,12 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use super::LeaderLease;
+use super::kube::annotations::Released;
 use crate::cloud::{Cloud, CloudFlags, Provider};
-use crate::safety::{AttachmentName, ClaimName, NodeName, Pod, PvName, Uid, VolumeId};
+use crate::safety::{
+    AttachmentName, BootId, BrokenPods, ClaimName, InstanceId, NodeName, Pod, PvName, Uid, VolumeId,
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -15,6 +19,8 @@ pub struct Snapshot {
     pub attachments: Vec<Arc<AttachmentDetails>>,
     /// The drivers whose volumes are never attached; `None` if we may not know.
     pub attachless: Option<BTreeSet<String>>,
+    /// What we were not allowed to read, each with what goes unseen without it.
+    pub unread: Vec<&'static str>,
 }
 
 impl Snapshot {
@@ -70,7 +76,12 @@ pub struct NodeDetails {
     /// `None` if the kubelet has not said, or Kubernetes has given up on it.
     pub ready: Option<bool>,
     pub heartbeat: Option<Timestamp>,
+    pub boot: Option<BootId>,
+    pub deleted_at: Option<Timestamp>,
+    pub has_our_taint: bool,
+    pub release: Option<Released>,
     pub provider_id: Option<String>,
+    pub system_uuid: Option<String>,
     pub labels: BTreeMap<String, String>,
     /// As the status names them: `kubernetes.io/csi/DRIVER^HANDLE`.
     pub attached: BTreeSet<String>,
@@ -95,11 +106,29 @@ pub struct VolumeDetails {
     pub listed_as: Option<String>,
     /// `None` once it is released, since a new claim may have the old one's name.
     pub claim: Option<ClaimName>,
+    /// Set once its claim is deleted.
+    pub released: Option<ReleasedClaim>,
+    pub deleted_at: Option<Timestamp>,
     pub single_node: bool,
     /// It exists on one node alone.
     pub is_local: bool,
     /// A node must meet every requirement of one term. No terms means any node.
     pub affinity: Vec<Vec<Requirement>>,
+}
+
+impl VolumeDetails {
+    /// That of its claim, even one that is deleted.
+    pub fn namespace(&self) -> Option<&str> {
+        let released = self.released.as_ref().map(|it| &it.claim);
+        Some(&self.claim.as_ref().or(released)?.namespace)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct ReleasedClaim {
+    pub claim: ClaimName,
+    /// `None` before Kubernetes 1.29.
+    pub since: Option<Timestamp>,
 }
 
 /// Requires that a node has this label, with one of these values.
@@ -119,6 +148,9 @@ pub struct AttachmentDetails {
     pub node_id: Option<String>,
     /// The volume that our annotation on it names, which is known even after the PV is deleted.
     pub recorded: Option<VolumeId>,
+    /// The machine that our annotation on it names.
+    pub recorded_machine: Option<InstanceId>,
+    pub broken_pods: Option<BrokenPods>,
     /// The platform of the machine that our annotation names, if the volume has no volume source.
     pub platform: Option<String>,
     pub stage: AttachmentStage,
@@ -141,7 +173,13 @@ pub struct PodDetails {
     pub node: Option<NodeName>,
     /// Whether it has never started. A pod that is between two crashes is not pending.
     pub pending: bool,
+    /// Whether it is pending, and nothing shows that the kubelet has mounted its volumes.
+    pub awaits_mounts: bool,
     pub created: Option<Timestamp>,
+    /// When its grace period ends, if it is being deleted.
+    pub deleted_at: Option<Timestamp>,
+    /// The kind and name of what people know as its owner, such as a Deployment.
+    pub workload: Option<(String, String)>,
     /// When its longest-running container started.
     pub running_since: Option<Timestamp>,
     /// The scheduler's reason for not placing it.
@@ -162,10 +200,36 @@ pub struct RestartEvent {
     pub last: Timestamp,
 }
 
+/// A kubelet's Event that says that it could not mount one of a pod's volumes.
+#[derive(Clone, Debug)]
+pub struct MountFailure {
+    pub pod: Uid,
+    pub volume: PvName,
+    pub error: String,
+    pub last: Timestamp,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PodEvents {
+    pub restarts: Vec<RestartEvent>,
+    pub mount_failures: Vec<MountFailure>,
+}
+
+/// What one of our Leases shows of the controllers that go by it.
+#[derive(Clone, Debug, Default)]
+pub struct ControllerSigns {
+    pub lease: Option<LeaderLease>,
+    /// When a controller last said that it is in a dry run, in which it takes no Lease.
+    pub dry_run_at: Option<Timestamp>,
+    /// We were not allowed to read the Lease.
+    pub is_unread: bool,
+}
+
 /// Which pods to list.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PodScope {
-    Pending,
+    /// By name, in one namespace or in any.
+    Named(Option<String>, String),
     On(NodeName),
     In(String),
     All,

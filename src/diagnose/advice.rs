@@ -1,71 +1,203 @@
-//! What happens next, or what a person should run.
+//! What happens next, or what a person should run. A command comes last, after "run: ".
+//!
+//! Advice may be pasted long after it was printed, so whatever could harm a healthy workload is left to
+//! our own commands, which read the evidence again.
 
-use super::cloud_client::Controllers;
+use super::controllers::ControllerState;
 use super::invocation::{Invocation, shell_word};
-use super::problem::{Finding, Problem};
+use super::problem::{Finding, Holder, Problem};
 use super::volume_info::VolumeInfo;
 use crate::cloud::Provider;
 use crate::repair::{Decision, Phase};
-use crate::safety::Reason;
+use crate::safety::{InstanceId, NodeName, Now, Pod, Reason};
 
-pub struct Diagnosis {
-    pub finding: Finding,
-    /// What the controller would decide. `None` for what it does not cure, and if the cloud is unread.
-    pub decision: Option<Decision>,
-    pub next: String,
+const SEE_ATTACHER: &str = "see the logs of csi-attacher and the driver";
+
+pub struct Advisor<'a> {
+    pub info: &'a VolumeInfo,
+    pub finding: &'a Finding,
+    /// What a controller that is free to act would decide.
+    pub decision: Option<&'a Decision>,
+    pub controller: &'a ControllerState,
+    pub invocation: &'a Invocation,
+    pub now: Now,
 }
 
-pub fn advice(
-    info: &VolumeInfo,
-    finding: &Finding,
-    decision: Option<&Decision>,
-    controllers: &Controllers,
-    invocation: &Invocation,
-) -> String {
-    let run = |it: &str| format!("run: {}", invocation.line(it));
-    let node = (finding.node.as_ref()).map_or_else(String::new, ToString::to_string);
-    let volume = match (&info.volume, &info.name) {
-        (Some(_), Some(name)) => Some(format!("pv/{name}")),
-        _ => info.id.as_ref().map(ToString::to_string),
-    };
-    let by_hand = match (&finding.problem, volume) {
-        (Problem::NodeDown(_), _) => run(&format!("release node/{node}")),
-        (Problem::DetachStuck(_) | Problem::HeldElsewhere(_), Some(volume)) => {
-            run(&format!("detach {volume}"))
-        }
-        (Problem::DetachStuck(_) | Problem::HeldElsewhere(_), None) => {
-            "its PV is gone: see the attacher's log".to_owned()
-        }
-        (Problem::Drift(_), _) => {
-            "delete the pod and its VolumeAttachment, to have the disk attached again".to_owned()
-        }
-        (problem, _) => return manual_advice(problem, info, &node),
-    };
-    let Some(Decision {
-        phase,
-        reason,
-        about,
-        ..
-    }) = decision
-    else {
-        let needs_only_machine = matches!(finding.problem, Problem::NodeDown(_));
-        return match has_known_cloud(info) || needs_only_machine && info.source.is_some() {
-            true => format!("with cloud credentials, {by_hand}"),
-            false => "we know no cloud for this driver: make sure that the machine is off before you detach the disk".to_owned(),
+impl Advisor<'_> {
+    pub fn next(&self) -> String {
+        let Some(decision) = self.decision else {
+            return self.without_verdict();
         };
-    };
-    if let (Reason::NodeSilent(_), Some(advice)) = (reason, &about.advice) {
-        return advice.text(|command| invocation.line(command));
-    }
-    match (phase, reason) {
-        (_, Reason::Paused) => {
-            let driver = shell_word(controllers.paused.as_deref().unwrap_or_default());
-            let run = run(&format!("resume --driver-name {driver}"));
-            format!("the controller is paused; {run}")
+        if let Some(advice) = &decision.about.advice {
+            return advice.text(|command| self.invocation.line(command));
         }
-        (Phase::Refused, reason) => format!("needs a person: {reason}"),
-        (_, reason) if controllers.is_any_running => format!("the controller is on it: {reason}"),
-        _ => by_hand,
+        let (reason, Some(cure)) = (&decision.reason, self.cure()) else {
+            return self.by_hand();
+        };
+        match (decision.phase, self.controller) {
+            (Phase::Refused, _) => self.after_refusal(reason),
+            (_, ControllerState::Running) => {
+                format!("the controller is on it: {reason}; if that lasts, {cure}")
+            }
+            (_, ControllerState::Paused(_)) => {
+                format!("to cure only this, and leave the pause in place, {cure}")
+            }
+            _ => cure,
+        }
+    }
+
+    /// Our own command for the problem, if we have one.
+    fn cure(&self) -> Option<String> {
+        let (info, node) = (self.info, self.finding.node.as_ref()?);
+        let published_to = info.attachment_on(node).and_then(|it| it.instance.as_ref());
+        match &self.finding.problem {
+            Problem::NodeDown(_) => Some(self.run(&format!("release node/{node}"))),
+            Problem::DetachStuck(_) => self.detach(published_to.or(info.instance_of(node)), ""),
+            Problem::Unwanted { .. } if info.is_off(node) => self.detach(published_to, ""),
+            Problem::HeldElsewhere(holder) => self.detach(Some(&holder.instance), ""),
+            Problem::Drift(_) => Some(self.run(&format!("reattach pv/{}", info.name.as_ref()?))),
+            _ => None,
+        }
+    }
+
+    fn run(&self, arguments: &str) -> String {
+        format!("run: {}", self.invocation.line(arguments))
+    }
+
+    /// It names the machine, since the disk may be on another, which needs it, by the time that this is run.
+    fn detach(&self, from: Option<&InstanceId>, flags: &str) -> Option<String> {
+        let info = self.info;
+        let volume = match (&info.volume, &info.name) {
+            (Some(_), Some(name)) if has_known_cloud(info) => format!("pv/{name}"),
+            _ => shell_word(info.id.as_ref()?.as_str()),
+        };
+        let from = from.map(|it| format!(" --instance {}", shell_word(it.as_str())));
+        Some(self.run(&format!(
+            "detach {volume}{}{flags}",
+            from.unwrap_or_default()
+        )))
+    }
+
+    fn without_verdict(&self) -> String {
+        let info = self.info;
+        let needs_only_machine = matches!(self.finding.problem, Problem::NodeDown(_));
+        let is_curable = has_known_cloud(info) || needs_only_machine && info.source.is_some();
+        match self.cure().filter(|_| is_curable) {
+            Some(cure) if info.disk.is_some() && !needs_only_machine => cure,
+            Some(cure) => format!("with cloud credentials, {cure}"),
+            None => self.by_hand(),
+        }
+    }
+
+    fn after_refusal(&self, reason: &Reason) -> String {
+        let help = match (reason, &self.finding.problem) {
+            (Reason::HolderMayWrite(_), Problem::HeldElsewhere(holder)) => {
+                return self.for_live_holder(holder);
+            }
+            (Reason::HolderMayWrite(_), Problem::DetachStuck(_)) => self.heard_node().map(|node| {
+                format!("{node} is alive, so see why the driver cannot detach there. If the disk is still mounted, drain and reboot {node}")
+            }),
+            (Reason::PodsLeft { machine, .. }, _) if machine.state.cannot_write() => {
+                self.pods().find(|it| !it.may_be_deleted()).map(|pod| {
+                    let line = self.invocation.delete_pod(pod);
+                    format!("{}run: {line} --force", replacement_warning(pod))
+                })
+            }
+            (Reason::OptedOut(_), Problem::NodeDown(_)) => {
+                let machine = self.info.machine_behind(self.finding).filter(|it| it.state.cannot_write());
+                let detach = machine.and_then(|it| self.detach(Some(&it.id), ""));
+                detach.map(|it| format!("to move this volume all the same, {it}"))
+            }
+            (Reason::OptedOut(_), _) => {
+                (self.cure()).map(|it| format!("if nobody is working on the disk by hand, {it}"))
+            }
+            (Reason::AttachedElsewhere(_), Problem::Drift(_)) => {
+                (self.cure()).map(|it| format!("once it is unmounted and detached there, {it}"))
+            }
+            _ => None,
+        };
+        let help = help.map(|it| format!("; {it}"));
+        format!("needs a person: {reason}{}", help.unwrap_or_default())
+    }
+
+    /// For a machine that may be writing to the disk, which we take from it only on a person's word.
+    fn for_live_holder(&self, holder: &Holder) -> String {
+        let (info, force) = (self.info, self.detach(Some(&holder.instance), " --force"));
+        let force = force.unwrap_or_else(|| "detach it in the cloud".to_owned());
+        match &holder.node {
+            None => format!(
+                "someone may be using the disk on {holder}; once it is not mounted there, {force}"
+            ),
+            Some(node) if !info.is_heard(node, self.now) => format!(
+                "{holder} is silent, but may still write; the disk can move once that machine is stopped"
+            ),
+            Some(node) if info.attachment_on(node).is_some() || info.is_in_use_on(node) => {
+                format!("{node} has not let go of the volume; {}", see_kubelet(node))
+            }
+            Some(_) => format!(
+                "Kubernetes has forgotten the disk on {holder}, which the controller's --reclaim-forgotten \
+                 cures on AWS and QingCloud; if nobody has mounted it there by hand, {force}"
+            ),
+        }
+    }
+
+    fn heard_node(&self) -> Option<&NodeName> {
+        (self.finding.node.as_ref()).filter(|it| self.info.is_heard(it, self.now))
+    }
+
+    /// The pod that the finding is about, or else those on its node.
+    fn pods(&self) -> impl Iterator<Item = &Pod> {
+        let on_node = (self.finding.node.iter()).flat_map(|it| self.info.pods_on(it));
+        (on_node.map(|it| &it.pod)).filter(|it| self.finding.pod.iter().all(|uid| *uid == it.uid))
+    }
+
+    /// For what we do not cure.
+    fn by_hand(&self) -> String {
+        let (info, nowhere) = (self.info, NodeName::new("the node"));
+        let node = self.finding.node.as_ref().unwrap_or(&nowhere);
+        let delete_pod = |lead: &str| match self.pods().next() {
+            Some(pod) => format!(
+                "{lead}{}run: {}",
+                replacement_warning(pod),
+                self.invocation.delete_pod(pod)
+            ),
+            None => SEE_ATTACHER.to_owned(),
+        };
+        match &self.finding.problem {
+            Problem::NodeDown(_) => "we know no cloud for this node: make sure that its machine is off before you taint it out of service".to_owned(),
+            Problem::DetachStuck(_) if self.heard_node().is_none() => format!("{SEE_ATTACHER}, and make sure that the machine is off before you detach the disk"),
+            Problem::DetachStuck(_) | Problem::AttachStuck(_) | Problem::HeldElsewhere(_) | Problem::Drift(_) => SEE_ATTACHER.to_owned(),
+            Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
+            Problem::TwoPods { .. } => "Kubernetes is right to wait: delete one pod, or give a Deployment the Recreate strategy".to_owned(),
+            Problem::WrongZone(_) => "the pod needs a node in the volume's zone".to_owned(),
+            Problem::DriverUnregistered(_) => format!("see why the driver's pod on {node} is not running, or restart it"),
+            Problem::NoFreeSlot(_) => "move a pod with a volume off the node, or add a node".to_owned(),
+            Problem::NodeIdMismatch { .. } => format!("a new machine has an old Node: drain {node}, delete the Node, and restart its kubelet"),
+            Problem::NotInNodeStatus => format!("restart kube-controller-manager, or cordon {node} and delete the pod"),
+            Problem::Unwanted { .. } if !info.is_in_use_on(node) => "if it lasts, see the log of kube-controller-manager".to_owned(),
+            Problem::StillHeld(_) | Problem::UnmountStuck(_) | Problem::Unwanted { .. } => {
+                format!("{}; if the unmount cannot finish, drain and reboot {node}", see_kubelet(node))
+            }
+            Problem::MountStuck(_) => format!("{}; if a call hangs in the driver, restart the driver's pod there", see_kubelet(node)),
+            Problem::NoVolumeAttachment { holder, .. } => match info.machine_behind(self.finding) {
+                Some(it) if it.state.cannot_write() => self.detach(Some(&it.id), "").unwrap_or_default(),
+                _ => self.for_live_holder(holder),
+            },
+            Problem::DeadMount(_) => delete_pod("only a new pod gets a new mount; "),
+            Problem::InTree(_) if has_known_cloud(info) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
+            Problem::InTree(_) => "csi-unstick does not cure it".to_owned(),
+        }
+    }
+}
+
+fn see_kubelet(node: &NodeName) -> String {
+    format!("see the logs of the kubelet and the driver on {node}")
+}
+
+fn replacement_warning(pod: &Pod) -> &'static str {
+    match pod.has_controller() {
+        true => "",
+        false => "nothing will replace this pod, so save its manifest, and ",
     }
 }
 
@@ -75,21 +207,4 @@ fn has_known_cloud(info: &VolumeInfo) -> bool {
         || (info.driver.as_deref())
             .and_then(Provider::of_driver)
             .is_some_and(|it| it.has_volume_source)
-}
-
-fn manual_advice(problem: &Problem, info: &VolumeInfo, node: &str) -> String {
-    match problem {
-        Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
-        Problem::TwoPods { .. } => "Kubernetes is right to wait: delete one pod, or give a Deployment the Recreate strategy".to_owned(),
-        Problem::WrongZone(_) => "the pod needs a node in the volume's zone".to_owned(),
-        Problem::DriverUnregistered(_) => format!("see why the driver's pod on {node} is not running, or restart it"),
-        Problem::NoFreeSlot(_) => "move a pod with a volume off the node, or add a node".to_owned(),
-        Problem::NodeIdMismatch { .. } => format!("a new machine has an old Node: drain {node}, delete the Node, and restart its kubelet"),
-        Problem::NotInNodeStatus => "restart kube-controller-manager, or delete the pod and its VolumeAttachment".to_owned(),
-        Problem::StillHeld(_) => format!("see the logs of the kubelet and the driver on {node}"),
-        Problem::DeadMount(_) => "delete the pod".to_owned(),
-        Problem::InTree(_) if has_known_cloud(info) => "its calls go to the CSI driver, so it is cured like any other".to_owned(),
-        Problem::InTree(_) => "csi-unstick does not cure it".to_owned(),
-        _ => "see the logs of csi-attacher and the driver".to_owned(),
-    }
 }

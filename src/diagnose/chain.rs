@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::findings::is_waiting;
 use super::problem::{Finding, Problem};
-use super::volume_info::{NodeAttachment, VolumeInfo};
+use super::volume_info::{NodeAttachment, VolumeInfo, is_waiting};
 use crate::cluster::{AttachmentStage, PodDetails};
 use crate::safety::{Lookup, NodeName, Now, PodStage, Span, printable};
 
@@ -35,6 +34,8 @@ fn disagreeing(problem: &Problem) -> &'static [RowKind] {
     match problem {
         Problem::VolumeMissing => &[PersistentVolume, Disk],
         Problem::TwoPods { .. } | Problem::DeadMount(_) => &[Pod],
+        Problem::MountStuck(_) | Problem::UnmountStuck(_) => &[Pod, Node],
+        Problem::NoVolumeAttachment { .. } => &[Disk],
         Problem::WrongZone(_) => &[PersistentVolume, Node],
         Problem::DriverUnregistered(_) | Problem::NoFreeSlot(_) => &[Node],
         Problem::NodeIdMismatch { .. } => &[Node, Instance],
@@ -42,7 +43,9 @@ fn disagreeing(problem: &Problem) -> &'static [RowKind] {
         Problem::DetachStuck(_) | Problem::HeldElsewhere(_) | Problem::Drift(_) => {
             &[VolumeAttachment, Disk]
         }
-        Problem::NotInNodeStatus | Problem::StillHeld(_) => &[VolumeAttachment, Node],
+        Problem::NotInNodeStatus | Problem::StillHeld(_) | Problem::Unwanted { .. } => {
+            &[VolumeAttachment, Node]
+        }
         Problem::AttachStuck(_) => &[VolumeAttachment],
         Problem::InTree(_) => &[],
     }
@@ -71,6 +74,10 @@ pub fn chain(info: &VolumeInfo, findings: &[&Finding], now: Now) -> Vec<Row> {
     if let Some(claim) = info.volume.as_ref().and_then(|it| it.claim.as_ref()) {
         let name = printable(&claim.to_string());
         row(PersistentVolumeClaim, None, &name, "bound".to_owned());
+    }
+    if let Some(released) = info.volume.as_ref().and_then(|it| it.released.as_ref()) {
+        let name = printable(&released.claim.to_string());
+        row(PersistentVolumeClaim, None, &name, "deleted".to_owned());
     }
     if let Some(name) = &info.name {
         row(PersistentVolume, None, name, volume_state(info));
@@ -158,10 +165,13 @@ fn node_state(info: &VolumeInfo, name: &NodeName, now: Now) -> String {
         None => "unreachable",
     }
     .to_owned();
+    if node.has_our_taint {
+        state += ", tainted out of service";
+    }
     if info.is_overdue(name, now) {
         state += &format!(", silent{}", lasting(node.heartbeat, now));
     }
-    if let Some(entry) = info.volume.as_ref().and_then(|it| it.listed_as.as_ref()) {
+    if let Some(entry) = &info.listed_as {
         state += match (node.attached.contains(entry), node.in_use.contains(entry)) {
             (true, true) => "; volume attached and in use",
             (true, false) => "; volume attached, not in use",

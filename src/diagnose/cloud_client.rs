@@ -2,32 +2,20 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::sync::OnceCell;
 
 use super::problem::{Finding, Problem};
 use super::volume_info::VolumeInfo;
-use crate::cloud::{Cloud, Gateway};
-use crate::cluster::{Coverage, LeaderLease, Listing, Outcome, Read, Role};
+use crate::cloud::{Cloud, Gateway, Provider};
+use crate::cluster::{ClusterClient, Outcome, Read};
 use crate::repair::{About, Decision, HangAdvice, Observer, Request};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    AccessMode, Cause, DriverName, InstanceId, Lookup, NodeEvidence, NodeName, Now, Policy,
-    Verdict, Volume, VolumeId, decide_detach, preview_drift, preview_release,
+    AccessMode, Cause, InstanceId, Lookup, NodeEvidence, NodeName, Now, Policy, Reason, Verdict,
+    Volume, VolumeId, decide_detach, preview_drift, preview_release,
 };
-
-/// A controller renews its Lease every 2 s. The rest is room for this computer's clock.
-const LEASE_RENEWED_WITHIN: Duration = Duration::from_secs(30);
-
-/// The controllers that could repair a driver's volumes: its own, and one for every driver.
-#[derive(Clone, Debug, Default)]
-pub struct Controllers {
-    pub is_any_running: bool,
-    /// What `resume` takes as the driver's name, for the first of their Leases that is paused.
-    pub paused: Option<String>,
-}
 
 type NodeReading = Outcome<(NodeEvidence, Option<HangAdvice>)>;
 
@@ -38,30 +26,26 @@ pub struct CloudClient {
     /// Why nothing that the cloud says can be used.
     pub fault: Option<String>,
     /// A node is read once, however many volumes it holds.
-    nodes: Mutex<BTreeMap<NodeName, Arc<OnceCell<NodeReading>>>>,
-    /// What names the Lease of a controller for every driver.
-    coverage_name: String,
-    controllers: tokio::sync::Mutex<BTreeMap<Option<String>, Controllers>>,
+    nodes: Mutex<BTreeMap<NodeName, Arc<OnceCell<Arc<NodeReading>>>>>,
+    pub platform: Option<&'static Provider>,
 }
 
 impl CloudClient {
+    /// `cluster` must heed no pause, since the advice depends on what a person's command would do.
     pub fn new(
-        listing: &Listing,
-        coverage: Coverage,
+        (cluster, listed_at): (Arc<ClusterClient>, Now),
+        platform: Option<&'static Provider>,
         cloud: Arc<Cloud>,
         runtime: &Runtime,
     ) -> Self {
-        let coverage_name = coverage.name();
-        let cluster = listing.cluster(coverage, Arc::clone(&cloud), Role::read_only());
         let gateway = Gateway::for_command(Arc::clone(&cloud), runtime);
         Self {
             cloud,
             observer: Observer::new(runtime, gateway, Some(cluster), Policy::default()),
-            listed_at: listing.read_at(),
+            listed_at,
             fault: None,
             nodes: Mutex::default(),
-            coverage_name,
-            controllers: tokio::sync::Mutex::default(),
+            platform,
         }
     }
 
@@ -100,43 +84,15 @@ impl CloudClient {
         }
     }
 
-    pub async fn controllers(&self, driver: Option<&String>) -> Controllers {
-        let mut known = self.controllers.lock().await;
-        if let Some(found) = known.get(&driver.cloned()) {
-            return found.clone();
-        }
-        let Ok(cluster) = self.observer.cluster() else {
-            return Controllers::default();
+    async fn read_node(&self, node: &NodeName) -> Arc<NodeReading> {
+        let once = Arc::clone(lock(&self.nodes).entry(node.clone()).or_default());
+        let read = async {
+            let evidence = self.observer.node_evidence(node, Read::Fresh).await?;
+            let local_disks = self.observer.has_local_disks(&evidence).await;
+            let advice = HangAdvice::new(&self.observer, (node, &evidence), local_disks, None);
+            Ok((evidence, advice))
         };
-        let is_renewed = |it: &LeaderLease| {
-            let renewed = it.renewed.filter(|_| it.holder.is_some());
-            renewed.is_some_and(|it| self.observer.now().age_of(it) < LEASE_RENEWED_WITHIN)
-        };
-        let mut found = Controllers::default();
-        for name in driver.into_iter().chain([&self.coverage_name]) {
-            if let Ok(Some(lease)) = cluster.api.driver_lease(&DriverName::new(name)).await {
-                // A sidecar that has only its driver to ask releases no node by itself.
-                let can_release = lease.standalone
-                    || cluster
-                        .view
-                        .read()
-                        .has_volume_source(&DriverName::new(name));
-                found.is_any_running |= is_renewed(&lease) && can_release;
-                found.paused = found.paused.or(lease.paused.then(|| name.clone()));
-            }
-        }
-        // The pause of another driver that has a volume on the same node holds this one too.
-        let other = cluster.paused_drivers().pop_first();
-        found.paused = found.paused.or(other.map(|it| it.as_str().to_owned()));
-        known.insert(driver.cloned(), found.clone());
-        found
-    }
-
-    async fn read_node(&self, node: &NodeName) -> NodeReading {
-        let evidence = self.observer.node_evidence(node, Read::Fresh).await?;
-        let local_disks = self.observer.has_local_disks(&evidence).await;
-        let advice = HangAdvice::new(&self.observer, (node, &evidence), local_disks, None);
-        Ok((evidence, advice))
+        Arc::clone(once.get_or_init(async || Arc::new(read.await)).await)
     }
 
     /// What the controller would decide about a finding. `None` for one that it does not cure.
@@ -159,12 +115,12 @@ impl CloudClient {
         match &finding.problem {
             Problem::NodeDown(_) => {
                 let name = info.attachment_on(node).map(|it| &it.details.name);
-                let once = Arc::clone(lock(&self.nodes).entry(node.clone()).or_default());
-                Some(match once.get_or_init(|| self.read_node(node)).await {
+                Some(match &*self.read_node(node).await {
                     Ok((evidence, advice)) => {
                         let verdict = preview_release(evidence, name, policy, observer.now());
                         let mut decision = decision(Ok(verdict));
-                        decision.about.advice = advice.clone().map(Box::new);
+                        let may_hang = matches!(decision.reason, Reason::NodeSilent(_));
+                        decision.about.advice = advice.clone().filter(|_| may_hang).map(Box::new);
                         decision
                     }
                     Err(fault) => decision::<()>(Err(fault.clone())),
@@ -172,12 +128,21 @@ impl CloudClient {
             }
             Problem::DetachStuck(_) => {
                 let published_to = info.attachment_on(node)?.instance.as_ref();
-                detach(published_to.or(info.instance_of(node))?, Cause::Unfinished).await
+                let holder = published_to.or(info.instance_of(node))?;
+                let mut decision = detach(holder, Cause::Unfinished).await?;
+                if matches!(decision.reason, Reason::HolderMayWrite(_))
+                    && info.is_overdue(node, self.listed_at)
+                    && info.instance_of(node) == Some(holder)
+                    && let Ok((_, advice)) = &*self.read_node(node).await
+                {
+                    decision.about.advice = advice.clone().map(Box::new);
+                }
+                Some(decision)
             }
             Problem::HeldElsewhere(holder) => {
-                detach(holder, Cause::Publish(AccessMode::SingleNode)).await
+                detach(&holder.instance, Cause::Publish(AccessMode::SingleNode)).await
             }
-            Problem::Drift(_) => {
+            Problem::Drift(_) | Problem::Unwanted { .. } if info.is_off(node) => {
                 let name = &info.attachment_on(node)?.details.name;
                 let attachment = observer.cached(|it| it.attachment(name).cloned())?;
                 // As of the listing, or a slow cloud would make its heartbeat look overdue.

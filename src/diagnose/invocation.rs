@@ -1,6 +1,6 @@
 //! Commands for a person to paste.
 
-use crate::safety::{Pod, printable};
+use crate::safety::{Pod, escaped};
 
 /// How the person ran us, so that a command which they paste goes to the same cluster and cloud.
 pub struct Invocation {
@@ -36,7 +36,7 @@ pub fn shell_word(text: &str) -> String {
     let is_plain = |it: char| it.is_ascii_alphanumeric() || "-_./:@".contains(it);
     match !text.is_empty() && text.chars().all(is_plain) {
         true => text.to_owned(),
-        false => format!("'{}'", printable(text).replace('\'', r"'\''")),
+        false => format!("'{}'", escaped(text).replace('\'', r"'\''")),
     }
 }
 

@@ -9,8 +9,8 @@ use super::findings::findings;
 use super::volume_info::{NodeAttachment, NodeSummary, VolumeInfo};
 use crate::cluster::*;
 use crate::safety::{
-    AttachState, Attachment, AttachmentName, InstanceId, Lookup, Machine, NodeName, Now, Pod,
-    PodStage, PvName, State, Uid, Volume, VolumeId,
+    AttachState, Attachment, AttachmentName, BootId, BrokenPod, BrokenPods, ClaimName, InstanceId,
+    Lookup, Machine, NodeName, Now, Pod, PodStage, PvName, State, Uid, Volume, VolumeId,
 };
 use AttachmentStage::{Attaching, Detaching};
 
@@ -55,6 +55,8 @@ fn sound() -> VolumeInfo {
         pv: Some(PvName::new("pv")),
         node_id: None,
         recorded: None,
+        recorded_machine: None,
+        broken_pods: None,
         platform: None,
         stage: AttachmentStage::Attached,
         since: ago(3600),
@@ -62,7 +64,6 @@ fn sound() -> VolumeInfo {
     };
     let mut it = VolumeInfo {
         volume: Some(Arc::new(VolumeDetails {
-            listed_as: Some(LISTED.to_owned()),
             single_node: true,
             affinity: vec![vec![Requirement {
                 key: "zone".to_owned(),
@@ -71,6 +72,7 @@ fn sound() -> VolumeInfo {
             ..VolumeDetails::default()
         })),
         driver: Some("d".to_owned()),
+        listed_as: Some(LISTED.to_owned()),
         needs_attach: true,
         attachments: vec![NodeAttachment {
             details: Arc::new(details),
@@ -154,6 +156,9 @@ impl VolumeInfo {
             pod,
             node,
             pending,
+            awaits_mounts: pending,
+            deleted_at: None,
+            workload: None,
             created: ago(60),
             running_since: ago(60),
             unschedulable: None,
@@ -171,6 +176,53 @@ impl VolumeInfo {
     fn unplaced(&mut self, words: &str) {
         self.add_pod("new", None, PodStage::Waiting);
         self.pod(1).unschedulable = Some(words.to_owned());
+    }
+
+    fn release(&mut self, age: u64) {
+        self.pods.clear();
+        let (namespace, name) = Default::default();
+        let (claim, since) = (ClaimName { namespace, name }, ago(age));
+        self.pv().released = Some(ReleasedClaim { claim, since });
+    }
+
+    fn use_on(&mut self, node: &str) {
+        self.edit_node(node).in_use.insert(LISTED.to_owned());
+    }
+
+    fn record_broken(&mut self, pod: &str, boot: Option<&str>) {
+        let (uid, running_since) = (Uid::new(pod), None);
+        self.va().broken_pods = Some(BrokenPods {
+            boot: boot.map(BootId::new),
+            after_reboot: false,
+            pods: vec![BrokenPod { uid, running_since }],
+        });
+    }
+
+    fn attached_ago(&mut self, age: u64) {
+        self.dates_attaches = true;
+        if let Some(Lookup::Found(disk)) = &mut self.disk {
+            disk.attachments[0].since = ago(age);
+        }
+    }
+
+    /// The volume is on `a`, where a new pod has waited for a minute.
+    fn mounting(&mut self, error_of: Option<&str>) {
+        self.pods.clear();
+        self.add_pod("new", Some("a"), PodStage::Waiting);
+        self.mount_failures.extend(error_of.map(|pod| MountFailure {
+            pod: Uid::new(pod),
+            volume: PvName::new("pv"),
+            error: String::new(),
+            last: NOW,
+        }));
+    }
+
+    /// The pod's grace period ended so long ago, and its containers have ended.
+    fn unmounting(&mut self, age: u64) {
+        self.use_on("a");
+        let pod = self.pod(0);
+        (pod.pod.stage, pod.deleted_at, pod.running_since) =
+            (PodStage::Terminating, ago(age), None);
     }
 
     fn restart_event(&mut self, age: u64) {
@@ -256,10 +308,53 @@ fn what_we_do_not_cure_is_named() {
         it.attaching(), it.summary("a").provider = instance("b") => "node_id_mismatch";
         it.summary("a").provider = instance("b") => "node_id_mismatch?";
         it.edit_node("a").attached.clear() => "";
-        it.edit_node("a").attached.clear(), it.add_pod("new", Some("a"), PodStage::Waiting) => "not_in_node_status";
+        it.edit_node("a").attached.clear(), it.add_pod("new", Some("a"), PodStage::Waiting) => "not_in_node_status mount_stuck?";
         it.pv().in_tree = Some("cinder") => "in_tree?";
         it.restart_event(30) => "dead_mount";
         it.restart_event(90) => "";
         it.restart_event(90), it.restart_events[0].last = ago(30).unwrap() => "dead_mount";
+    }
+}
+
+#[test]
+fn a_volume_that_no_pod_uses_is_stuck_once_something_has_waited_for_it_to_go() {
+    table! { it:
+        it.pods.clear() => "unwanted?";
+        it.pods.clear(), it.is_inline = true => "";
+        it.release(29) => "unwanted?";
+        it.release(30) => "unwanted";
+        it.release(30), it.held_by(&[]) => "unwanted";
+        it.release(30), it.disk = Some(Lookup::NotFound) => "unwanted";
+        it.release(30), it.machine_is(State::Off) => "node_down";
+        it.pods.clear(), it.pv().deleted_at = ago(30) => "unwanted";
+        it.release(1), it.edit_node("a").deleted_at = ago(30) => "unwanted";
+        it.pods.clear(), it.volume = None => "unwanted";
+        it.pods.clear(), it.add_pod("new", Some("b"), PodStage::Waiting) => "still_held";
+        it.pods.clear(), it.add_pod("new", Some("b"), PodStage::Waiting), it.held_by(&[]) => "unwanted";
+        it.use_on("b") => "unwanted?";
+        it.pods.clear(), it.attachments.clear() => "no_volume_attachment?";
+        it.release(30), it.attachments.clear() => "no_volume_attachment";
+        it.release(30), it.attachments.clear(), it.held_by(&[]) => "";
+    }
+}
+
+#[test]
+fn a_mount_may_be_dead_or_never_begin_or_end() {
+    table! { it:
+        it.record_broken("old", None) => "dead_mount";
+        it.record_broken("another", None) => "";
+        it.record_broken("old", Some("an earlier boot")) => "";
+        it.attached_ago(29) => "dead_mount";
+        it.attached_ago(30) => "";
+        it.attached_ago(29), it.dates_attaches = false => "";
+        it.attached_ago(29), it.va().since = ago(40) => "";
+        it.mounting(Some("new")) => "mount_stuck";
+        it.mounting(Some("new")), it.va().since = ago(29) => "mount_stuck?";
+        it.mounting(Some("new")), it.pod(0).awaits_mounts = false => "";
+        it.mounting(Some("another")) => "mount_stuck?";
+        it.mounting(None), it.va().since = ago(29) => "";
+        it.unmounting(30) => "unmount_stuck";
+        it.unmounting(29) => "";
+        it.unmounting(30), it.pod(0).running_since = ago(60) => "";
     }
 }

@@ -2,15 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::problem::{Finding, Problem};
+use jiff::Timestamp;
+
+use super::problem::{Finding, Holder, Problem};
 use crate::cluster::{
-    AttachmentDetails, NodeDetails, PodDetails, Registration, RestartEvent, VolumeDetails,
+    AttachmentDetails, MountFailure, NodeDetails, PodDetails, Registration, RestartEvent,
+    VolumeDetails,
 };
 use crate::safety::limits::LONG_SILENCE;
 use crate::safety::{
-    Heartbeat, InstanceId, Lookup, Machine, NodeName, Now, PvName, State, Volume, VolumeId,
+    Heartbeat, InstanceId, Lookup, Machine, NodeName, Now, PodStage, PvName, State, Volume,
+    VolumeId,
 };
+
+/// How often a kubelet renews its Lease, and so how much of a silence may be from before the fault.
+const HEARTBEAT_PERIOD: Duration = Duration::from_secs(10);
 
 /// Whose cloud is asked about a volume.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,16 +36,25 @@ pub struct VolumeInfo {
     pub volume: Option<Arc<VolumeDetails>>,
     pub driver: Option<String>,
     pub source: Option<Source>,
+    /// As its driver names it.
+    pub handle: Option<String>,
     /// `None` if it has no volume source.
     pub id: Option<VolumeId>,
+    /// Its name in a Node's status, where we can tell.
+    pub listed_as: Option<String>,
     pub needs_attach: bool,
+    /// A pod's own spec describes it, so no claim leads to its pods.
+    pub is_inline: bool,
     pub attachments: Vec<NodeAttachment>,
     pub pods: Vec<Arc<PodDetails>>,
     pub restart_events: Vec<RestartEvent>,
-    /// The nodes of its attachments and its pods.
+    pub mount_failures: Vec<MountFailure>,
+    /// The nodes of its attachments, its pods and its disk, and those that list it as in use.
     pub nodes: BTreeMap<NodeName, NodeSummary>,
     /// `None` if the cloud was not asked.
     pub disk: Option<Lookup<Volume>>,
+    /// Whether the times in `disk` are those of the attaches.
+    pub dates_attaches: bool,
     pub machines: BTreeMap<InstanceId, Machine>,
 }
 
@@ -95,14 +112,56 @@ impl VolumeInfo {
 
     /// The machine that has the volume, or is to have it.
     pub fn machine_behind(&self, finding: &Finding) -> Option<&Machine> {
-        let node = finding.node.as_ref()?;
-        let published_to = self.attachment_on(node).and_then(|it| it.instance.as_ref());
-        match (&finding.problem, published_to) {
-            (Problem::HeldElsewhere(holder), _) | (Problem::DetachStuck(_), Some(holder)) => {
-                self.machines.get(holder)
+        let attachment = finding.node.as_ref().and_then(|it| self.attachment_on(it));
+        match (
+            &finding.problem,
+            attachment.and_then(|it| it.instance.as_ref()),
+        ) {
+            (Problem::HeldElsewhere(holder) | Problem::NoVolumeAttachment { holder, .. }, _) => {
+                self.machines.get(&holder.instance)
             }
-            _ => self.machine_of(node),
+            (Problem::DetachStuck(_), Some(published_to)) => self.machines.get(published_to),
+            _ => self.machine_of(finding.node.as_ref()?),
         }
+    }
+
+    pub fn holder(&self, instance: &InstanceId) -> Holder {
+        let mut nodes = self.nodes.keys();
+        Holder {
+            node: nodes
+                .find(|it| self.instance_of(it) == Some(instance))
+                .cloned(),
+            instance: instance.clone(),
+        }
+    }
+
+    /// Whether the cloud shows that the disk is not on the node's machine.
+    pub fn is_off(&self, node: &NodeName) -> bool {
+        match (&self.disk, self.instance_of(node)) {
+            (Some(Lookup::Found(disk)), Some(instance)) => {
+                !disk.in_use_by_nobody && disk.attachment_to(instance).is_none()
+            }
+            (disk, _) => *disk == Some(Lookup::NotFound),
+        }
+    }
+
+    /// When the cloud attached the disk to the node's machine, if it tells.
+    pub fn attached_at(&self, node: &NodeName) -> Option<Timestamp> {
+        let disk = self
+            .disk
+            .as_ref()?
+            .found()
+            .filter(|_| self.dates_attaches)?;
+        disk.attachment_to(self.instance_of(node)?)?.since
+    }
+
+    pub fn is_in_use_on(&self, node: &NodeName) -> bool {
+        (self.listed_as.as_ref().zip(self.node(node)))
+            .is_some_and(|(name, it)| it.in_use.contains(name))
+    }
+
+    pub fn is_unwanted_on(&self, node: &NodeName) -> bool {
+        !self.is_inline && self.pods_on(node).next().is_none()
     }
 
     pub fn holders(&self) -> impl Iterator<Item = &InstanceId> {
@@ -125,10 +184,22 @@ impl VolumeInfo {
         self.volume.as_ref().is_some_and(|it| it.single_node)
     }
 
+    /// Whether its kubelet is known to be sending heartbeats.
+    pub fn is_heard(&self, node: &NodeName, now: Now) -> bool {
+        let has_lease = self.node(node).is_some_and(|it| it.heartbeat.is_some());
+        has_lease && !self.is_overdue(node, now) && !self.is_down(node, now)
+    }
+
     /// Whether the cloud is worth asking about the node.
     pub fn is_overdue(&self, node: &NodeName, now: Now) -> bool {
         let renewed = self.node(node).and_then(|it| it.heartbeat);
         renewed.is_some() && Heartbeat::dated(renewed, now).is_overdue(now)
+    }
+
+    pub fn has_been_silent_for(&self, node: &NodeName, time: Duration, now: Now) -> bool {
+        let renewed = self.node(node).and_then(|it| it.heartbeat);
+        self.is_overdue(node, now)
+            && renewed.is_some_and(|it| now.age_of(it) >= time + HEARTBEAT_PERIOD)
     }
 
     pub fn is_down(&self, node: &NodeName, now: Now) -> bool {
@@ -140,4 +211,12 @@ impl VolumeInfo {
             || details.ready.is_none()
             || (details.heartbeat).is_some_and(|it| now.age_of(it) >= LONG_SILENCE)
     }
+}
+
+pub fn is_waiting(pod: &PodDetails) -> bool {
+    pod.pending && pod.pod.stage == PodStage::Waiting
+}
+
+pub fn is_live(pod: &PodDetails) -> bool {
+    matches!(pod.pod.stage, PodStage::Running | PodStage::Waiting)
 }

@@ -7,7 +7,7 @@ use super::{
 
 impl BrokenPods {
     /// Only a new pod or a new boot gets a new mount, so the same pod is still broken.
-    fn has(&self, pod: &Pod) -> bool {
+    pub fn has(&self, pod: &Pod) -> bool {
         let has_same_mount = |it: &BrokenPod| {
             let is_same_run = it.running_since.is_some() && it.running_since == pod.running_since;
             !self.after_reboot || is_same_run || pod.is_crashing

@@ -240,8 +240,13 @@ impl FaultKind {
 /// Outside text, cut short and with control characters escaped, fit for a log or a terminal.
 pub fn printable(text: &str) -> String {
     const LONGEST: usize = 200;
+    escaped(&String::from_iter(text.chars().take(LONGEST)))
+}
+
+/// The same, for text that is of no use unless it is whole.
+pub fn escaped(text: &str) -> String {
     let mut shown = String::new();
-    for character in text.chars().take(LONGEST) {
+    for character in text.chars() {
         match character {
             '"' | '\'' | '\\' => shown.push(character),
             _ => shown.extend(character.escape_debug()),

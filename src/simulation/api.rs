@@ -155,6 +155,8 @@ impl Cluster for Port {
         .await
     }
 
+    async fn announce_dry_run(&self) {}
+
     fn event(&self, _: Event) {}
 }
 
@@ -210,6 +212,7 @@ impl World {
                 version,
                 holder,
                 standalone,
+                ..
             } => {
                 unchanged(
                     self.store.lease.as_ref().map(|it| &it.version),

@@ -253,6 +253,7 @@ impl World {
             renewed: None,
             standalone: false,
             paused: false,
+            paused_by: None,
             last_fence: None,
         };
         let lease = self.store.lease.get_or_insert_with(blank);

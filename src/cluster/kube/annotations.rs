@@ -9,6 +9,7 @@ use crate::safety::{AttachRecord, EvictionRecord, LateDetach, Release, Version};
 
 pub const OPT_OUT: &str = "csi-unstick/opt-out";
 pub const PAUSED: &str = "csi-unstick/paused";
+pub const PAUSED_BY: &str = "csi-unstick/paused-by";
 pub const MODE: &str = "csi-unstick/mode";
 pub const FENCED: &str = "csi-unstick/fenced";
 pub const RELEASED: &str = "csi-unstick/released";
@@ -47,7 +48,7 @@ struct Stored<T> {
 
 /// The record beside our taint. A node can have only one such taint, so this tells the controllers
 /// of two drivers whose it is.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Released {
     pub driver: String,
     #[serde(flatten)]
@@ -151,6 +152,9 @@ mod tests {
         );
         survives::<LateDetaches>(
             r#"{"v":1,"detaches":[{"instance":"i-1","expires":"2026-01-02T03:04:05Z"}]}"#,
+        );
+        survives::<crate::cluster::PauseRecord>(
+            r#"{"v":1,"user":"u","at":"2026-01-02T03:04:05Z","reason":"r"}"#,
         );
         survives::<TaintRecord>(r#"{"v":1,"until":{"k=v:NoExecute":"2026-01-02T03:04:05Z"}}"#);
         survives::<BrokenPods>(

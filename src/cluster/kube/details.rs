@@ -7,10 +7,10 @@ use kube::ResourceExt;
 
 use super::{annotations, fields, in_tree, local, pods, translate};
 use crate::cluster::{
-    AttachmentDetails, AttachmentStage, NodeDetails, PodDetails, Registration, Requirement,
-    RestartEvent, VolumeDetails,
+    AttachmentDetails, AttachmentStage, MountFailure, NodeDetails, PodDetails, Registration,
+    ReleasedClaim, Requirement, RestartEvent, VolumeDetails,
 };
-use crate::safety::{AttachRecord, AttachmentName, NodeName, Uid};
+use crate::safety::{AttachRecord, AttachmentName, NodeName, PvName, Uid};
 
 pub fn node(
     node: &core::Node,
@@ -26,6 +26,11 @@ pub fn node(
     NodeDetails {
         ready: fields::is_ready(node),
         heartbeat,
+        boot: fields::boot(node),
+        deleted_at: fields::deleted(&node.metadata),
+        has_our_taint: fields::taints(node).any(translate::is_our_taint),
+        release: annotations::decode(&node.metadata, annotations::RELEASED),
+        system_uuid: fields::system_uuid(node).map(str::to_owned),
         provider_id: fields::provider_id(node).map(str::to_owned),
         labels: node.labels().clone(),
         attached: fields::volumes_attached(node).cloned().collect(),
@@ -41,14 +46,22 @@ pub fn volume(pv: &core::PersistentVolume) -> VolumeDetails {
     let source = in_tree::source(pv);
     let selectors = spec.node_affinity.iter().flat_map(|it| &it.required);
     let terms = selectors.flat_map(|it| &it.node_selector_terms);
-    let phase = pv.status.as_ref().and_then(|it| it.phase.as_deref());
+    let released = (pv.status.as_ref())
+        .filter(|it| matches!(it.phase.as_deref(), Some("Released" | "Failed")));
     let mut modes = spec.access_modes.iter().flatten();
     VolumeDetails {
         listed_as: source.as_ref().map(translate::listed_as),
         driver: source.as_ref().map(|it| it.driver.to_owned()),
         in_tree: source.as_ref().map_or(Some(kind_of(spec)), |it| it.field),
         handle: source.map(|it| it.handle).unwrap_or_default(),
-        claim: fields::claim(spec).filter(|_| !matches!(phase, Some("Released" | "Failed"))),
+        claim: fields::claim(spec).filter(|_| released.is_none()),
+        released: released
+            .zip(fields::claim(spec))
+            .map(|(status, claim)| ReleasedClaim {
+                claim,
+                since: status.last_phase_transition_time.as_ref().map(|it| it.0),
+            }),
+        deleted_at: fields::deleted(&pv.metadata),
         single_node: modes.all(|it| it.starts_with("ReadWriteOnce")),
         is_local: local::is_local(spec),
         affinity: terms.map(requirements).collect(),
@@ -86,15 +99,18 @@ pub fn attachment(attachment: &storage::VolumeAttachment) -> AttachmentDetails {
         (None, _) => (AttachmentStage::Attaching, fields::attach_error(attachment)),
     };
     let record = annotations::decode::<AttachRecord>(meta, annotations::ATTACHED);
+    let machine = annotations::decode::<annotations::MachineRecord>(meta, annotations::MACHINE);
+    let either = machine.as_ref().map(|it| &it.record).or(record.as_ref());
     AttachmentDetails {
+        recorded_machine: either.map(|it| it.instance.clone()),
+        broken_pods: annotations::decode(meta, annotations::BROKEN_PODS),
         name: AttachmentName::new(&attachment.name_any()),
         driver: attachment.spec.attacher.clone(),
         node: NodeName::new(&attachment.spec.node_name),
         pv: translate::pv_of(attachment),
         node_id: annotations::text(meta, translate::NODE_ID).map(str::to_owned),
         recorded: record.map(|it| it.volume),
-        platform: annotations::decode::<annotations::MachineRecord>(meta, annotations::MACHINE)
-            .map(|it| it.platform),
+        platform: machine.map(|it| it.platform),
         stage,
         since: fields::deleted(meta).or(fields::created(meta)),
         error: error.and_then(|it| it.message.clone()),
@@ -106,14 +122,45 @@ pub fn pod(pod: &core::Pod) -> PodDetails {
     let unscheduled =
         fields::conditions(pod).find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let containers = pod.status.iter().flat_map(|it| &it.container_statuses);
+    let pending = fields::phase(pod).is_none_or(|it| it == "Pending");
+    // The kubelet makes a pod's sandbox only once it has mounted the volumes.
+    let has_sandbox = fields::conditions(pod)
+        .any(|it| it.type_ == "PodReadyToStartContainers" && it.status == "True")
+        || fields::container_statuses(pod).any(|it| it.container_id.is_some());
     PodDetails {
         pod: pods::pod(pod),
         node: node.map(NodeName::new),
-        pending: fields::phase(pod).is_none_or(|it| it == "Pending"),
+        pending,
+        awaits_mounts: pending && !has_sandbox,
+        deleted_at: fields::deleted(&pod.metadata),
+        workload: workload(pod),
         created: fields::created(&pod.metadata),
         running_since: containers.flatten().filter_map(fields::running_since).min(),
         unschedulable: unscheduled.and_then(|it| it.message.clone()),
     }
+}
+
+/// A Deployment names each of its ReplicaSets after itself and the hash of the pods' template.
+fn workload(pod: &core::Pod) -> Option<(String, String)> {
+    let owner = fields::controller(pod)?;
+    let hash = (pod.labels().get("pod-template-hash")).filter(|_| owner.kind == "ReplicaSet");
+    let deployment = hash.and_then(|it| owner.name.strip_suffix(it)?.strip_suffix('-'));
+    Some(match deployment {
+        Some(name) => ("Deployment".to_owned(), name.to_owned()),
+        None => (owner.kind.clone(), owner.name.clone()),
+    })
+}
+
+/// The kubelet writes `MountVolume.MountDevice failed for volume "PV" : ERROR`.
+pub fn mount_failure(event: core::Event) -> Option<MountFailure> {
+    let (_, rest) = event.message.as_ref()?.split_once(" for volume \"")?;
+    let (volume, error) = rest.split_once('"')?;
+    Some(MountFailure {
+        pod: Uid::new(&event.involved_object.uid?),
+        volume: PvName::new(volume),
+        error: error.trim_start_matches([' ', ':']).to_owned(),
+        last: event.last_timestamp?.0,
+    })
 }
 
 pub fn restart_event(event: core::Event) -> Option<RestartEvent> {

@@ -11,7 +11,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Access, annotations, digest};
+use super::{Access, LeaseName, annotations, digest};
 use crate::cluster::{Event, EventSubject};
 use crate::expiring_map::ExpiringMap;
 use crate::runtime::{self, Runtime, lock};
@@ -129,6 +129,20 @@ pub fn normal(about: core::ObjectReference, code: &str, text: &str, now: Timesta
     };
     event.metadata.name = Some(name);
     event.source.get_or_insert_default().component = Some("csi-unstick".to_owned());
+    event
+}
+
+/// A dry run takes no Lease, so it refreshes this Event to show `status` that it is there.
+pub fn dry_run_notice(lease: &LeaseName, now: Timestamp) -> core::Event {
+    let about = core::ObjectReference {
+        api_version: Some("coordination.k8s.io/v1".to_owned()),
+        kind: Some("Lease".to_owned()),
+        namespace: Some(lease.namespace.clone()),
+        name: Some(lease.name.clone()),
+        ..core::ObjectReference::default()
+    };
+    let mut event = normal(about, "dry_run", "a controller runs with --dry-run", now);
+    event.metadata.name = Some(format!("{}.dry-run", lease.name));
     event
 }
 

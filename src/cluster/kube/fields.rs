@@ -10,7 +10,7 @@ use k8s_openapi::api::storage::v1::{VolumeAttachment, VolumeError};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::ObjectMeta;
 
-use crate::safety::{ClaimName, Version};
+use crate::safety::{BootId, ClaimName, Version};
 
 pub fn version(meta: &ObjectMeta) -> Version {
     Version::new(meta.resource_version.as_deref().unwrap_or_default())
@@ -35,6 +35,11 @@ pub fn provider_id(node: &Node) -> Option<&str> {
 pub fn system_uuid(node: &Node) -> Option<&str> {
     let info = node.status.as_ref()?.node_info.as_ref()?;
     Some(info.system_uuid.as_str()).filter(|it| !it.is_empty())
+}
+
+pub fn boot(node: &Node) -> Option<BootId> {
+    let info = node.status.as_ref()?.node_info.as_ref()?;
+    (!info.boot_id.is_empty()).then(|| BootId::new(&info.boot_id))
 }
 
 pub fn ready_condition(node: &Node) -> Option<&NodeCondition> {

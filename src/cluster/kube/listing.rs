@@ -9,14 +9,18 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::ResourceExt;
 
-use super::{Access, Kube, NODE_LEASES, details, fields};
+use super::objects::join_few_at_once;
+use super::{Access, Kube, LeaseName, NODE_LEASES, details, events, fields, translate};
 use crate::cloud::Cloud;
 use crate::cluster::{
-    AttachmentDetails, ClusterClient, Coverage, Feature, Kind, Outcome, PodDetails, PodScope,
-    RestartEvent, Role, Snapshot, Update, View,
+    AttachmentDetails, ClusterClient, ControllerSigns, Coverage, Feature, Kind, Outcome,
+    PodDetails, PodEvents, PodScope, Role, Snapshot, Update, View,
 };
 use crate::runtime::Runtime;
 use crate::safety::{ClaimName, ClusterFault, Heartbeat, NodeName, Now, PvName};
+
+/// With more lists than this to make, one of every pod is quicker.
+const MOST_POD_LISTS: usize = 50;
 
 pub struct Listing {
     access: Access,
@@ -76,6 +80,10 @@ impl Listing {
         self.read_at
     }
 
+    pub fn default_namespace(&self) -> &str {
+        self.access.namespace()
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         let registrations =
             BTreeMap::from_iter(self.registrations.iter().map(|it| (it.name_any(), it)));
@@ -92,7 +100,15 @@ impl Listing {
             let found = (drivers.iter()).filter(|it| it.spec.attach_required == Some(false));
             found.map(ResourceExt::name_any).collect()
         });
+        let unread = [
+            (self.heartbeats.is_none()).then_some(
+                "the Leases in kube-node-lease, so a node that has fallen silent may pass for a live one",
+            ),
+            (self.drivers.is_none())
+                .then_some("CSIDrivers, so an attach that was never asked for goes unseen"),
+        ];
         Snapshot {
+            unread: unread.into_iter().flatten().collect(),
             nodes: nodes.collect(),
             volumes: volumes.collect(),
             attachments: attachments.map(Arc::new).collect(),
@@ -110,10 +126,7 @@ impl Listing {
             Arc::new(View::default()),
             (coverage, &*self.lease_namespace),
         );
-        let api = Arc::new(Kube {
-            is_for_command: true,
-            ..Kube::new(&self.access, &self.runtime, whose, cloud, &view)
-        });
+        let api = Arc::new(Kube::new(&self.access, &self.runtime, whose, cloud, &view));
         for kind in Kind::REQUIRED {
             view.listed(kind, &BTreeSet::new());
         }
@@ -145,7 +158,9 @@ impl Listing {
 
     pub async fn pods(&self, scope: &PodScope) -> Outcome<Vec<PodDetails>> {
         let (namespace, selector) = match scope {
-            PodScope::Pending => (None, "status.phase=Pending".to_owned()),
+            PodScope::Named(namespace, name) => {
+                (namespace.as_deref(), format!("metadata.name={name}"))
+            }
             PodScope::On(node) => (None, format!("spec.nodeName={}", node.as_str())),
             PodScope::In(namespace) => (Some(namespace.as_str()), String::new()),
             PodScope::All => (None, String::new()),
@@ -154,13 +169,73 @@ impl Listing {
         (pods.list_where(&selector, |it| Some(details::pod(&it)))).await
     }
 
-    pub async fn restart_events(&self) -> Outcome<Vec<RestartEvent>> {
-        let (events, ours) = (
-            self.access.all(),
-            "reason=PodNeedsRestart,source=csi-unstick",
+    /// The pods that have claims, in these namespaces and perhaps in others.
+    pub async fn pods_with_claims(&self, namespaces: BTreeSet<&str>) -> Outcome<Vec<PodDetails>> {
+        let scopes = match namespaces.len() > MOST_POD_LISTS {
+            true => vec![None],
+            false => namespaces.into_iter().map(Some).collect(),
+        };
+        let pick = |it: core::Pod| Some(details::pod(&it)).filter(|it| !it.pod.claims.is_empty());
+        let list = async |namespace| {
+            let unfinished = "status.phase!=Succeeded,status.phase!=Failed";
+            self.access
+                .scoped(namespace)
+                .list_where(unfinished, pick)
+                .await
+        };
+        let lists = join_few_at_once(scopes.into_iter().map(list)).await?;
+        Ok(lists.into_iter().flatten().collect())
+    }
+
+    /// `None` if we may not read them.
+    pub async fn pod_events(&self, namespace: Option<&str>) -> Outcome<Option<PodEvents>> {
+        let events = self.access.scoped(namespace);
+        let found = futures::try_join!(
+            events.list_where(
+                "reason=PodNeedsRestart,source=csi-unstick",
+                details::restart_event
+            ),
+            events.list_where("reason=FailedMount", details::mount_failure),
         );
-        let found = events.list_where(ours, details::restart_event).await;
-        Ok(unless_denied(found)?.unwrap_or_default())
+        Ok(
+            unless_denied(found)?.map(|(restarts, mount_failures)| PodEvents {
+                restarts,
+                mount_failures,
+            }),
+        )
+    }
+
+    /// `name`: a driver's, or what stands in for one in the Lease of a controller for every driver.
+    pub async fn controller_signs(&self, name: &str) -> Outcome<ControllerSigns> {
+        // No controller runs for a name that could not be part of a Lease's.
+        if crate::cluster::driver_name(name).is_err() {
+            return Ok(ControllerSigns::default());
+        }
+        let name = LeaseName::new(&self.lease_namespace, name);
+        let (leases, events) = (
+            self.access.within(&name.namespace),
+            self.access.within(&name.namespace),
+        );
+        let notice = events::dry_run_notice(&name, self.read_at.wall).name_any();
+        let (lease, notice) = futures::join!(leases.get(&name.name), events.get(&notice));
+        let (lease, notice) = (unless_denied(lease)?, unless_denied(notice)?);
+        Ok(ControllerSigns {
+            is_unread: lease.is_none(),
+            lease: lease.flatten().as_ref().map(translate::lease),
+            dry_run_at: notice
+                .flatten()
+                .and_then(|it: core::Event| Some(it.last_timestamp?.0)),
+        })
+    }
+
+    /// `None` if we may not know.
+    pub async fn has_namespace(&self, name: &str) -> Outcome<Option<bool>> {
+        let found = self
+            .access
+            .all::<core::Namespace>()
+            .get_metadata(name)
+            .await;
+        Ok(unless_denied(found)?.map(|it| it.is_some()))
     }
 
     /// `None` if there is no such claim, and `Some(None)` if it is not bound.

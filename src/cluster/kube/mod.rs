@@ -66,7 +66,6 @@ pub struct Kube {
     forbidden: Notify,
     /// Is told the platform of each Node and CSINode that the watches show.
     platforms: Option<UnboundedSender<&'static Provider>>,
-    is_for_command: bool,
 }
 
 impl Kube {
@@ -107,16 +106,12 @@ impl Kube {
             events: events::Recorder::start(access.clone(), runtime, may_record),
             forbidden: Notify::new(),
             platforms: None,
-            is_for_command: false,
         }
     }
 
     async fn read_lease(&self, lease: &LeaseName) -> Outcome<Option<LeaderLease>> {
-        match self.access.within(&lease.namespace).get(&lease.name).await {
-            // In the pod of one driver's controller, a command may read no Lease but that driver's.
-            Err(ClusterFault::Denied(_)) if self.is_for_command => Ok(None),
-            found => Ok(found?.as_ref().map(translate::lease)),
-        }
+        let found = self.access.within(&lease.namespace).get(&lease.name).await;
+        Ok(found?.as_ref().map(translate::lease))
     }
 }
 
@@ -197,6 +192,13 @@ impl Cluster for Kube {
 
     async fn change(&self, permit: Permit<Change>) -> Outcome<()> {
         self.write_change(&permit).await
+    }
+
+    async fn announce_dry_run(&self) {
+        if self.view.read().lacks(&[Feature::Events]).is_none() {
+            let notice = events::dry_run_notice(&self.lease, self.runtime.now().wall);
+            events::send(&self.access, &notice).await;
+        }
     }
 
     fn event(&self, event: Event) {

@@ -13,7 +13,7 @@ use super::{fields, in_tree, local, notices};
 use crate::cloud::{Cloud, Provider};
 use crate::cluster::{Coverage, LeaderLease, Update, View};
 use crate::safety::{
-    AccessMode, AttachRecord, AttacherError, AttachmentName, BootId, DeathTaint, DeathTaintKind,
+    AccessMode, AttachRecord, AttacherError, AttachmentName, DeathTaint, DeathTaintKind,
     DriverName, MachineRef, Node, NodeName, PersistentVolume, PvName, Stamp, TaintEffect, Uid,
     VolumeAttachment, VolumeId, VolumeKind,
 };
@@ -57,8 +57,6 @@ impl Translator {
         };
         let provider = self.provider(node);
         let wrong = annotations::decode::<Stamp>(meta, annotations::WRONG_PROVIDER_ID);
-        let info = node.status.as_ref().and_then(|it| it.node_info.as_ref());
-        let boot = info.map(|it| it.boot_id.as_str());
         let mut roles = (node.labels().keys()).chain(fields::taints(node).map(|it| &it.key));
         Node {
             death_taints: death_taints.collect(),
@@ -69,7 +67,7 @@ impl Translator {
             notices: notices::of(node),
             has_wrong_provider: wrong.is_some_and(|it| Some(&it.instance) == provider.id()),
             provider,
-            boot: boot.filter(|it| !it.is_empty()).map(BootId::new),
+            boot: fields::boot(node),
             ready: fields::is_ready(node) == Some(true),
             control_plane: roles.any(|it| CONTROL_PLANE.contains(&it.as_str())),
             opted_out: annotations::is_set(meta, annotations::OPT_OUT),
@@ -318,6 +316,7 @@ pub fn lease(lease: &Lease) -> LeaderLease {
         renewed: fields::renewed(lease),
         standalone: annotations::text(meta, annotations::MODE) == Some(annotations::STANDALONE),
         paused: annotations::is_set(meta, annotations::PAUSED),
+        paused_by: annotations::decode(meta, annotations::PAUSED_BY),
         last_fence: annotations::decode(meta, annotations::FENCED),
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::{DeleteParams, EvictParams, PostParams, Preconditions};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::annotations::{
     self, ATTACHED, BROKEN_PODS, DETACHING, FENCED, FORCED, FOREIGN_TAINTS, LATE_DETACHES,
@@ -84,12 +84,16 @@ impl Kube {
                 version,
                 holder,
                 standalone,
+                forgets_pause,
             } => {
                 let mode = match standalone {
                     true => annotations::STANDALONE,
                     false => annotations::SIDECAR,
                 };
                 let mut lease = set(version.as_ref(), MODE, Some(mode));
+                if forgets_pause {
+                    lease["metadata"]["annotations"][annotations::PAUSED_BY] = Value::Null;
+                }
                 lease["metadata"]["name"] = self.lease.name.as_str().into();
                 lease["spec"] = json!({
                     "holderIdentity": holder,
