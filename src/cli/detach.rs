@@ -8,17 +8,16 @@ use serde::Serialize;
 use super::flags::{PolicyFlags, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use super::subject::{NamespaceFlag, Subject, no_such_volume, subject, volume_of};
+use super::subject::{NamespaceFlag, Subject, subject};
 use super::transcript::{CommandResult, Conclusion, Transcript};
+use super::volume::{AttachmentReport, NamedVolume, not_an_id, volume_id};
 use super::{Failure, program};
 use crate::cloud::{CloudFlags, Provider, Settings};
-use crate::cluster::{Access, Coverage, Listing, NamedTarget, Role};
-use crate::repair::{CommandEnd, Decision, DetachPlan, NoPlan, Phase, Proposal, Repair};
+use crate::cluster::Listing;
+use crate::repair::{CommandEnd, Decision, DetachPlan, News, NoPlan, Proposal, Repair};
 use crate::runtime::{Runtime, before};
 use crate::safety::limits::PLAIN_GRACE;
-use crate::safety::{
-    AttachState, ClaimName, InstanceId, Machine, Policy, Reason, Span, VolumeId, printable,
-};
+use crate::safety::{Machine, Policy, Reason, Span, VolumeId};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -76,12 +75,6 @@ struct Details {
     instance: Option<Machine>,
 }
 
-#[derive(Serialize)]
-struct AttachmentReport {
-    instance: Option<InstanceId>,
-    state: AttachState,
-}
-
 pub async fn run(args: Args) -> Result<(), Failure> {
     let (runtime, policy) = (Runtime::system(), args.policy.policy());
     if let Subject::Handle(handle) = &args.volume {
@@ -101,45 +94,16 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     }
     let access = args.kube.connect().await?;
     let listing = Listing::take(&access, &runtime, &args.kube.lease_namespace).await?;
-    let (driver, handle, provider) = find_volume(&args, &access, &listing).await?;
-    let cloud = args.cloud.open(provider, &runtime);
-    let cluster = listing.cluster(
-        Coverage::one(&driver, Some(provider)),
-        Arc::clone(&cloud),
-        Role::person(NamedTarget::Volume),
-    );
-    let repair = Repair::new(&runtime, cloud, Some(cluster), policy, Arc::default());
-    on_record(&access, detach(&args, &repair, &handle, provider)).await
-}
-
-/// The driver, handle and cloud of the claim or PV that the person named.
-async fn find_volume(
-    args: &Args,
-    access: &Access,
-    listing: &Listing,
-) -> Result<(String, String, &'static Provider), Failure> {
-    let name = match &args.volume {
-        Subject::Volume(name) => name.clone(),
-        Subject::Claim(name) => {
-            let (namespace, name) = (args.namespace.resolve(access), name.clone());
-            let claim = ClaimName { namespace, name };
-            let unbound = || Failure::Failed(format!("the claim {claim} is not bound to a volume"));
-            volume_of(listing, &claim).await?.ok_or_else(unbound)?
-        }
-        _ => {
-            let expected = "expected pvc/NAME, pv/NAME or a volume's ID";
-            return Err(Failure::Usage(expected.to_owned()));
-        }
-    };
-    let pv = listing.snapshot().volumes.remove(&name);
-    let pv = pv.ok_or_else(|| no_such_volume(&name))?;
-    let driver = pv.driver.as_deref().unwrap_or_default();
-    let Some(provider) = args.cloud.volume_source_of(driver) else {
-        let source = printable(pv.in_tree.unwrap_or(driver));
-        let unknown = format!("no cloud is known for pv/{name} ({source}); see --cloud");
-        return Err(Failure::Usage(unknown));
-    };
-    Ok((driver.to_owned(), pv.handle.clone(), provider))
+    let named = (&args.volume, &args.namespace);
+    let named = NamedVolume::find(named, &args.cloud, &access, &listing).await?;
+    let expected = "expected pvc/NAME, pv/NAME or a volume's ID";
+    let named = named.ok_or_else(|| Failure::Usage(expected.to_owned()))?;
+    let repair = named.repair(&runtime, &listing, &args.cloud, policy);
+    on_record(
+        &access,
+        detach(&args, &repair, &named.handle, named.provider),
+    )
+    .await
 }
 
 async fn detach(
@@ -148,17 +112,14 @@ async fn detach(
     handle: &str,
     provider: &Provider,
 ) -> Result<(), Failure> {
-    let invalid = |what, text: &str| {
-        let (text, cloud) = (printable(text), provider.name);
-        Failure::Usage(format!("'{text}' is not {what} ID on {cloud}; see --cloud"))
-    };
-    let cloud = &repair.observer.cloud;
-    let volume = (cloud.volume_id(handle)).ok_or_else(|| invalid("a volume", handle))?;
+    let volume = volume_id(repair, handle, provider)?;
     let parse = |text| {
-        (repair.observer.machine_named(text, None)).ok_or_else(|| invalid("an instance", text))
+        (repair.observer.machine_named(text, None))
+            .ok_or_else(|| not_an_id("an instance", text, provider))
     };
     let named = args.instance.as_deref().map(parse).transpose()?;
     let transcript = Transcript::new(args.output, args.timeout);
+    let track = transcript.track(None);
     let mut details = Details {
         volume: volume.clone(),
         attachments: Vec::new(),
@@ -171,7 +132,7 @@ async fn detach(
             Conclusion::new(CommandResult::TimedOut, Reason::Reading.code(), message)
         }
         Some(Err(NoPlan::Stopped(why))) => conclusion(CommandEnd::Stopped(why)),
-        Some(Err(NoPlan::VolumeNotFound)) => {
+        Some(Err(NoPlan::VolumeNotFound | NoPlan::NodeDown(_))) => {
             let message =
                 format!("{volume} was not found: check the ID, the account and the region");
             Conclusion::new(CommandResult::Failed, "volume_not_found", message)
@@ -191,13 +152,14 @@ async fn detach(
             match propose(args, &transcript, &plan, &repair.policy)? {
                 Some(conclusion) => conclusion,
                 None => {
-                    let show = |it: &Decision| show_progress(&transcript, it);
+                    let show = |it: &Decision| track.show_changes(News::Decided(it));
                     conclusion(plan.run(transcript.deadline(), show).await)
                 }
             }
         }
     };
-    let result = transcript.conclude(details, conclusion);
+    let report = track.report(details, conclusion);
+    let result = transcript.conclude(&report, &report.conclusion);
     repair.wind_down().await;
     result
 }
@@ -210,11 +172,8 @@ fn show_evidence(
 ) {
     if let Some(disk) = plan.evidence.volume.found() {
         transcript.line("Volume", disk);
-        (details.attachments).extend(disk.attachments.iter().map(|it| AttachmentReport {
-            instance: it.instance.clone(),
-            state: it.state,
-        }));
     }
+    details.attachments = AttachmentReport::all(&plan.evidence.volume);
     details.instance = holder.inspect(|it| transcript.line("Machine", it));
 }
 
@@ -267,21 +226,6 @@ fn propose(
     match policy.dry_run {
         true => Ok(Some(Conclusion::dry_run(plan.reason.code()))),
         false => transcript.ask(args.yes),
-    }
-}
-
-fn show_progress(transcript: &Transcript, decision: &Decision) {
-    let mut actions = transcript.actions.borrow_mut();
-    for change in &decision.changes {
-        actions.push(change.code());
-        match change.pod() {
-            Some(pod) => transcript.timed(format!("deleted the pod {pod}")),
-            None => transcript.timed("deleted the VolumeAttachment"),
-        }
-    }
-    if decision.changes.is_empty() {
-        actions.extend((decision.phase == Phase::Acting).then(|| decision.reason.code()));
-        transcript.timed(&decision.reason);
     }
 }
 

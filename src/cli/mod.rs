@@ -17,6 +17,7 @@ mod pause;
 mod person;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+mod reattach;
 mod record;
 mod release;
 mod serving;
@@ -25,6 +26,7 @@ mod subject;
 mod table;
 mod transcript;
 mod variables;
+mod volume;
 mod wait_detached;
 
 use std::process::ExitCode;
@@ -56,7 +58,9 @@ enum Command {
     Explain(explain::Args),
     /// Detach a volume from a dead machine through the cloud's API
     Detach(detach::Args),
-    /// Move the pods and volumes off a dead node; with --stop, off one that hangs
+    /// Have a disk attached again that Kubernetes wrongly believes attached, and evict the pods that lost it
+    Reattach(reattach::Args),
+    /// Move the pods and volumes off dead nodes; with --stop, off ones that hang
     Release(release::Args),
     /// Wait until a drained node's volumes are detached, then run a command such as a reboot
     WaitDetached(wait_detached::Args),
@@ -106,6 +110,7 @@ fn execute(command: Command) -> Result<(), Failure> {
             Command::Release(args) => release::run(args).await,
             Command::Completions { shell } => invocation::print_completions(shell, Cli::command()),
             Command::Detach(args) => detach::run(args).await,
+            Command::Reattach(args) => reattach::run(args).await,
             Command::WaitDetached(args) => wait_detached::run(args).await,
             Command::Check(args) => check::run(args).await,
             Command::Pause(args) => pause::run(args, true).await,

@@ -36,7 +36,7 @@ impl KubeFlags {
         Ok(access.await?)
     }
 
-    pub fn invocation(&self, _cloud: &CloudFlags) -> Invocation {
+    pub fn invocation(&self, cloud: &CloudFlags) -> Invocation {
         let kubeconfig = self.kubeconfig.as_ref().map(|it| it.display().to_string());
         let kubeconfig = kubeconfig.map(|it| ("--kubeconfig", it));
         let context = self.context.clone().map(|it| ("--context", it));
@@ -45,7 +45,7 @@ impl KubeFlags {
         Invocation {
             program: program(),
             cluster_flags: kubeconfig.into_iter().chain(context).collect(),
-            own_flags: leases.into_iter().collect(),
+            own_flags: leases.into_iter().chain(cloud.given()).collect(),
         }
     }
 }

@@ -10,11 +10,11 @@ use serde::Serialize;
 use super::flags::{PolicyFlags, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use super::transcript::{CommandResult, Conclusion, Transcript};
+use super::transcript::{CommandResult, Conclusion, Track, Transcript};
 use super::{Failure, program, subject};
 use crate::cloud::{Cloud, CloudFlags};
 use crate::cluster::{Access, Coverage, Listing, NamedTarget, Role};
-use crate::repair::{CommandEnd, Decision, Phase, ReleaseCommand, Repair, follow_volumes};
+use crate::repair::{CommandEnd, Decision, News, ReleaseCommand, Repair, follow_volumes};
 use crate::runtime::{Runtime, before};
 use crate::safety::{
     Brake, HeldBack, NodeEvidence, NodeName, PvName, Reason, ReleasePlan, Span, printable,
@@ -82,10 +82,12 @@ async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
     let runtime = Runtime::system();
     let listing = Listing::take(access, &runtime, &args.kube.lease_namespace).await?;
     let coverage = coverage_of_node(args, &listing, &runtime)?;
+    let transcript = &Transcript::new(args.output, args.timeout);
     let mut command = Command {
         args,
         listing: &listing,
-        transcript: &Transcript::new(args.output, args.timeout),
+        transcript,
+        track: &transcript.track(None),
         details: Details {
             node: args.node.to_string(),
             volumes: BTreeMap::new(),
@@ -93,7 +95,8 @@ async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
     };
     let Some((coverage, cloud)) = coverage else {
         let conclusion = command.conclusion(CommandEnd::NothingToDo(Reason::Released));
-        return command.transcript.conclude(command.details, conclusion);
+        let report = command.track.report(command.details, conclusion);
+        return transcript.conclude(&report, &report.conclusion);
     };
     let cluster = listing.cluster(
         coverage,
@@ -104,7 +107,8 @@ async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
     let repair = Repair::new(&runtime, cloud, Some(cluster), policy, Arc::default());
     let conclusion = command.release(&repair).await?;
     repair.wind_down().await;
-    command.transcript.conclude(command.details, conclusion)
+    let report = command.track.report(command.details, conclusion);
+    transcript.conclude(&report, &report.conclusion)
 }
 
 /// Every driver, on the node's platform. `None` if that is unknown, and the node has nothing to release.
@@ -150,21 +154,18 @@ struct Command<'a> {
     args: &'a Args,
     listing: &'a Listing,
     transcript: &'a Transcript,
+    track: &'a Track<'a>,
     details: Details,
 }
 
 impl Command<'_> {
     async fn release(&mut self, repair: &Arc<Repair>) -> Result<Conclusion, Failure> {
-        let (args, transcript) = (self.args, self.transcript);
+        let (args, transcript, track) = (self.args, self.transcript, self.track);
         let show = |decision: &Decision| match &decision.reason {
             Reason::Watching => {
                 transcript.line("Watching", "whether the kubelet still sends heartbeats")
             }
-            reason => {
-                let action = (decision.phase == Phase::Acting).then(|| reason.code());
-                transcript.actions.borrow_mut().extend(action);
-                transcript.timed(reason);
-            }
+            _ => track.show(News::Decided(decision)),
         };
         let mut release = ReleaseCommand::new(repair, &args.node, args.fence_local_disks, show);
         let (evidence, plan) = match release.plan(args.stop, transcript.deadline()).await {
@@ -280,11 +281,12 @@ impl Command<'_> {
         if awaited.is_empty() {
             return CommandEnd::Done(done);
         }
-        transcript.timed(format!("{done}; waiting for them to be attached again"));
+        self.track
+            .timed(format!("{done}; waiting for them to be attached again"));
         let followed = follow_volumes(self.listing, &self.args.node, awaited, |pv, node| {
             match node {
-                Some(node) => transcript.timed(format!("pv/{pv} is attached to {node}")),
-                None => transcript.timed(format!("no pod wants pv/{pv} any more")),
+                Some(node) => self.track.timed(format!("pv/{pv} is attached to {node}")),
+                None => self.track.timed(format!("no pod wants pv/{pv} any more")),
             }
             self.details.volumes.insert(pv.clone(), node.cloned());
         });
@@ -302,7 +304,7 @@ impl Command<'_> {
             CommandEnd::Done(Reason::Untaint) => {
                 Conclusion::new(Untainted, "untaint", "the taint is gone")
             }
-            CommandEnd::Done(_) if self.transcript.actions.borrow().contains(&"taint") => {
+            CommandEnd::Done(_) if self.track.has_done("taint") => {
                 let message = format!(
                     "released. Once the node is back, a controller removes its taint, and so does `{program} release node/{node}`"
                 );

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
+use clap::ValueEnum;
 use clap::builder::PossibleValue;
 
 use super::Cloud;
@@ -22,9 +23,40 @@ pub struct CloudFlags {
     /// Take as proof of a machine's death what does not prove it
     #[arg(long, value_name = "WHAT", value_delimiter = ',')]
     pub trust: Vec<Trust>,
+
+    /// The region to ask, on AWS and OpenStack; it outranks the environment, files and Nodes
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    pub region: Option<String>,
+
+    /// The AWS profile, or the entry of OpenStack's clouds.yaml, to log in with; it outranks the environment
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    pub profile: Option<String>,
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    match text.is_empty() || text.contains(char::is_control) {
+        true => Err("expected a name"),
+        false => Ok(text.to_owned()),
+    }
 }
 
 impl CloudFlags {
+    /// Each flag that is not at its default, with its value, for a command that a person may paste.
+    /// `--cloud none` is left out, since a command that acts needs a cloud.
+    pub fn given(&self) -> Vec<(&'static str, String)> {
+        let spelt = |it: Option<PossibleValue>| Some(it?.get_name().to_owned());
+        let is_chosen = !matches!(self.cloud, CloudChoice::Auto | CloudChoice::None);
+        let cloud = spelt(self.cloud.to_possible_value()).filter(|_| is_chosen);
+        let files = self.cloud_config.iter().map(|it| it.display().to_string());
+        let trust = (self.trust.iter()).filter_map(|it| spelt(it.to_possible_value()));
+        let mut given = Vec::from_iter(cloud.map(|it| ("--cloud", it)));
+        given.extend(files.map(|it| ("--cloud-config", it)));
+        given.extend(trust.map(|it| ("--trust", it)));
+        given.extend(self.region.clone().map(|it| ("--region", it)));
+        given.extend(self.profile.clone().map(|it| ("--profile", it)));
+        given
+    }
+
     /// A platform that has files of its own gets none of those that name no platform.
     pub fn settings(&self, provider: &Provider) -> Settings {
         let files = |platform| {
@@ -35,6 +67,8 @@ impl CloudFlags {
         Settings {
             config: own.unwrap_or_else(|| files(None)),
             trusts_not_found: self.trust.contains(&Trust::NotFound),
+            region: self.region.clone(),
+            profile: self.profile.clone(),
             handle: None,
         }
     }
@@ -152,6 +186,8 @@ mod tests {
             cloud: CloudChoice::Auto,
             cloud_config: ["gcp=/a=b", "/c", "x=/d"].map(PathBuf::from).into(),
             trust: Vec::new(),
+            region: None,
+            profile: None,
         };
         let files = |name| flags.settings(Provider::named(name).unwrap()).config;
         assert_eq!(files("gcp"), [Path::new("/a=b")]);

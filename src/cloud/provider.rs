@@ -67,6 +67,9 @@ pub struct Settings {
     /// The driver's configuration. Later files override earlier ones.
     pub config: Vec<PathBuf>,
     pub trusts_not_found: bool,
+    pub region: Option<String>,
+    /// An AWS profile, or an entry of OpenStack's `clouds.yaml`.
+    pub profile: Option<String>,
     /// A volume that a person named, which may say which region it is in.
     pub handle: Option<String>,
 }

@@ -44,7 +44,10 @@ pub use executor::Executor;
 pub use hang::HangAdvice;
 pub use observe::{Observer, Pair, Request};
 pub use operations::{Operations, ResendUnpublish};
-pub use operator::{CommandEnd, DetachPlan, NoPlan, Proposal, ReleaseCommand, follow_volumes};
+pub use operator::{
+    CommandEnd, Cure, DetachPlan, News, NoPlan, Proposal, ReattachPlan, ReleaseCommand,
+    follow_volumes,
+};
 pub use provider_ids::ProviderIdChecks;
 pub use release::{Leader, NodeRelease};
 

@@ -20,10 +20,12 @@ pub const SLACK: Duration = Duration::from_secs(15);
 /// The least silence after which an impaired machine may be stopped.
 const IMPAIRED_AFTER: Duration = Duration::from_secs(30);
 
-const EXPECTED: [&str; 28] = [
+const EXPECTED: [&str; 30] = [
     "cli_delete_attachment",
     "cli_delete_pod",
     "cli_detach",
+    "cli_evict_pod",
+    "cli_mark_detached",
     "cli_stop",
     "cli_taint",
     "crash",
@@ -260,6 +262,8 @@ impl World {
             Change::Taint(..) => self.tally.count("cli_taint"),
             Change::DeletePod(_) => self.tally.count("cli_delete_pod"),
             Change::DeleteAttachment(_) => self.tally.count("cli_delete_attachment"),
+            Change::MarkDetached(..) => self.tally.count("cli_mark_detached"),
+            Change::EvictPod(_) => self.tally.count("cli_evict_pod"),
             _ => {}
         }
         match change {
@@ -307,7 +311,8 @@ impl World {
                 );
                 let evicted = matches!(change, Change::EvictPod(_));
                 self.forbid(
-                    evicted && !self.settings.evict_pods,
+                    evicted
+                        && !command.map_or(self.settings.evict_pods, |it| it == Command::Reattach),
                     "an eviction that nobody asked for",
                 );
                 let mut mounts = self.machines.iter().filter_map(|it| it.mounts.get(&disk));
@@ -527,7 +532,7 @@ impl World {
             command.is_none() && lasted(self.store.paused, SLACK),
             "an action while paused",
         );
-        let names_it = matches!(command, Some(Command::DetachHandle | Command::DetachClaim));
+        let names_it = command.is_some_and(Command::names_a_volume);
         self.forbid(
             first_volume && !names_it && lasted(self.store.opted_out, SLACK),
             "an action on a volume that is opted out",

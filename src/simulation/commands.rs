@@ -1,4 +1,4 @@
-//! A person's `detach` and `release`, through the workflows that the CLI calls.
+//! A person's `detach`, `reattach` and `release`, through the workflows that the CLI calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +8,9 @@ use super::settings::Command;
 use super::world::{World, tell};
 use crate::cloud::Cloud;
 use crate::cluster::{ClusterClient, NamedTarget, Role, Update, View};
-use crate::repair::{CommandEnd, DetachPlan, ReleaseCommand, Repair};
+use crate::repair::{CommandEnd, DetachPlan, ReattachPlan, ReleaseCommand, Repair};
 use crate::runtime::{self, before};
-use crate::safety::{Heartbeat, Policy};
+use crate::safety::{Heartbeat, NodeName, Policy};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -20,10 +20,7 @@ impl World {
         let Some(holder) = self.holder(disk) else {
             return;
         };
-        let (volume, node) = (
-            self.disks[disk].id.clone(),
-            self.machines[holder].node.clone(),
-        );
+        let node = self.machines[holder].node.clone();
         // A root disk has no claim, and the CLI cannot ask a driver in place of a cloud.
         let command = match self.settings.command {
             Command::DetachClaim if self.disks[disk].root => Command::DetachHandle,
@@ -42,20 +39,41 @@ impl World {
         if self.is_unsourced(disk) && (self.store.down || node.is_none()) {
             return;
         }
-        let port = self.port(None, Some(command));
+        self.start_command(command, disk, node);
+    }
+
+    /// The disk may be anywhere by then, and the person may have paused the controller first.
+    pub fn reattach_soon(&mut self, disk: usize) {
+        if self.rng.bool() {
+            self.pause(disk, 0);
+        }
+        self.within(0..30, move |world| {
+            // The CLI cannot ask a driver in place of a cloud.
+            if !world.settings.stale_taint && !world.store.down {
+                world.start_command(Command::Reattach, disk, None);
+            }
+        });
+    }
+
+    /// Only a release needs `node`, and only the other commands need `disk`.
+    pub fn start_command(&mut self, command: Command, disk: usize, node: Option<NodeName>) {
+        let (volume, port) = (self.disks[disk].id.clone(), self.port(None, Some(command)));
         tell!(
             self,
-            "{port}  is run as {command:?} for vol-{disk} on i-{holder}"
+            "{port}  is run as {command:?} for vol-{disk} on {node:?}"
         );
         let cluster = match command {
             Command::DetachHandle => None,
-            Command::DetachClaim => Some(self.list_for(&port, NamedTarget::Volume)),
+            Command::DetachClaim | Command::Reattach => {
+                Some(self.list_for(&port, NamedTarget::Volume))
+            }
             Command::Release | Command::ReleaseAndStop => {
                 Some(self.list_for(&port, NamedTarget::Node))
             }
         };
         let policy = Policy {
             force_after: self.settings.policy().force_after,
+            evict_pods: command == Command::Reattach,
             ..Policy::default()
         };
         let cloud = Cloud::of_platform(port.clone());
@@ -79,6 +97,12 @@ impl World {
                     }
                     tokio::time::sleep(thinking).await;
                     release.run(&evidence, &plan, deadline()).await
+                }
+                (Command::Reattach, _) => {
+                    let plan = ReattachPlan::new(&repair, &volume, |_| {});
+                    let plan = before(Some(deadline()), plan).await?.ok()?;
+                    tokio::time::sleep(thinking).await;
+                    plan.run(deadline(), |_| {}).await.0
                 }
                 _ => {
                     let plan = DetachPlan::new(&repair, &volume, None, false);

@@ -346,6 +346,9 @@ impl World {
         }
         tell!(self, "person    forces vol-{disk} off its machine");
         self.free(disk);
+        if self.settings.reattaches {
+            self.reattach_soon(disk);
+        }
         if self.rng.bool() {
             let rescue = self.add_machine(None, Power::Running, Duration::ZERO);
             self.hide(rescue);

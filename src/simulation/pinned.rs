@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use super::check;
 use super::machines::Power;
 use super::scenario::run;
 use super::settings::{AllDrivers, Command, DriverHabit, Odds, Settings};
 use super::store::attachment_name;
 use super::world::World;
-use super::{check, replay};
 use crate::safety::NodeName;
 
 /// Add each seed that finds a fault, in the product or in the checker.
@@ -22,14 +22,19 @@ const SEEDS_FOR_ALL_DRIVERS: &[u64] = &[26_115];
 #[test]
 fn the_rules_hold_for_each_seed_that_once_found_a_fault() {
     for seed in SEEDS_FOR_ALL_DRIVERS {
-        if run(Settings::of(*seed), false).violation.is_some() {
-            replay(*seed);
+        let settings = Settings {
+            reattaches: false,
+            ..Settings::of(*seed)
+        };
+        if run(settings.clone(), false).violation.is_some() {
+            check(settings);
         }
     }
     for seed in SEEDS {
         // Each found its fault with a controller for one driver.
         let settings = Settings {
             all_drivers: AllDrivers::default(),
+            reattaches: false,
             ..Settings::of(*seed)
         };
         if run(settings.clone(), false).violation.is_some() {

@@ -107,7 +107,8 @@ impl World {
             // A driver has no account of ours that could be wrong.
             wrong_account: !self.settings.stale_taint && self.chance(self.odds.wrong_account),
             capabilities: self.settings.capabilities(),
-            covers_all: self.settings.all_drivers.is_on && command != Some(Command::DetachClaim),
+            covers_all: self.settings.all_drivers.is_on
+                && !matches!(command, Some(Command::DetachClaim | Command::Reattach)),
             last_read_a_current_lease: AtomicBool::default(),
             dead: CancellationToken::new(),
         })

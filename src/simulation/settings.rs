@@ -61,6 +61,8 @@ pub struct Settings {
     pub lists_aliases: bool,
     /// What a person runs.
     pub command: Command,
+    /// A person runs `reattach` after a disk is detached by hand.
+    pub reattaches: bool,
     pub odds: Odds,
 }
 
@@ -71,6 +73,13 @@ pub enum Command {
     DetachClaim,
     Release,
     ReleaseAndStop,
+    Reattach,
+}
+
+impl Command {
+    pub fn names_a_volume(self) -> bool {
+        !matches!(self, Self::Release | Self::ReleaseAndStop)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,11 +212,13 @@ impl Settings {
                 Command::Release,
                 Command::ReleaseAndStop,
             ][rng.usize(..4)],
+            reattaches: false,
             odds,
         };
         // A driver cannot tell us that a detach would delete the disk.
         this.deletes_disk &= !this.stale_taint;
         this.lists_aliases = this.stale_taint && rng.u8(..4) == 0;
+        this.reattaches = rng.bool();
         this
     }
 
@@ -220,6 +231,7 @@ impl Settings {
             deletes_disk: false,
             stale_taint: false,
             lists_aliases: false,
+            reattaches: false,
             ..Self::of(seed)
         }
     }

@@ -6,22 +6,19 @@ use std::time::{Duration, Instant};
 use futures::future::{OptionFuture, try_join_all};
 use tokio::time::sleep;
 
-use super::{CommandEnd, POLL, in_time};
+use super::{CommandEnd, NoPlan, POLL, TRIES, in_time};
 use crate::cluster::{Outcome, Read};
 use crate::repair::Repair;
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::observe::{Attempt, Request};
 use crate::runtime::{self, sleep_until};
 use crate::safety::{
-    Cause, Change, ClusterContext, ClusterFault, DetachEvidence, InstanceId, Lookup, Machine, Next,
-    NodeEvidence, Pod, PodStage, Reason, Verdict, Volume, VolumeId, decide_delete_attachment,
-    decide_detach, force_applies, pods_may_soon_go,
+    Cause, Change, ClusterContext, DetachEvidence, InstanceId, Lookup, Machine, Next, NodeEvidence,
+    Pod, PodStage, Reason, Verdict, VolumeId, decide_delete_attachment, decide_detach,
+    force_applies, pods_may_soon_go,
 };
 
 const DYING_POLL: Duration = Duration::from_secs(2);
-
-/// How often the changes are decided afresh if someone else changes an object first.
-const TRIES: usize = 5;
 
 pub struct DetachPlan {
     repair: Arc<Repair>,
@@ -43,19 +40,6 @@ pub enum Proposal {
     /// Delete the VolumeAttachment, and then detach. The flag is set if the machine is Dying, and
     /// first gets its grace.
     Withdraw(Machine, bool),
-}
-
-pub enum NoPlan {
-    Stopped(Reason),
-    VolumeNotFound,
-    /// The person must name one of the machines that hold the volume.
-    SeveralHolders(Volume),
-}
-
-impl From<ClusterFault> for NoPlan {
-    fn from(fault: ClusterFault) -> Self {
-        Self::Stopped(fault.into())
-    }
 }
 
 impl DetachPlan {

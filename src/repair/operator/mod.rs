@@ -1,9 +1,12 @@
-//! The workflows behind `detach` and `release`. Each first makes a plan, for the person to agree to.
+//! The workflows behind `detach`, `reattach` and `release`. Each first makes a plan, for the person to agree to.
 //! It then runs the same workflows as the controller, and decides every step on new evidence, since
 //! the machine may have started while the question was open.
 
 mod arrivals;
 mod detach;
+mod drift;
+mod news;
+mod reattach;
 mod release;
 
 use std::sync::Arc;
@@ -13,13 +16,34 @@ use super::Repair;
 use super::decision::Deduplicator;
 use crate::cluster::{Outcome, Update, none_if_transient};
 use crate::runtime;
-use crate::safety::{AttachmentName, ClusterFault, Reason, VolumeAttachment};
+use crate::safety::{AttachmentName, ClusterFault, NodeName, Reason, Volume, VolumeAttachment};
 
 pub use arrivals::follow_volumes;
-pub use detach::{DetachPlan, NoPlan, Proposal};
+pub use detach::{DetachPlan, Proposal};
+pub use news::News;
+pub use reattach::{Cure, ReattachPlan};
 pub use release::ReleaseCommand;
 
 const POLL: Duration = Duration::from_millis(500);
+
+/// How often the changes are decided afresh if someone else changes an object first.
+const TRIES: usize = 5;
+
+/// Why a command has nothing to propose for a volume.
+pub enum NoPlan {
+    Stopped(Reason),
+    VolumeNotFound,
+    /// The volume's node is silent or deleted, or its machine is not running.
+    NodeDown(NodeName),
+    /// The person must name one of the machines that hold the volume.
+    SeveralHolders(Volume),
+}
+
+impl From<ClusterFault> for NoPlan {
+    fn from(fault: ClusterFault) -> Self {
+        Self::Stopped(fault.into())
+    }
+}
 
 /// How a person's command ended.
 #[derive(Debug)]
