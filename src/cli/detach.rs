@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::flags::{PolicyFlags, duration};
+use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::transcript::{CommandResult, Conclusion, Transcript};
 use super::volume::{AttachmentReport, NamedVolume, not_an_id, volume_id};
 use super::{Failure, program};

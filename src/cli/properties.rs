@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::flags::duration;
 use super::inject::image;
 use super::serving::http_endpoint;
-use super::subject::{self, Subject};
+use super::subject::Subject;
 use crate::admin::wait_detached::host;
 use crate::cluster::{driver_name, object_name};
 use crate::properties::{Property, dice, is_inert, owned};
@@ -66,15 +66,10 @@ fn a_duration_means_what_it_does_in_go(text: &str) -> bool {
 }
 
 fn a_name_is_safe_in_a_url(text: &str) -> bool {
-    let named = match subject::subject(text) {
-        Ok(Subject::Pod(name) | Subject::Claim(name)) => Some(name),
-        Ok(Subject::Volume(name)) => Some(name.as_str().to_owned()),
-        Ok(Subject::Node(name)) => Some(name.as_str().to_owned()),
-        Ok(Subject::Handle(_)) | Err(_) => None,
-    };
-    let node = subject::node(text).map(|it| it.as_str().to_owned());
+    let (namespace, named) =
+        Subject::parse(text).map_or((None, None), |it| (it.namespace, it.name));
     let driver = driver_name(text).map(|it| it.to_ascii_lowercase());
-    let names = [named, node.ok(), driver.ok(), object_name(text).ok()];
+    let names = [namespace, named, driver.ok(), object_name(text).ok()];
     for name in names.iter().flatten() {
         assert!(is_inert(name) && name.len() <= 253, "{name}");
         assert_eq!(object_name(name).as_ref(), Ok(name));

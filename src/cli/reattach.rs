@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::Failure;
 use super::flags::duration;
+use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::person::{KubeFlags, OutputFlag};
 use super::record::on_record;
-use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::transcript::{CommandResult, Conclusion, Track, Transcript};
 use super::volume::{AttachmentReport, NamedVolume, volume_id};
 use crate::cloud::CloudFlags;

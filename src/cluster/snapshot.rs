@@ -173,8 +173,8 @@ pub struct PodDetails {
     pub node: Option<NodeName>,
     /// Whether it has never started. A pod that is between two crashes is not pending.
     pub pending: bool,
-    /// Whether it is pending, and nothing shows that the kubelet has mounted its volumes.
-    pub awaits_mounts: bool,
+    /// Since when it has had no sandbox, which the kubelet makes once it has mounted the volumes.
+    pub awaits_mounts: Option<Timestamp>,
     pub created: Option<Timestamp>,
     /// When its grace period ends, if it is being deleted.
     pub deleted_at: Option<Timestamp>,

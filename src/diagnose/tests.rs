@@ -156,7 +156,7 @@ impl VolumeInfo {
             pod,
             node,
             pending,
-            awaits_mounts: pending,
+            awaits_mounts: ago(60).filter(|_| pending),
             deleted_at: None,
             workload: None,
             created: ago(60),
@@ -254,7 +254,8 @@ macro_rules! table {
 fn a_node_is_down_by_its_silence_its_deletion_or_the_clouds_word() {
     table! { it:
         => "";
-        it.edit_node("a").heartbeat = ago(39) => "";
+        it.edit_node("a").heartbeat = ago(29) => "";
+        it.edit_node("a").heartbeat = ago(30) => "node_down";
         it.edit_node("a").ready = Some(false) => "";
         it.machine_is(State::Unknown) => "";
         it.edit_node("a").heartbeat = ago(40) => "node_down";
@@ -276,7 +277,7 @@ fn a_step_is_stuck_once_it_fails_or_lasts() {
         it.attaching(), it.va().since = ago(30), it.held_by(&["b"]) => "held_elsewhere";
         it.attaching(), it.va().since = ago(30), it.held_by(&["b"]), it.pv().single_node = false => "attach_stuck";
         it.attaching(), it.attachments.clear() => "attach_stuck";
-        it.attaching(), it.attachments.clear(), it.needs_attach = false => "";
+        it.attaching(), it.attachments.clear(), it.needs_attach = false => "mount_stuck?";
     }
 }
 
@@ -350,7 +351,8 @@ fn a_mount_may_be_dead_or_never_begin_or_end() {
         it.attached_ago(29), it.va().since = ago(40) => "";
         it.mounting(Some("new")) => "mount_stuck";
         it.mounting(Some("new")), it.va().since = ago(29) => "mount_stuck?";
-        it.mounting(Some("new")), it.pod(0).awaits_mounts = false => "";
+        it.mounting(Some("new")), it.pod(0).awaits_mounts = None => "";
+        it.mounting(Some("new")), it.mount_failures[0].last = ago(61).unwrap() => "mount_stuck?";
         it.mounting(Some("another")) => "mount_stuck?";
         it.mounting(None), it.va().since = ago(29) => "";
         it.unmounting(30) => "unmount_stuck";

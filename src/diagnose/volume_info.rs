@@ -17,9 +17,6 @@ use crate::safety::{
     VolumeId,
 };
 
-/// How often a kubelet renews its Lease, and so how much of a silence may be from before the fault.
-const HEARTBEAT_PERIOD: Duration = Duration::from_secs(10);
-
 /// Whose cloud is asked about a volume.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
@@ -198,8 +195,7 @@ impl VolumeInfo {
 
     pub fn has_been_silent_for(&self, node: &NodeName, time: Duration, now: Now) -> bool {
         let renewed = self.node(node).and_then(|it| it.heartbeat);
-        self.is_overdue(node, now)
-            && renewed.is_some_and(|it| now.age_of(it) >= time + HEARTBEAT_PERIOD)
+        self.is_overdue(node, now) && renewed.is_some_and(|it| now.age_of(it) >= time)
     }
 
     pub fn is_down(&self, node: &NodeName, now: Now) -> bool {

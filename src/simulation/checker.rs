@@ -20,7 +20,8 @@ pub const SLACK: Duration = Duration::from_secs(15);
 /// The least silence after which an impaired machine may be stopped.
 const IMPAIRED_AFTER: Duration = Duration::from_secs(30);
 
-const EXPECTED: [&str; 30] = [
+const EXPECTED: [&str; 32] = [
+    "advice_followed",
     "cli_delete_attachment",
     "cli_delete_pod",
     "cli_detach",
@@ -47,6 +48,7 @@ const EXPECTED: [&str; 30] = [
     "partial_release",
     "refused_stop",
     "stale_taint",
+    "stuck_volume_diagnosed",
     "taint",
     "taint_on_notice",
     "untaint",

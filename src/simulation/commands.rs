@@ -10,7 +10,7 @@ use crate::cloud::Cloud;
 use crate::cluster::{ClusterClient, NamedTarget, Role, Update, View};
 use crate::repair::{CommandEnd, DetachPlan, ReattachPlan, ReleaseCommand, Repair};
 use crate::runtime::{self, before};
-use crate::safety::{Heartbeat, NodeName, Policy};
+use crate::safety::{Heartbeat, InstanceId, NodeName, Policy};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -39,7 +39,7 @@ impl World {
         if self.is_unsourced(disk) && (self.store.down || node.is_none()) {
             return;
         }
-        self.start_command(command, disk, node);
+        self.start_command(command, disk, node, None);
     }
 
     /// The disk may be anywhere by then, and the person may have paused the controller first.
@@ -50,13 +50,19 @@ impl World {
         self.within(0..30, move |world| {
             // The CLI cannot ask a driver in place of a cloud.
             if !world.settings.stale_taint && !world.store.down {
-                world.start_command(Command::Reattach, disk, None);
+                world.start_command(Command::Reattach, disk, None, None);
             }
         });
     }
 
-    /// Only a release needs `node`, and only the other commands need `disk`.
-    pub fn start_command(&mut self, command: Command, disk: usize, node: Option<NodeName>) {
+    /// Only a release needs `node`, and only the other commands need `disk`. `instance` is for a detach.
+    pub fn start_command(
+        &mut self,
+        command: Command,
+        disk: usize,
+        node: Option<NodeName>,
+        instance: Option<InstanceId>,
+    ) {
         let (volume, port) = (self.disks[disk].id.clone(), self.port(None, Some(command)));
         tell!(
             self,
@@ -105,7 +111,7 @@ impl World {
                     plan.run(deadline(), |_| {}).await.0
                 }
                 _ => {
-                    let plan = DetachPlan::new(&repair, &volume, None, false);
+                    let plan = DetachPlan::new(&repair, &volume, instance, false);
                     let plan = before(Some(deadline()), plan).await?.ok()?;
                     tokio::time::sleep(thinking).await;
                     plan.run(deadline(), |_| {}).await
@@ -123,7 +129,7 @@ impl World {
     }
 
     /// A command lists the cluster once, and dates each heartbeat by its own clock.
-    fn list_for(&self, port: &Arc<Port>, target: NamedTarget) -> Arc<ClusterClient> {
+    pub fn list_for(&self, port: &Arc<Port>, target: NamedTarget) -> Arc<ClusterClient> {
         let view = Arc::new(View::default());
         self.store.list_into(&view);
         // `detach` reads only the PVs of its volume's driver.

@@ -24,6 +24,7 @@ fn the_rules_hold_for_each_seed_that_once_found_a_fault() {
     for seed in SEEDS_FOR_ALL_DRIVERS {
         let settings = Settings {
             reattaches: false,
+            is_on_call: false,
             ..Settings::of(*seed)
         };
         if run(settings.clone(), false).violation.is_some() {
@@ -35,6 +36,7 @@ fn the_rules_hold_for_each_seed_that_once_found_a_fault() {
         let settings = Settings {
             all_drivers: AllDrivers::default(),
             reattaches: false,
+            is_on_call: false,
             ..Settings::of(*seed)
         };
         if run(settings.clone(), false).violation.is_some() {

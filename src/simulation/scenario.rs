@@ -63,6 +63,9 @@ async fn play(sim: &Sim) {
         let world = &mut *sim.world();
         world.follow_takeovers();
         world.judge_leftovers();
+        if world.settings.is_on_call {
+            world.be_on_call();
+        }
         if world.violation.is_some() {
             return;
         }

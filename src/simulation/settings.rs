@@ -63,6 +63,8 @@ pub struct Settings {
     pub command: Command,
     /// A person runs `reattach` after a disk is detached by hand.
     pub reattaches: bool,
+    /// A person runs `status`, and follows its advice.
+    pub is_on_call: bool,
     pub odds: Odds,
 }
 
@@ -213,12 +215,15 @@ impl Settings {
                 Command::ReleaseAndStop,
             ][rng.usize(..4)],
             reattaches: false,
+            is_on_call: false,
             odds,
         };
         // A driver cannot tell us that a detach would delete the disk.
         this.deletes_disk &= !this.stale_taint;
         this.lists_aliases = this.stale_taint && rng.u8(..4) == 0;
         this.reattaches = rng.bool();
+        // The CLI cannot ask a driver in place of a cloud.
+        this.is_on_call = rng.u8(..4) == 0 && !this.stale_taint;
         this
     }
 
@@ -232,6 +237,7 @@ impl Settings {
             stale_taint: false,
             lists_aliases: false,
             reattaches: false,
+            is_on_call: false,
             ..Self::of(seed)
         }
     }

@@ -9,6 +9,7 @@ use jiff::Timestamp;
 
 use super::checker::Tally;
 use super::machines::{Disk, Machine};
+use super::on_call::OnCall;
 use super::process::Process;
 use super::settings::{Odds, Settings};
 use super::store::Store;
@@ -33,6 +34,7 @@ impl Sim {
                 disks: Vec::new(),
                 store: Store::default(),
                 takeovers: Takeovers::default(),
+                on_call: OnCall::default(),
                 processes: (0..settings.replicas).map(|_| None).collect(),
                 attacher_home: 0,
                 reconcile_due: false,
@@ -69,6 +71,7 @@ pub struct World {
     pub disks: Vec<Disk>,
     pub store: Store,
     pub takeovers: Takeovers,
+    pub on_call: OnCall,
     pub processes: Vec<Option<Process>>,
     /// The replica whose pod has the leading attacher.
     pub attacher_home: usize,

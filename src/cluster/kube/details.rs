@@ -123,20 +123,26 @@ pub fn pod(pod: &core::Pod) -> PodDetails {
         fields::conditions(pod).find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let containers = pod.status.iter().flat_map(|it| &it.container_statuses);
     let pending = fields::phase(pod).is_none_or(|it| it == "Pending");
-    // The kubelet makes a pod's sandbox only once it has mounted the volumes.
-    let has_sandbox = fields::conditions(pod)
-        .any(|it| it.type_ == "PodReadyToStartContainers" && it.status == "True")
-        || fields::container_statuses(pod).any(|it| it.container_id.is_some());
     PodDetails {
         pod: pods::pod(pod),
         node: node.map(NodeName::new),
         pending,
-        awaits_mounts: pending && !has_sandbox,
+        awaits_mounts: without_sandbox_since(pod, pending),
         deleted_at: fields::deleted(&pod.metadata),
         workload: workload(pod),
         created: fields::created(&pod.metadata),
         running_since: containers.flatten().filter_map(fields::running_since).min(),
         unschedulable: unscheduled.and_then(|it| it.message.clone()),
+    }
+}
+
+fn without_sandbox_since(pod: &core::Pod, pending: bool) -> Option<Timestamp> {
+    match fields::conditions(pod).find(|it| it.type_ == "PodReadyToStartContainers") {
+        Some(it) if it.status == "True" => None,
+        Some(it) => Some(it.last_transition_time.as_ref()?.0),
+        // Kubernetes sets that condition from 1.29.
+        None if fields::container_statuses(pod).any(|it| it.container_id.is_some()) => None,
+        None => fields::created(&pod.metadata).filter(|_| pending),
     }
 }
 

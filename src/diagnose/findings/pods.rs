@@ -34,6 +34,8 @@ impl Checks<'_> {
         }
         if is_waiting(pod) && !is_down {
             self.obstacles(node, pod.created);
+        }
+        if pod.pod.stage == PodStage::Waiting && !is_down {
             self.unmounted(pod, node);
         }
         // The kubelet removes a pod once its containers have ended and its volumes are unmounted.
@@ -126,14 +128,14 @@ impl Checks<'_> {
         let is_there = attachment.map_or(!info.needs_attach, |it| {
             it.stage == AttachmentStage::Attached
         });
-        if !pod.awaits_mounts || !is_there {
+        if pod.awaits_mounts.is_none() || !is_there {
             return;
         }
-        let since = pod.created.max(attachment.and_then(|it| it.since));
+        let since = pod.awaits_mounts.max(attachment.and_then(|it| it.since));
         let failures = info
             .mount_failures
             .iter()
-            .filter(|it| it.pod == pod.pod.uid);
+            .filter(|it| it.pod == pod.pod.uid && Some(it.last) >= since);
         let (error, is_note) = match failures.max_by_key(|it| it.last) {
             // The first try often comes a moment before the device does, so an error alone is no sign.
             Some(it) => (escaped(&it.error), !self.has_lasted(since)),

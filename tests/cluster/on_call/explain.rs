@@ -70,7 +70,8 @@ fn every_name_for_a_volume_leads_to_the_same_chain() {
             ("pvc/nothing", 1, "there is no claim"),
             ("pv/nothing", 1, "there is no PersistentVolume"),
             ("node/nowhere", 1, "there is no node"),
-            ("deploy/db", 1, "write pod/NAME"),
+            ("deploy/db", 1, "there is no pod of a Deployment"),
+            ("nothing", 1, "goes by 'nothing'"),
             ("pod/a?b", 2, "expected a Kubernetes name"),
             ("pod/a --context nowhere", 2, "nowhere"),
         ] {
@@ -108,7 +109,7 @@ fn every_name_for_a_volume_leads_to_the_same_chain() {
             ["VolumeAttachment", "Disk"],
             "{screen}"
         );
-        assert_mentions(&screen, "Verdict  act: ");
+        assert_mentions(&screen, "run: kubectl unstick reattach pv/");
         assert_mentions(
             &plugin.run(["status", "--help"]).await.stdout,
             "Usage: kubectl unstick status",

@@ -1,10 +1,13 @@
 //! The commands for the person on call, in a cluster where no controller of ours need run.
 
+mod all_clear;
 mod detach;
 mod explain;
 pub mod record;
 mod release;
 mod status;
+mod typing;
+mod who_acts;
 
 use std::ops::Deref;
 
@@ -95,6 +98,10 @@ pub trait OnCall {
     async fn ask(&self, line: &str) -> (i32, Value);
     /// Waits until `status` shows one stuck volume with this problem, and gives that finding.
     async fn stuck_with(&self, problem: &str, flags: &str) -> Value;
+    /// Waits until `status` exits with 0.
+    async fn is_all_clear(&self);
+    /// Runs the command that a finding advises, which must work.
+    async fn paste(&self, finding: &Value);
     async fn cordon(&self, machine: &Machine);
 }
 
@@ -136,6 +143,20 @@ impl OnCall for Cluster {
             Some(report["stuck"][0]["findings"][0].take())
         })
         .await
+    }
+
+    async fn is_all_clear(&self) {
+        poll("no volume is stuck", || async {
+            (self.run("status").await.code == Some(0)).then_some(())
+        })
+        .await;
+    }
+
+    async fn paste(&self, finding: &Value) {
+        let next = finding["next"].as_str().unwrap();
+        let (_, line) = next.split_once("run: csi-unstick ").expect(next);
+        let output = self.run(&format!("{line} --yes")).await;
+        assert_eq!(output.code, Some(0), "{line}: {output:?}");
     }
 
     async fn cordon(&self, machine: &Machine) {

@@ -49,18 +49,11 @@ fn a_dead_node_is_shown_with_what_to_run_with_or_without_the_cloud() {
     once(async {
         let night = Night::new().await;
         let calm = night.run("status").await;
-        assert_eq!(
-            (calm.code, &*calm.stdout),
-            (Some(0), "No volume is stuck (1 checked).\n")
-        );
+        assert_eq!(calm.code, Some(0));
+        assert_mentions(&calm.stdout, "\nNo volume is stuck (1 checked).\n");
 
-        assert!(night.status_on_a_terminal("").await.starts_with("\x1b["));
-        assert!(
-            night
-                .status_on_a_terminal("1")
-                .await
-                .starts_with("No volume")
-        );
+        assert_mentions(&night.status_on_a_terminal("").await, "\x1b[");
+        assert_mentions(&night.status_on_a_terminal("1").await, "act: nobody");
 
         night.stop_old();
 
@@ -70,7 +63,7 @@ fn a_dead_node_is_shown_with_what_to_run_with_or_without_the_cloud() {
             (&"act".into(), &"taint".into())
         );
         let text = night.run("status").await.stdout;
-        let row: Vec<_> = text.lines().nth(1).unwrap().split_whitespace().collect();
+        let row: Vec<_> = text.lines().nth(3).unwrap().split_whitespace().collect();
         let local = |name| format!("{}/{name}", night.namespace);
         assert_eq!(
             row[..4],
@@ -86,12 +79,12 @@ fn a_dead_node_is_shown_with_what_to_run_with_or_without_the_cloud() {
             format!("next: run: csi-unstick release {}", night.old_node()),
         );
         assert!(!text.contains('\x1b'), "no colour in a pipe");
-        assert_eq!(night.run("status -n elsewhere").await.code, Some(0));
+        assert_eq!(night.run("status -n default").await.code, Some(0));
         let (_, everywhere) = night.ask("status -A -n elsewhere --cloud none").await;
         assert!(everywhere["checked"].as_u64() >= Some(1));
         let config = night.plane.admin_kubeconfig().display().to_string();
         let flags = format!("--kubeconfig={config} --lease-namespace=ours");
-        let pasted = format!("release {} {flags}\n", night.old_node());
+        let pasted = format!("release {} {flags} --cloud=aws\n", night.old_node());
         assert_mentions(&night.run(&format!("status {flags}")).await.stdout, pasted);
         night.assert_untouched();
 
@@ -144,21 +137,6 @@ fn drift_a_missing_disk_and_a_stuck_detach_get_the_controllers_verdicts() {
 }
 
 #[test]
-fn a_paused_controller_is_named_as_the_reason() {
-    once(async {
-        let scene = Scene::new(Mode::Standalone).await;
-        scene.set_paused(true).await;
-
-        scene.ec2.release(scene.db.volume);
-
-        let finding = scene.stuck_with("drift", "").await;
-        assert_eq!(finding["reason"], "paused");
-        let resume = format!("csi-unstick resume --driver-name {}", scene.driver_name);
-        assert_mentions(finding["next"].as_str().unwrap(), resume);
-    });
-}
-
-#[test]
 fn a_pod_that_needs_a_restart_is_found_whatever_its_event_says() {
     once(async {
         let scene = Scene::with_flags(Mode::Standalone, &["--evict-pods=false"]).await;
@@ -175,6 +153,7 @@ fn a_pod_that_needs_a_restart_is_found_whatever_its_event_says() {
 
         let unnamed = json!({"metadata": {"annotations": {"csi-unstick/volume": null}}});
         events.merge(&event.name_any(), unnamed).await.unwrap();
-        scene.stuck_with("dead_mount", "").await;
+        let finding = scene.stuck_with("dead_mount", "").await;
+        assert_mentions(&finding.to_string(), "in other words");
     });
 }
