@@ -1,6 +1,6 @@
 //! The commands take the names that people type and that `status` prints, and give the formats that kubectl does.
 
-use std::process::Stdio;
+use std::{process::Stdio, time::Duration};
 
 use k8s_openapi::api::{
     apps::v1::Deployment,
@@ -152,7 +152,7 @@ fn a_watch_reports_each_change_and_yaml_says_what_json_does() {
         let mut shows = async |text: &str| {
             let shown =
                 async { while !lines.next_line().await.unwrap().unwrap().contains(text) {} };
-            tokio::time::timeout(testbed::cluster::PATIENCE, shown)
+            tokio::time::timeout(Duration::from_secs(120), shown)
                 .await
                 .expect(text);
         };
