@@ -18,9 +18,9 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 
 use crate::safety::{
-    AttachRecord, AttachmentName, Change, ClaimName, ClusterFault, DetachIntent, DriverName,
-    LateDetach, MachineRef, Node, NodeName, Permit, PersistentVolume, Pod, PvName, Stamp,
-    TaintRecord, Uid, Version, VolumeAttachment, VolumeId, Waits,
+    AttachRecord, AttachmentName, BrokenPods, Change, ClaimName, ClusterFault, DetachIntent,
+    DriverName, LateDetach, MachineRef, Node, NodeName, Permit, PersistentVolume, Pod, PvName,
+    Stamp, TaintRecord, Uid, Version, VolumeAttachment, VolumeId, Waits,
 };
 
 pub use client::{Affected, ClusterClient, Read};
@@ -100,7 +100,7 @@ pub enum Annotation {
     Waits(Arc<VolumeAttachment>, Waits),
     /// Removes the record from an attachment that has no volume source.
     NoMachine(Arc<VolumeAttachment>),
-    NoBrokenPods(Arc<VolumeAttachment>),
+    BrokenPods(Arc<VolumeAttachment>, Option<BrokenPods>),
     Tainted(NodeName, Option<TaintRecord>),
     WrongProviderId(NodeName, Stamp),
     /// Any change to a VolumeAttachment ends the attacher's back-off.
@@ -127,7 +127,7 @@ impl Annotation {
             Self::Attached(it, _) => ("attached", attachment(it)),
             Self::Waits(it, _) => ("waits", attachment(it)),
             Self::NoMachine(it) => ("machine", attachment(it)),
-            Self::NoBrokenPods(it) => ("broken-pods", attachment(it)),
+            Self::BrokenPods(it, _) => ("broken-pods", attachment(it)),
             Self::Nudge(name) => ("nudged", format!("volumeattachment/{name}")),
             Self::Tainted(node, _) => ("foreign-taints", format!("node/{node}")),
             Self::WrongProviderId(node, _) => ("wrong-provider-id", format!("node/{node}")),

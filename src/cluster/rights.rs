@@ -34,7 +34,9 @@ impl Feature {
                 "the quickest release of a node that is deleted or partly opted out"
             }
             Self::DeletePods => "releasing nodes",
-            Self::DeleteAttachments => "releasing deleted nodes",
+            Self::DeleteAttachments => {
+                "releasing deleted nodes, and removing attachments that nothing wants"
+            }
             Self::Annotate => {
                 "recording attachments, repairing drift, waking the attacher and dropping its finalizer"
             }

@@ -1,4 +1,5 @@
-//! The drift workflow: has a volume attached again that Kubernetes wrongly believes to be attached.
+//! The drift workflow: where Kubernetes wrongly believes a volume to be attached, has it attached
+//! again, or deletes its VolumeAttachment if nothing wants it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -7,24 +8,28 @@ use futures::future::join_all;
 
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
+use super::eviction::Evictions;
 use crate::cluster::Outcome;
 use crate::runtime::{self, lock};
 use crate::safety::limits::READ_LAG;
 use crate::safety::{
-    Lookup, Next, Reason, SuspectedDrift, Volume, VolumeAttachment, VolumeId, decide_drift,
+    FollowUp, Lookup, Next, Reason, SuspectedDrift, Volume, VolumeAttachment, VolumeId,
+    decide_drift,
 };
 
 /// What one term of leadership remembers between its sweeps of the cloud.
 pub struct DriftCheck<'a> {
     repair: &'a Repair,
+    evictions: &'a Evictions<'a>,
     /// What we last reported of each volume that has drifted.
     reported: Mutex<BTreeMap<VolumeId, Deduplicator>>,
 }
 
 impl<'a> DriftCheck<'a> {
-    pub fn new(repair: &'a Repair) -> Self {
+    pub fn new(repair: &'a Repair, evictions: &'a Evictions<'a>) -> Self {
         Self {
             repair,
+            evictions,
             reported: Mutex::default(),
         }
     }
@@ -32,7 +37,9 @@ impl<'a> DriftCheck<'a> {
     /// The cluster's volumes, in order. Any that are gone are forgotten.
     pub fn volumes(&self) -> Vec<VolumeId> {
         let all: Vec<_> = (self.repair.observer).cached(|it| it.volume_ids().cloned().collect());
-        lock(&self.reported).retain(|volume, _| all.binary_search(volume).is_ok());
+        let mut reported = lock(&self.reported);
+        let gone = reported.extract_if(.., |volume, _| all.binary_search(volume).is_err());
+        gone.for_each(|(volume, _)| self.repair.executor.metrics.stuck.clear(&volume));
         all
     }
 
@@ -108,15 +115,14 @@ impl<'a> DriftCheck<'a> {
         }
         let mut about = self.about(&evidence.first).stuck();
         about.evidence = evidence.disk.found().map(ToString::to_string);
-        let acts = verdict.action().is_some() && !repair.policy.dry_run;
-        for pod in evidence.broken_pods().filter(|_| acts) {
-            if !evidence.evicts(pod, &repair.policy) {
-                executor.refuse(Reason::PodNeedsRestart, about.pod(pod));
-            }
-        }
+        let reattaches = verdict.reason == Reason::MarkDetached;
+        let is_pulled = reattaches || verdict.follow_up == Some(FollowUp::RecordBrokenPods);
         let (decision, _) = executor.change(verdict, about, seen).await;
-        if decision.phase == Phase::Acting {
+        if decision.phase == Phase::Acting && reattaches {
             (executor.metrics).recovered(runtime::instant() - evidence.first.seen_at);
+        } else if let Some(record) = evidence.new_record().filter(|_| is_pulled) {
+            let attachment = Arc::clone(&evidence.first.attachment);
+            self.evictions.record(attachment, Some(record)).await?;
         }
         Ok(())
     }

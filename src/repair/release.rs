@@ -111,7 +111,8 @@ impl<'a> NodeRelease<'a> {
             }),
             Some(FollowUp::WakeAttacher(state)) => self.wake_once(evidence, *state).await,
             Some(FollowUp::RecordMountBoots) => Box::pin(repair.record_mount_boots(evidence)).await,
-            Some(FollowUp::ConsiderFence | FollowUp::StoreSilence) | None => {}
+            Some(FollowUp::ConsiderFence | FollowUp::StoreSilence | FollowUp::RecordBrokenPods)
+            | None => {}
         }
         let acts = verdict.action().is_some();
         let decision = match self.leader.and_then(|it| it.fencer.as_ref()) {

@@ -35,7 +35,7 @@ pub enum Change {
     EvictPod(Pod),
     DeleteAttachment(Arc<VolumeAttachment>),
     /// Also removes our record, whose boot ID would make the next attach look older than it is,
-    /// and stores the pods to evict once the disk is back.
+    /// and stores the pods that have a dead mount, if our record of them is out of date.
     MarkDetached(Arc<VolumeAttachment>, Option<BrokenPods>),
     DropFinalizer(Arc<VolumeAttachment>),
 }

@@ -105,7 +105,8 @@ pub struct SilenceRecord {
     pub since: Timestamp,
 }
 
-/// On a VolumeAttachment: the pods that are still to be evicted, so that any leader can do it.
+/// On a VolumeAttachment: the pods that have a dead mount of its volume, so that any leader can
+/// evict them or count them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BrokenPods {
     /// The boot in which their mount died.

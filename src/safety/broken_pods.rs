@@ -7,7 +7,7 @@ use super::{
 
 impl BrokenPods {
     /// Only a new pod or a new boot gets a new mount, so the same pod is still broken.
-    fn has(&self, pod: &Pod) -> bool {
+    pub fn has(&self, pod: &Pod) -> bool {
         let has_same_mount = |it: &BrokenPod| {
             let is_same_run = it.running_since.is_some() && it.running_since == pod.running_since;
             !self.after_reboot || is_same_run || pod.is_crashing
@@ -24,7 +24,8 @@ pub struct EvictionEvidence {
     pub attachment: VolumeAttachment,
     pub node_info: Option<NodeInfo>,
     pub pods: Vec<Pod>,
-    pub disk: Lookup<Volume>,
+    /// Read only if a pod could be evicted.
+    pub disk: Option<Lookup<Volume>>,
     pub restraints: Restraints,
 }
 
@@ -39,9 +40,18 @@ impl EvictionEvidence {
         self.pods.iter().filter(is_broken).collect()
     }
 
+    /// Whether any verdict depends on where the disk is. A pod may wait for a person for days.
+    pub fn needs_cloud(&self, policy: &Policy) -> bool {
+        policy.evict_pods
+            && self.attachment.is_established()
+            && self.restraints.check(policy).is_ok()
+            && self.broken_pods().into_iter().any(Pod::has_controller)
+    }
+
     fn is_attached_again(&self) -> bool {
         let instance = self.node_info.as_ref().and_then(NodeInfo::instance);
-        let held = (self.disk.found().zip(instance)).and_then(|(it, id)| it.attachment_to(id));
+        let disk = self.disk.as_ref().and_then(Lookup::found);
+        let held = (disk.zip(instance)).and_then(|(it, id)| it.attachment_to(id));
         self.attachment.is_established() && held.is_some_and(|it| it.state == AttachState::Attached)
     }
 }
@@ -57,11 +67,10 @@ pub fn decide_eviction(
     if !evidence.broken_pods().contains(&pod) {
         return Verdict::done(Reason::Watching);
     }
-    if let Err(reason) = evidence.restraints.check(policy) {
-        return Verdict::refuse(reason);
-    }
     if !policy.evict_pods || !pod.has_controller() {
         Verdict::refuse(Reason::PodNeedsRestart)
+    } else if let Err(reason) = evidence.restraints.check(policy) {
+        Verdict::refuse(reason)
     } else if !evidence.is_attached_again() {
         // While the disk cannot be attached, a new pod would only wait for it.
         Verdict::wait(now.instant, WaitFor::Attach, Reason::PodNeedsRestart)

@@ -120,6 +120,8 @@ pub struct PersistentVolume {
     pub volume: VolumeId,
     pub access: AccessMode,
     pub claim: Option<(ClaimName, Uid)>,
+    /// Its claim has been deleted. A new claim of the same name is not bound to it.
+    pub is_released: bool,
     pub storage_class: Option<String>,
     pub intent: Option<DetachIntent>,
     pub late_detaches: Vec<LateDetach>,

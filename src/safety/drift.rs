@@ -7,9 +7,9 @@ use jiff::Timestamp;
 
 use super::limits::READ_LAG;
 use super::{
-    AccessMode, Attachment, BrokenPod, BrokenPods, Change, InstanceId, Lookup, Machine, Next,
-    NodeInfo, Now, PersistentVolume, Pod, PodStage, Policy, Reason, Restraints, State, StateSource,
-    Verdict, Volume, VolumeAttachment,
+    AccessMode, Attachment, BrokenPod, BrokenPods, Change, FollowUp, InstanceId, Lookup, Machine,
+    Next, NodeInfo, Now, PersistentVolume, Pod, PodStage, Policy, Reason, Restraints, State,
+    StateSource, Verdict, Volume, VolumeAttachment,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,13 +94,30 @@ pub struct DriftEvidence {
     pub machines: Vec<Machine>,
     /// When the node's machine was made, where it can have taken an old one's ID.
     pub created: Option<Timestamp>,
-    pub pods: Vec<Pod>,
+    /// Whether the own record of the node's machine lists the disk.
+    pub machine_lists_disk: bool,
+    /// Every PV that names the volume, read past the cache. They all share one attachment to a node.
+    pub pvs: Vec<Arc<PersistentVolume>>,
+    /// The node's pods; `None` if we may not list them.
+    pub pods: Option<Vec<Pod>>,
     /// Whether we have the right to evict.
     pub may_evict: bool,
     pub restraints: Restraints,
 }
 
 impl DriftEvidence {
+    /// The node's pods that use the volume.
+    pub fn users(&self) -> impl Iterator<Item = &Pod> {
+        let bound = self.pvs.iter().filter(|it| !it.is_released);
+        (self.pods.iter().flatten()).filter(move |pod| bound.clone().any(|it| pod.uses(it)))
+    }
+
+    /// Whether we know that no pod of the node has a use for the volume.
+    pub fn is_unwanted(&self) -> bool {
+        let can_tell = self.pods.is_some() || self.pvs.iter().all(|it| it.is_released);
+        can_tell && !self.pvs.is_empty() && self.users().next().is_none()
+    }
+
     /// The pods whose mount died with the detach. On a new machine there was none to die.
     pub fn broken_pods(&self) -> impl Iterator<Item = &Pod> {
         let attachment = &self.first.attachment;
@@ -111,10 +128,10 @@ impl DriftEvidence {
                 .created
                 .zip(attached)
                 .is_none_or(|(created, at)| created < at);
-        (self.pods.iter()).filter(move |it| {
+        self.users().filter(move |it| {
             let has_mounts =
                 it.stage == PodStage::Running || it.stage == PodStage::Waiting && it.is_crashing;
-            same_machine && has_mounts && it.uses(&self.first.pv)
+            same_machine && has_mounts
         })
     }
 
@@ -123,19 +140,25 @@ impl DriftEvidence {
         policy.evict_pods && self.may_evict && pod.has_controller()
     }
 
-    fn to_evict(&self, policy: &Policy) -> Option<BrokenPods> {
-        let boot = self.node_info.as_ref()?.node.boot.clone();
-        let attached_in = self.first.attachment.current_record();
-        let is_same_boot = boot.is_some() && attached_in.is_some_and(|it| it.boot == boot);
-        let evicted = self.broken_pods().filter(|it| self.evicts(it, policy));
-        let pods = Vec::from_iter(evicted.map(|it| BrokenPod {
+    /// What our record of the broken pods must become; `None` if it already has them all.
+    pub fn new_record(&self) -> Option<BrokenPods> {
+        let (node, attachment) = (&self.node_info.as_ref()?.node, &self.first.attachment);
+        let old = (attachment.broken_pods.as_deref()).filter(|it| it.boot == node.boot);
+        let is_on_record = |pod: &&Pod| old.is_some_and(|it| it.has(pod));
+        let mut added = (self.broken_pods().filter(|it| !is_on_record(it))).peekable();
+        added.peek()?;
+        let kept = self.pods.iter().flatten().filter(is_on_record);
+        let pods = kept.chain(added).map(|it| BrokenPod {
             uid: it.uid.clone(),
             running_since: it.running_since,
-        }));
-        (!pods.is_empty()).then_some(BrokenPods {
-            boot,
-            after_reboot: !is_same_boot,
-            pods,
+        });
+        let attached_in = attachment.current_record();
+        let is_same_boot =
+            node.boot.is_some() && attached_in.is_some_and(|it| it.boot == node.boot);
+        Some(BrokenPods {
+            boot: node.boot.clone(),
+            after_reboot: !is_same_boot && old.is_none_or(|it| it.after_reboot),
+            pods: pods.collect(),
         })
     }
 
@@ -185,6 +208,12 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
     if evidence.second_read().as_ref() != Some(&first.drift) || !node_info.is_alive(now) {
         return Verdict::done(Reason::Watching);
     }
+    let machine = evidence.state_of(node_info.instance());
+    let live = machine.filter(|it| it.state == State::Live);
+    // A driver's listing may have another name for the node. The cloud's "not found" counts, since
+    // the same credentials see the node's machine.
+    let is_by_cloud = evidence.state_source == StateSource::Cloud;
+    let (is_proved_off, is_unwanted) = (is_by_cloud && live.is_some(), evidence.is_unwanted());
     match &first.drift {
         Drift::Detached => {
             let other = evidence.disk.found().and_then(|it| it.attachments.first());
@@ -192,9 +221,14 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
                 return Verdict::refuse(Reason::ListedElsewhere(other.clone()));
             }
         }
+        Drift::Deleted | Drift::Elsewhere(_) if is_unwanted && is_proved_off => {}
         Drift::Deleted => return Verdict::refuse(Reason::VolumeMissing),
         Drift::Elsewhere(holder) => {
-            return Verdict::refuse(Reason::AttachedElsewhere(holder.clone()));
+            let refusal = Verdict::refuse(Reason::AttachedElsewhere(holder.clone()));
+            return match is_proved_off {
+                true => refusal.with(FollowUp::RecordBrokenPods),
+                false => refusal,
+            };
         }
         Drift::LeftBehind(old) => match evidence.state_of(Some(old)) {
             Some(machine) if machine.state.cannot_write() => {}
@@ -203,15 +237,21 @@ fn judge(evidence: &DriftEvidence, policy: &Policy, now: Now) -> Verdict<Vec<Cha
         },
     }
     // A machine that has just died loses its disks before its Lease is overdue.
-    if evidence
-        .state_of(node_info.instance())
-        .is_none_or(|it| it.state != State::Live)
-    {
+    let Some(machine) = live else {
         return Verdict::done(Reason::Watching);
-    }
+    };
     if let Err(reason) = evidence.restraints.check(policy) {
-        return Verdict::refuse(reason);
+        return Verdict::refuse(reason).with(FollowUp::RecordBrokenPods);
     }
-    let change = Change::MarkDetached(Arc::clone(attachment), evidence.to_evict(policy));
-    Verdict::act(vec![change], evidence.read_at, Reason::MarkDetached)
+    let attachment = Arc::clone(attachment);
+    if !is_unwanted {
+        let change = Change::MarkDetached(attachment, evidence.new_record());
+        return Verdict::act(vec![change], evidence.read_at, Reason::MarkDetached);
+    }
+    // The deletion has the driver detach, which would pull the disk if it were there after all.
+    if evidence.machine_lists_disk {
+        return Verdict::refuse(Reason::Contradiction(machine.id.clone()));
+    }
+    let change = Change::DeleteAttachment(attachment);
+    Verdict::act(vec![change], evidence.read_at, Reason::DeleteUnwanted)
 }

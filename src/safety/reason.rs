@@ -206,6 +206,11 @@ pub enum Reason {
     #[error("the volume is not on its node, though Kubernetes says so; having it attached again")]
     MarkDetached,
     #[error(
+        "nothing wants the volume on this node, and two reads show that it is not attached there; \
+         deleting its VolumeAttachment"
+    )]
+    DeleteUnwanted,
+    #[error(
         "the pod's disk was detached from under it, and its mount stays dead until it is restarted"
     )]
     PodNeedsRestart,

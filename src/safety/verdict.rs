@@ -51,7 +51,7 @@ pub enum WaitFor {
     Others,
 }
 
-/// Work that goes with a verdict about a node, and needs no permit from that verdict.
+/// Work that goes with a verdict, and needs no permit from that verdict.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FollowUp {
     /// Put the same evidence to the rule for fencing, whose verdict takes this one's place.
@@ -65,6 +65,9 @@ pub enum FollowUp {
     /// Store the boot in which each leaving volume was last mounted. Once our taint is gone, a pod
     /// may come back and hide that evidence.
     RecordMountBoots,
+    /// Store the pods whose disk is proved to be gone. We leave the disk alone, but someone else may
+    /// attach it again, and nothing would then show that their mounts are dead.
+    RecordBrokenPods,
 }
 
 impl<A> Verdict<A> {

@@ -189,9 +189,9 @@ impl World {
                 self.unchanged_attachment(&attachment)?;
                 self.edit_attachment(&attachment.name, |it| it.record = None);
             }
-            Annotation::NoBrokenPods(attachment) => {
+            Annotation::BrokenPods(attachment, record) => {
                 self.unchanged_attachment(&attachment)?;
-                self.edit_attachment(&attachment.name, |it| it.broken_pods = None);
+                self.edit_attachment(&attachment.name, |it| it.broken_pods = record.map(Box::new));
             }
             Annotation::Tainted(node, record) => {
                 self.edit_node(&node, |it| it.taint_record = record)

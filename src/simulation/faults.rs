@@ -27,6 +27,7 @@ const FAULTS: &[(u8, Fault)] = &[
     (5, World::move_pod),
     (2, World::give_up_waiting),
     (2, World::detach_by_hand),
+    (2, World::abandon),
     (2, World::ask_the_cli),
     (2, World::opt_out),
     (1, World::pause),
@@ -340,7 +341,7 @@ impl World {
     }
 
     /// Sometimes to repair it on a machine outside the cluster.
-    fn detach_by_hand(&mut self, disk: usize, _: usize) {
+    pub fn detach_by_hand(&mut self, disk: usize, _: usize) {
         if self.is_unsourced(disk) {
             return;
         }

@@ -172,6 +172,8 @@ impl World {
             }
         } else if pod.is_some() && wanted.is_none() {
             self.remove_pod(disk);
+        } else if self.store.abandoned.contains_key(&disk) {
+            // Its unmount never ends.
         } else if wanted.is_some() != node.in_use.contains(&volume) {
             self.edit_node(&name, |it| toggle(&mut it.in_use, volume));
         } else if wanted.is_some()
@@ -214,7 +216,7 @@ impl World {
     }
 
     fn schedule(&mut self, disk: usize) {
-        if self.store.pods[disk].is_some() {
+        if self.store.pods[disk].is_some() || self.store.abandoned.contains_key(&disk) {
             return;
         }
         if let Some(node) = self.choose_node() {
@@ -236,6 +238,8 @@ impl World {
 
     pub fn place(&mut self, disk: usize, node: NodeName) {
         tell!(self, "k8s       a pod for vol-{disk} is put on {node}");
+        self.want_again(disk);
+        self.store.placed_at.insert(disk, runtime::instant());
         let name = self.store.volumes[disk].handle.clone();
         let share = self.settings.file_share.filter(|_| disk == 0);
         let other = (share == Some(FileShare::Claimed)).then(|| SHARE.to_owned());

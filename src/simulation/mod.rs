@@ -18,16 +18,18 @@ mod scenario;
 mod settings;
 mod store;
 mod takeovers;
+mod tally;
 mod unsourced;
+mod unwanted;
 mod world;
 
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use checker::Tally;
 use scenario::run;
 use settings::{Lie, Settings};
+use tally::Tally;
 
 /// Enough for an unoptimised build; `tests/run` asks an optimised one for more.
 const DEFAULT_SEEDS: Range<u64> = 0..300;

@@ -5,10 +5,10 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::checker::Tally;
 use super::logs;
 use super::machines::{Disk, Power};
 use super::settings::{Odds, Settings};
+use super::tally::Tally;
 use super::world::{Sim, Timeline, World, tell};
 use crate::runtime::{self, lock};
 use crate::safety::{
@@ -233,6 +233,7 @@ impl World {
                 Uid::new(""),
             )),
             handle: name,
+            is_released: false,
             storage_class: None,
             intent: None,
             late_detaches: Vec::new(),

@@ -35,6 +35,10 @@ pub struct Store {
     /// By disk, as are the pods.
     pub volumes: Vec<PersistentVolume>,
     pub pods: Vec<Option<(NodeName, Pod)>>,
+    /// Since when each disk has had its present pod.
+    pub placed_at: BTreeMap<usize, Instant>,
+    /// The disks whose workload is deleted, and since when. Their kubelet keeps them listed as in use.
+    pub abandoned: BTreeMap<usize, Instant>,
     /// The PVs of the file share and the local volume, which never change.
     pub unattached_volumes: Vec<PersistentVolume>,
     pub share_pods: Vec<SharePod>,

@@ -91,6 +91,7 @@ impl World {
             volume: VolumeId::new(name),
             access,
             claim: Some((claim, Uid::new(""))),
+            is_released: false,
             storage_class: None,
             intent: None,
             late_detaches: Vec::new(),

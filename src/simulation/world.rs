@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use jiff::Timestamp;
 
-use super::checker::Tally;
 use super::machines::{Disk, Machine};
 use super::process::Process;
 use super::settings::{Odds, Settings};
 use super::store::Store;
 use super::takeovers::Takeovers;
+use super::tally::Tally;
 use crate::runtime::{self, lock};
 
 const WALL_EPOCH: Timestamp = Timestamp::constant(1_800_000_000, 0);

@@ -18,6 +18,7 @@ pub use endpoint::serve;
 pub use logs::{LogFormat, LogLevel, init_logs, log_actions};
 pub use metrics::Metrics;
 pub use mounts::MountMetrics;
+pub use stuck::DeadMount;
 
 /// Every label value is a `&'static str`, so their number is bounded.
 type Counters<const N: usize> = Family<[(&'static str, &'static str); N], Counter>;

@@ -135,6 +135,8 @@ impl Translator {
         };
         let claim_uid = spec.claim_ref.as_ref().and_then(|it| it.uid.as_deref());
         let late = || annotations::decode::<LateDetaches>(meta, annotations::LATE_DETACHES);
+        // A released volume whose reclaim has failed shows as Failed.
+        let phase = pv.status.as_ref().and_then(|it| it.phase.as_deref());
         let modes = spec.access_modes.as_deref().unwrap_or_default();
         Some(PersistentVolume {
             name: PvName::new(&pv.name_any()),
@@ -151,6 +153,7 @@ impl Translator {
                 _ => AccessMode::MultiNode,
             },
             claim: fields::claim(spec).map(|it| (it, Uid::new(claim_uid.unwrap_or_default()))),
+            is_released: matches!(phase, Some("Released" | "Failed")),
             storage_class: spec.storage_class_name.clone(),
             intent: annotations::decode(meta, annotations::DETACHING),
             late_detaches: late().unwrap_or_default().detaches,

@@ -60,8 +60,8 @@ impl Kube {
                 let patch = set(Some(&attachment.version), MACHINE, None);
                 attachments.patch(attachment.name.as_str(), patch).await
             }
-            Annotation::NoBrokenPods(attachment) => {
-                let patch = set(Some(&attachment.version), BROKEN_PODS, None);
+            Annotation::BrokenPods(attachment, record) => {
+                let patch = store(Some(&attachment.version), BROKEN_PODS, record);
                 attachments.patch(attachment.name.as_str(), patch).await
             }
             Annotation::Nudge(name) => {

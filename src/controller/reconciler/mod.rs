@@ -82,7 +82,7 @@ enum Job {
     PendingAttachment(AttachmentName, Uid),
     /// An attachment that is being deleted, and whose machine may reboot before that ends.
     MountBoot(AttachmentName, Uid),
-    /// An attachment that is back after a drift, and whose pods still have the dead mount.
+    /// An attachment whose pods have had a dead mount since a drift.
     Evictions(AttachmentName),
 }
 
@@ -185,8 +185,7 @@ impl Reconciler<'_> {
             if it.deleting && may_record {
                 jobs.push(Job::MountBoot(it.name.clone(), it.uid.clone()));
             }
-            if it.broken_pods.is_some() && it.has_volume_source && it.is_established() && may_record
-            {
+            if self.evictions.has_broken_pods(it) {
                 jobs.push(Job::Evictions(it.name.clone()));
             }
             if !it.is_established() {

@@ -30,7 +30,7 @@ impl Reconciler<'_> {
 
     pub(super) async fn sweep(&self) {
         let (drift, limits) = (
-            DriftCheck::new(self.repair),
+            DriftCheck::new(self.repair, &self.evictions),
             self.repair.observer.cloud.limits(),
         );
         loop {

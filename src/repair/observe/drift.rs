@@ -7,8 +7,8 @@ use futures::future::{OptionFuture, join_all};
 use super::Observer;
 use crate::cluster::{Feature, Outcome, Read};
 use crate::safety::{
-    AttachmentName, Drift, DriftEvidence, EvictionEvidence, Lookup, Now, Scope, SuspectedDrift,
-    Volume, VolumeAttachment, VolumeId,
+    AttachmentName, BrokenPods, Drift, DriftEvidence, EvictionEvidence, Lookup, Now, Restraints,
+    Scope, SuspectedDrift, Volume, VolumeAttachment, VolumeId,
 };
 
 impl Observer {
@@ -26,14 +26,19 @@ impl Observer {
         })
     }
 
-    /// `None` if the attachment is gone, or has no broken pods on record.
+    /// `None` if the attachment is gone or going, or has no broken pods on record. `unstored` takes
+    /// the place of that record.
     pub async fn eviction_evidence(
         &self,
         name: &AttachmentName,
+        unstored: Option<BrokenPods>,
     ) -> Outcome<Option<(EvictionEvidence, VolumeId)>> {
         let (cluster, read_at) = (self.cluster()?, self.now());
-        let attachment = cluster.attachment(name).await?;
-        let attachment = attachment.filter(|it| it.broken_pods.is_some());
+        let mut attachment = cluster.api.attachment(name).await?;
+        if let Some((attachment, record)) = attachment.as_mut().zip(unstored) {
+            attachment.broken_pods = Some(Box::new(record));
+        }
+        let attachment = attachment.filter(|it| it.broken_pods.is_some() && !it.deleting);
         let pv = self.cached(|cache| cache.volume(attachment.as_ref()?.pv.as_ref()?).cloned());
         let Some((attachment, pv)) = attachment.zip(pv) else {
             return Ok(None);
@@ -43,33 +48,33 @@ impl Observer {
             futures::try_join!(cluster.api.pods(node), cluster.node_info(node, Read::Fresh))?;
         let needs = [Feature::Lead, Feature::Evict];
         let restraints = (cluster.volume_restraints(&needs, node_info.as_ref(), Some(pv))).await?;
-        let evidence = EvictionEvidence {
+        let mut evidence = EvictionEvidence {
             read_at,
-            attachment: Arc::unwrap_or_clone(attachment),
+            attachment,
             node_info,
             pods,
-            disk: self.cloud.volume(&volume).await,
+            disk: None,
             restraints,
         };
+        if evidence.needs_cloud(&self.policy) {
+            evidence.disk = Some(self.cloud.volume(&volume).await);
+        }
         Ok(Some((evidence, volume)))
     }
 
     /// The second read.
     pub async fn drift_evidence(&self, first: SuspectedDrift) -> Outcome<DriftEvidence> {
         let (cluster, read_at, node) = (self.cluster()?, self.now(), &first.attachment.node);
-        let curable = matches!(first.drift, Drift::Detached | Drift::LeftBehind(_));
-        let pods = OptionFuture::from(curable.then(|| cluster.pods(node)));
-        let (attachment, node_info, pods) = futures::try_join!(
+        let pods = OptionFuture::from(cluster.can(Feature::Pods).then(|| cluster.api.pods(node)));
+        let (attachment, node_info, pvs, pods) = futures::try_join!(
             cluster.attachment(&first.attachment.name),
             cluster.node_info(node, Read::Fresh),
-            async { pods.await.unwrap_or(Ok(Vec::new())) },
+            cluster.volumes(&first.pv.volume, Read::Fresh),
+            async { pods.await.transpose() },
         )?;
-        let needs = [Feature::Lead, Feature::Annotate, Feature::Reattach];
-        let pv = Some(Arc::clone(&first.pv));
-        let restraints = (cluster.volume_restraints(&needs, node_info.as_ref(), pv)).await?;
 
         let current = node_info.as_ref().and_then(|it| it.instance());
-        let mut wanted = Vec::from_iter(current.filter(|_| curable).map(|it| (it, None)));
+        let mut wanted = Vec::from_iter(current.map(|it| (it, None)));
         if let Drift::LeftBehind(old) = &first.drift {
             wanted.push((old, first.attachment.current_record().map(|it| it.at)));
         }
@@ -78,8 +83,11 @@ impl Observer {
         let capabilities = self.cloud.capabilities();
         let not_found_counts = Scope::of([&disk], &machines, capabilities) == Scope::Proven;
         let node_machine = machines.iter().find(|it| Some(&it.id) == current);
-        Ok(DriftEvidence {
-            created: node_machine.and_then(|it| Some(it.lookup.found()?.incarnation?.created)),
+        let node_machine = node_machine.and_then(|it| it.lookup.found());
+        let mut evidence = DriftEvidence {
+            created: node_machine.and_then(|it| Some(it.incarnation?.created)),
+            machine_lists_disk: node_machine
+                .is_some_and(|it| it.volumes.contains(&first.pv.volume)),
             machines: Vec::from_iter(
                 machines
                     .iter()
@@ -91,9 +99,17 @@ impl Observer {
             node_info,
             disk,
             state_source: capabilities.state_source,
+            pvs,
             pods,
             may_evict: cluster.can(Feature::Evict),
-            restraints,
-        })
+            restraints: Restraints::default(),
+        };
+        let needs: &[_] = match evidence.is_unwanted() {
+            true => &[Feature::Lead, Feature::DeleteAttachments],
+            false => &[Feature::Lead, Feature::Annotate, Feature::Reattach],
+        };
+        let (node_info, pv) = (evidence.node_info.as_ref(), Arc::clone(&evidence.first.pv));
+        evidence.restraints = (cluster.volume_restraints(needs, node_info, Some(pv))).await?;
+        Ok(evidence)
     }
 }

@@ -29,8 +29,8 @@ fn returned() -> Returned {
             read_at: now(),
             attachment,
             node_info: drift.node_info,
-            pods: drift.pods,
-            disk: disk(&[1]),
+            pods: drift.pods.unwrap(),
+            disk: Some(disk(&[1])),
             restraints: drift.restraints,
         },
         history: Vec::new(),
@@ -82,10 +82,11 @@ fn an_eviction_waits_for_the_disk_and_for_its_turn() {
     table! {
         let it = returned(); check outcome(it.verdict());
         it.facts.attachment.attached = false => WAIT;
-        it.facts.disk = disk(&[]) => WAIT;
-        it.facts.disk = disk(&[2]) => WAIT;
-        it.facts.disk = throttled() => WAIT;
-        found(&mut it.facts.disk).attachments[0].state = AttachState::Attaching => WAIT;
+        it.facts.disk = Some(disk(&[])) => WAIT;
+        it.facts.disk = Some(disk(&[2])) => WAIT;
+        it.facts.disk = Some(throttled()) => WAIT;
+        it.facts.disk = None => WAIT;
+        found(it.facts.disk.as_mut().unwrap()).attachments[0].state = AttachState::Attaching => WAIT;
         it.history.push(eviction_of("pg-1", "owner", SEC)) => WAIT;
         it.facts.restraints.paused = true => Refuse("paused");
         it.policy.evict_pods = false => Refuse("pod_needs_restart");

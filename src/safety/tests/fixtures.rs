@@ -181,6 +181,7 @@ pub fn pv() -> Arc<PersistentVolume> {
         volume: vol(1),
         access: AccessMode::SingleNode,
         claim: Some((claim("data"), Uid::new("claim"))),
+        is_released: false,
         storage_class: Some("fast".to_owned()),
         intent: None,
         late_detaches: Vec::new(),
@@ -330,7 +331,9 @@ pub fn drift_evidence() -> DriftEvidence {
         machines: vec![machine(1, Live)],
         created: None,
         state_source: StateSource::Cloud,
-        pods: vec![pod("pg-0")],
+        machine_lists_disk: false,
+        pvs: vec![pv()],
+        pods: Some(vec![pod("pg-0")]),
         may_evict: true,
         restraints: restraints(),
     }

@@ -81,6 +81,7 @@ fn reason_codes_are_pinned_and_unique() {
         FenceControlPlane => "fence_control_plane",
         FenceLocalDisks => "fence_local_disks",
         MarkDetached => "mark_detached",
+        DeleteUnwanted => "delete_unwanted",
         PodNeedsRestart => "pod_needs_restart",
         EvictPod => "evict_pod",
         AttachedElsewhere(attachment(1)) => "attached_elsewhere",

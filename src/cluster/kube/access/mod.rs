@@ -12,18 +12,22 @@ use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::authentication::v1::{SelfSubjectReview, UserInfo};
 use kube::config::{Kubeconfig, KubeconfigError};
 use kube::{Api, Client};
+use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
 use super::objects::{Object, Objects};
 use crate::cluster::Outcome;
 use crate::runtime::lock;
-use crate::safety::{ClusterFault, NodeName, OwnNode};
+use crate::safety::{ClusterFault, NodeName, OwnNode, printable};
 use token::TokenError;
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 /// How long a process that is about to exit waits for its Events.
 const LAST_WAIT: Duration = Duration::from_secs(20);
+
+/// How long a command waits to learn who runs it.
+const USER_WAIT: Duration = Duration::from_secs(5);
 
 /// The libraries' own messages are left out where they can quote the file, token and all.
 #[derive(Debug, thiserror::Error)]
@@ -68,6 +72,7 @@ impl From<KubeconfigError> for AccessError {
 #[derive(Clone)]
 pub struct Access {
     client: Client,
+    user_name: Arc<OnceCell<String>>,
     pub(super) pending_events: Arc<PendingEvents>,
 }
 
@@ -111,6 +116,7 @@ impl Access {
         };
         Ok(Some(Self {
             client,
+            user_name: Arc::default(),
             pending_events: Arc::default(),
         }))
     }
@@ -145,6 +151,16 @@ impl Access {
     pub async fn user(&self) -> Outcome<UserInfo> {
         let review = self.all().create(&SelfSubjectReview::default()).await?;
         Ok((review.status.and_then(|it| it.user_info)).unwrap_or_default())
+    }
+
+    /// The same as a name fit to print, or "an unknown user". The API server is asked only once.
+    pub async fn user_name(&self) -> String {
+        let ask = async || {
+            let user = tokio::time::timeout(USER_WAIT, self.user()).await;
+            let name = user.ok().and_then(|it| it.ok()?.username);
+            name.map_or_else(|| "an unknown user".to_owned(), |it| printable(&it))
+        };
+        self.user_name.get_or_init(ask).await.clone()
     }
 
     pub fn all<K: Object>(&self) -> Objects<K> {
