@@ -12,6 +12,7 @@ use k8s_openapi::api::core::v1::ObjectReference;
 
 use crate::cluster::Access;
 use crate::cluster::kube::events;
+use crate::telemetry;
 
 /// Where a command that takes a while tells a person how it is going.
 pub trait Progress {
@@ -26,6 +27,7 @@ async fn record(access: &Access, object: &ObjectReference, code: &'static str, m
         namespace = object.namespace,
         name = object.name,
         cause = "operator",
+        user = telemetry::user(),
         verdict = "act",
         reason = code,
         detail = message,

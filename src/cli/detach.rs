@@ -96,7 +96,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         };
         let cloud = provider.open(&runtime, &settings);
         let repair = Repair::new(&runtime, cloud, None, policy, Arc::default());
-        crate::telemetry::log_actions();
+        crate::telemetry::log_actions(None);
         return detach(&args, &repair, handle, provider).await;
     }
     let access = args.kube.connect().await?;

@@ -1,4 +1,5 @@
-//! A command's writes leave the same record as a controller's: an Event and a log line.
+//! A command's writes leave the same record as a controller's: an Event and a log line. Both
+//! name the person who ran it.
 
 use super::person::warn;
 use crate::cluster::Access;
@@ -6,7 +7,7 @@ use crate::telemetry;
 
 /// Runs `work`, and then waits for its Events, which are written in the background.
 pub async fn on_record<T>(access: &Access, work: impl Future<Output = T>) -> T {
-    telemetry::log_actions();
+    telemetry::log_actions(Some(access.user_name().await));
     let result = work.await;
     if let Err(fault) = access.events_sent().await {
         warn(format_args!("an Event is missing: {fault}"));

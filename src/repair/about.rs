@@ -1,11 +1,14 @@
 //! Which objects hear of each kind of decision.
 
 use super::decision::About;
+use super::forecast::Forecast;
 use super::hang::HangAdvice;
+use super::names::Related;
 use super::observe::Observer;
 use crate::cluster::EventSubject;
 use crate::safety::{
-    DetachEvidence, HeldBack, HeldVolume, NodeEvidence, NodeName, Pod, Policy, Reason, VolumeId,
+    DetachEvidence, DriftEvidence, HeldBack, HeldVolume, NodeEvidence, NodeName, Pod, Policy,
+    Reason, VolumeId,
 };
 
 impl About {
@@ -35,11 +38,53 @@ impl About {
 
     /// The same, with an Event on `pod` alone.
     pub(super) fn pod(&self, pod: &Pod) -> Self {
-        Self {
+        let mut about = Self {
             subjects: vec![EventSubject::from(pod)],
             stuck: Vec::new(),
             ..self.clone()
+        };
+        about.related.set_pods([pod]);
+        about
+    }
+
+    /// In a dry run no later step will follow, so every pod that one would touch hears of this one.
+    fn with_forecast(mut self, policy: &Policy, forecast: impl FnOnce() -> Forecast) -> Self {
+        self.forecast = policy.dry_run.then(|| Box::new(forecast()));
+        for pod in self.forecast.iter().flat_map(|it| &it.pods) {
+            let subject = EventSubject::from(pod);
+            if !self.subjects.contains(&subject) {
+                self.subjects.push(subject);
+            }
         }
+        self
+    }
+
+    pub(super) fn drift(
+        observer: &Observer,
+        evidence: &DriftEvidence,
+        reason: &Reason,
+        policy: &Policy,
+    ) -> Self {
+        let (first, disk) = (&evidence.first, evidence.disk.found());
+        let mut about = Self::volume(observer, "drift", &first.pv.volume, None).stuck();
+        about.node = Some(first.attachment.node.clone());
+        about.evidence = disk.map(ToString::to_string);
+        let holders = disk.into_iter().flat_map(|it| &it.attachments);
+        let machines = evidence.machines.iter().map(|it| it.id.clone());
+        (about.related.machines)
+            .extend(machines.chain(holders.filter_map(|it| it.instance.clone())));
+        about
+            .related
+            .attachments
+            .push(first.attachment.name.clone());
+        about.related.set_pods(evidence.users());
+        if *reason == Reason::DeleteUnwanted {
+            // Its claim may well be gone.
+            about
+                .subjects
+                .extend(about.node.clone().map(EventSubject::Node));
+        }
+        about.with_forecast(policy, || Forecast::of_drift(evidence, reason, policy))
     }
 
     pub(super) fn detach(observer: &Observer, evidence: &DetachEvidence, reason: &Reason) -> Self {
@@ -47,6 +92,8 @@ impl About {
         let node = evidence.context.as_ref().ok().and_then(|it| it.node());
         let mut about = Self::volume(observer, case.cause.code(), &case.volume, node);
         (about.instance, about.evidence) = (case.holder.clone(), Some(evidence.summary(now)));
+        let attachments = evidence.context.iter().flat_map(|it| &it.attachments);
+        (about.related.attachments).extend(attachments.map(|it| it.name.clone()));
         let may_be_ordinary = evidence.may_be_ordinary(observer.cloud.shows_detaching(), now);
         if matches!(reason, Reason::HolderMayWrite(_)) && may_be_ordinary {
             about.subjects.clear();
@@ -70,8 +117,6 @@ impl About {
         reason: &Reason,
         policy: &Policy,
     ) -> Self {
-        // In a dry run no later step will follow, so the pods hear of this one.
-        let dry_run = policy.dry_run;
         let held_back = match reason {
             Reason::DeletePods(_) | Reason::DeleteAttachments(_) => {
                 HeldBack::of(evidence, policy, observer.now())
@@ -80,8 +125,8 @@ impl About {
         };
         let concerns = |pod: &&Pod| match reason {
             _ if held_back.has_pod(pod) => false,
-            Reason::Taint(_) | Reason::DeleteAttachments(_) => dry_run,
-            Reason::DeletePods(_) => dry_run || pod.may_be_deleted(),
+            Reason::Taint(_) | Reason::DeleteAttachments(_) => false,
+            Reason::DeletePods(_) => pod.may_be_deleted(),
             _ => true,
         };
         let node = [EventSubject::Node(name.clone())].into_iter();
@@ -89,6 +134,9 @@ impl About {
         let claims = volumes.flat_map(|it| claims_of(observer, it));
         let pods = evidence.pods_with_our_volumes().filter(concerns);
         let subjects = match reason {
+            Reason::Released if evidence.node_info.is_some() && !evidence.may_have_volumes() => {
+                node.collect()
+            }
             Reason::Watching | Reason::Released | Reason::Leaving(_) | Reason::NotLeading => {
                 Vec::new()
             }
@@ -100,14 +148,35 @@ impl About {
         };
         let advice = matches!(reason, Reason::NodeSilent(_))
             .then(|| HangAdvice::new(observer, (name, evidence), None, None));
-        Self {
+        let about = Self {
+            related: Box::new(related_to_node(evidence, reason)),
             evidence: Some(evidence.summary(observer.now())),
             advice: advice.flatten().map(Box::new),
             subjects,
             stuck: evidence.volumes().cloned().collect(),
             ..Self::unread_node(name)
-        }
+        };
+        let forecast = || Forecast::of_node(evidence, reason, policy, observer.now());
+        about.with_forecast(policy, forecast)
     }
+}
+
+fn related_to_node(evidence: &NodeEvidence, reason: &Reason) -> Related {
+    let unattached = evidence.unattached.iter().flatten().map(|it| &it.volume);
+    let own = evidence.node_info.iter().filter_map(|it| it.instance());
+    let machines = own.chain(evidence.machines.iter().map(|it| &it.id));
+    let mut related = Related {
+        volumes: evidence.volumes().chain(unattached).cloned().collect(),
+        machines: machines.cloned().collect(),
+        attachments: Vec::from_iter(evidence.held.iter().map(|it| it.attachment.name.clone())),
+        pods: Vec::new(),
+    };
+    match reason {
+        // A stop ends them all.
+        Reason::Fence(_) => related.set_pods(&evidence.pods),
+        _ => related.set_pods(evidence.pods_with_our_volumes()),
+    }
+    related
 }
 
 fn claims_of(observer: &Observer, volume: &VolumeId) -> Vec<EventSubject> {

@@ -3,7 +3,9 @@
 
 use std::time::Instant;
 
+use super::forecast::Forecast;
 use super::hang::HangAdvice;
+use super::names::Related;
 use crate::cluster::EventSubject;
 use crate::safety::{
     Change, InstanceId, Next, NodeName, Proof, Reason, Verdict, VolumeId, WaitFor,
@@ -49,7 +51,10 @@ pub struct About {
     pub node: Option<NodeName>,
     pub volume: Option<VolumeId>,
     pub instance: Option<InstanceId>,
+    pub related: Box<Related>,
     pub evidence: Option<String>,
+    /// Only in a dry run.
+    pub forecast: Option<Box<Forecast>>,
     /// For a machine that runs while its kubelet is silent, and that we are not stopping.
     pub advice: Option<Box<HangAdvice>>,
     /// The objects that get its Event.

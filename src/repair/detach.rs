@@ -18,7 +18,7 @@ use crate::runtime::{self, before, sleep_until};
 use crate::safety::limits::{PERMIT_LIFE, READ_LAG, RENEW_AHEAD};
 use crate::safety::{
     CloudFault, Detach, DetachEvidence, DetachIntent, InstanceId, Next, Owner, Reason, State, Step,
-    VolumeId, WaitFor, decide_detach, may_land_unseen,
+    VolumeId, WaitFor, decide_detach, detach_fault_began, may_land_unseen,
 };
 
 /// The cloud is read often just after a change, and less often as time passes.
@@ -101,7 +101,8 @@ struct DetachWorkflow {
     volume: VolumeId,
     attempt: Attempt,
     seen: Deduplicator,
-    stuck_since: Instant,
+    /// When the fault began; `None` if a node's release accounts for it.
+    stuck_since: Option<Instant>,
     changed_at: Instant,
     intent: Option<DetachIntent>,
     /// The cloud accepted a detach that we have not yet seen finish.
@@ -124,7 +125,7 @@ impl DetachWorkflow {
                 ..Attempt::default()
             },
             seen: Deduplicator::default(),
-            stuck_since: request.asked_since(),
+            stuck_since: Some(request.asked_since()),
             changed_at: runtime::instant(),
             intent: None,
             unconfirmed: false,
@@ -218,6 +219,13 @@ impl DetachWorkflow {
 
     fn sent(&mut self, step: Step, fault: Option<&CloudFault>, evidence: &DetachEvidence) {
         self.changed_at = runtime::instant();
+        let attachments = (self.repair.observer).cached(|it| it.attachments_of(&self.volume));
+        let began = detach_fault_began(
+            evidence,
+            attachments.iter().map(Arc::as_ref),
+            self.repair.now(),
+        );
+        self.stuck_since = self.stuck_since.zip(began).map(|(old, new)| old.min(new));
         let detaching = evidence.capabilities.detaching;
         (self.attempt.progress).record(step, fault, detaching, self.changed_at);
         if may_land_unseen(step, fault, self.unconfirmed) {
@@ -284,8 +292,8 @@ impl DetachWorkflow {
     /// Runs after the followers have their answer, so nothing here delays it.
     async fn finish(mut self, done: bool, resend: Option<ResendUnpublish>) {
         let (repair, sent) = (Arc::clone(&self.repair), self.attempt.progress.sent);
-        if done && sent {
-            (repair.executor.metrics).recovered(runtime::instant() - self.stuck_since);
+        if let Some(since) = self.stuck_since.filter(|_| done && sent) {
+            (repair.executor.metrics).recovered(runtime::instant() - since);
         }
         if done && (sent || self.waited_for_attach) {
             repair.wake_attacher(&self.volume).await;

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use futures::future::join_all;
 
@@ -23,6 +24,9 @@ pub struct DriftCheck<'a> {
     evictions: &'a Evictions<'a>,
     /// What we last reported of each volume that has drifted.
     reported: Mutex<BTreeMap<VolumeId, Deduplicator>>,
+    /// The cloud does not date a detach, so a drift counts from the last read that showed none, or
+    /// else from the first that showed it.
+    last_well: Mutex<BTreeMap<VolumeId, Instant>>,
 }
 
 impl<'a> DriftCheck<'a> {
@@ -31,12 +35,14 @@ impl<'a> DriftCheck<'a> {
             repair,
             evictions,
             reported: Mutex::default(),
+            last_well: Mutex::default(),
         }
     }
 
     /// The cluster's volumes, in order. Any that are gone are forgotten.
     pub fn volumes(&self) -> Vec<VolumeId> {
         let all: Vec<_> = (self.repair.observer).cached(|it| it.volume_ids().cloned().collect());
+        lock(&self.last_well).retain(|volume, _| all.binary_search(volume).is_ok());
         let mut reported = lock(&self.reported);
         let gone = reported.extract_if(.., |volume, _| all.binary_search(volume).is_err());
         gone.for_each(|(volume, _)| self.repair.executor.metrics.stuck.clear(&volume));
@@ -77,6 +83,9 @@ impl<'a> DriftCheck<'a> {
         let suspected: Vec<_> = attachments.iter().filter_map(suspect).collect();
         let orphaned =
             attachments.is_empty() && disk.found().is_some_and(|it| !it.attachments.is_empty());
+        if suspected.is_empty() && disk.found().is_some() {
+            lock(&self.last_well).insert(volume.clone(), runtime::instant());
+        }
         if suspected.is_empty() && !orphaned {
             if lock(&self.reported).remove(volume).is_some() {
                 repair.executor.metrics.stuck.clear(volume);
@@ -99,27 +108,21 @@ impl<'a> DriftCheck<'a> {
         }
     }
 
-    fn about(&self, drift: &SuspectedDrift) -> About {
-        About {
-            node: Some(drift.attachment.node.clone()),
-            ..About::volume(&self.repair.observer, "drift", &drift.pv.volume, None)
-        }
-    }
-
     async fn confirm(&self, first: SuspectedDrift, seen: &mut Deduplicator) -> Outcome<()> {
         let (repair, executor) = (self.repair, &self.repair.executor);
+        let since =
+            *(lock(&self.last_well).entry(first.pv.volume.clone())).or_insert(first.seen_at);
         let evidence = repair.observer.drift_evidence(first).await?;
         let verdict = decide_drift(&evidence, &repair.policy, repair.now());
         if matches!(verdict.next, Next::Done(_)) {
             return Ok(());
         }
-        let mut about = self.about(&evidence.first).stuck();
-        about.evidence = evidence.disk.found().map(ToString::to_string);
+        let about = About::drift(&repair.observer, &evidence, &verdict.reason, &repair.policy);
         let reattaches = verdict.reason == Reason::MarkDetached;
         let is_pulled = reattaches || verdict.follow_up == Some(FollowUp::RecordBrokenPods);
         let (decision, _) = executor.change(verdict, about, seen).await;
         if decision.phase == Phase::Acting && reattaches {
-            (executor.metrics).recovered(runtime::instant() - evidence.first.seen_at);
+            (executor.metrics).recovered(runtime::instant() - since);
         } else if let Some(record) = evidence.new_record().filter(|_| is_pulled) {
             let attachment = Arc::clone(&evidence.first.attachment);
             self.evictions.record(attachment, Some(record)).await?;
@@ -134,7 +137,8 @@ impl<'a> DriftCheck<'a> {
         if let Some(holder) = disk.found().and_then(|it| it.attachments.first())
             && observer.cached(|it| it.attachments_of(volume)).is_empty()
         {
-            let about = About::volume(observer, "drift", volume, None).stuck();
+            let mut about = About::volume(observer, "drift", volume, None).stuck();
+            about.related.machines.extend(holder.instance.clone());
             let reason = Reason::NoVolumeAttachment(holder.clone());
             (self.repair.executor).report(&Decision::new(Phase::Refused, reason, about), seen);
         }

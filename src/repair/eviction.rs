@@ -159,10 +159,20 @@ impl<'a> Evictions<'a> {
                 }));
                 verdict
             };
-        let about = About {
+        let mut about = About {
             node: Some(evidence.attachment.node.clone()),
             ..About::volume(&repair.observer, "drift", volume, None)
         };
+        about.related.machines.extend(
+            evidence
+                .node_info
+                .iter()
+                .filter_map(|it| it.instance().cloned()),
+        );
+        about
+            .related
+            .attachments
+            .push(evidence.attachment.name.clone());
         let about = about.pod(pod);
         let change = repair
             .executor

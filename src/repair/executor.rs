@@ -9,13 +9,14 @@ use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use super::decision::{About, Decision, Deduplicator, Phase};
 use super::hang::HangAdvice;
+use super::names::Names;
 use super::observe::Observer;
 use crate::cluster::{Annotation, Event, EventSubject, Feature, Outcome};
 use crate::runtime::lock;
 use crate::safety::{
     Change, CloudFault, ClusterFault, Detach, Next, Permit, Reason, Stop, Verdict, WaitFor,
 };
-use crate::telemetry::Metrics;
+use crate::telemetry::{self, Metrics};
 
 pub struct Executor {
     observer: Arc<Observer>,
@@ -173,7 +174,7 @@ impl Executor {
         };
         let (annotation, object) = entry.describe();
         cluster.api.annotate(entry).await?;
-        tracing::info!(annotation, object, "annotated");
+        tracing::info!(annotation, object, user = telemetry::user(), "annotated");
         Ok(())
     }
 
@@ -212,16 +213,30 @@ impl Executor {
         }
         let advice = about.advice.as_ref().filter(|_| phase != Phase::Acting);
         let advice = advice.map(|it| it.text(|arguments| format!("csi-unstick {arguments}")));
+        let own = (about.volume.as_ref(), about.instance.as_ref());
+        let names = Names::of(&self.observer, own, &about.related);
         tracing::info!(
             node = about.node.as_ref().map(tracing::field::display),
             volume = about.volume.as_ref().map(tracing::field::display),
             instance = about.instance.as_ref().map(tracing::field::display),
-            cause = about.cause,
+            cause = if telemetry::is_command() {
+                "operator"
+            } else {
+                about.cause
+            },
+            user = telemetry::user(),
             verdict = phase.code(),
             reason = reason.code(),
             detail = reason.to_string(),
             evidence = about.evidence,
             advice,
+            would = about.forecast.as_ref().and_then(|it| it.in_full()),
+            pods = names.pods,
+            claims = names.claims,
+            pvs = names.pvs,
+            volumes = names.volumes,
+            machines = names.machines,
+            attachments = names.attachments,
             "decision",
         );
         let warning = phase == Phase::Refused && !matches!(reason, Reason::DryRun(_));
@@ -243,11 +258,19 @@ impl Executor {
         };
         let advice = String::from_iter(advice.map(|it| format!("; {it}")));
         for subject in about.subjects.iter().cloned() {
+            let pod = match &subject {
+                EventSubject::Pod {
+                    namespace, name, ..
+                } => Some(format!("{namespace}/{name}")),
+                _ => None,
+            };
+            let would = (about.forecast.as_ref()).and_then(|it| it.in_short(pod.as_deref()));
+            let would = String::from_iter(would.map(|it| format!(". A real run would {it}")));
             cluster.api.event(Event {
                 subject,
                 volume: about.volume.clone(),
                 code: reason.code(),
-                message: format!("{prefix}{reason}{advice}"),
+                message: format!("{prefix}{reason}{would}{advice}"),
                 warning,
             });
         }

@@ -118,10 +118,11 @@ impl<'a> ProviderIdChecks<'a> {
             }
         }
         if result == ProviderIdCheck::Wrong {
-            let about = About {
+            let mut about = About {
                 subjects: vec![EventSubject::Node(node.name.clone())],
                 ..About::unread_node(&node.name)
             };
+            about.related.machines.push(machine.id.clone());
             (repair.executor).refuse(Reason::WrongProviderId(machine), about);
         }
         let (boot, next) = (node.boot.clone(), runtime::instant() + pause);

@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
+use super::failover::Failover;
 use super::fence::Fencer;
 use super::observe::Request;
 use crate::cloud::{Budget, Rate};
@@ -15,7 +16,7 @@ use crate::cluster::Outcome;
 use crate::runtime::{self, before};
 use crate::safety::limits::RECORD_TRIES;
 use crate::safety::{
-    Cause, Change, FollowUp, Next, NodeEvidence, NodeName, State, Uid, Verdict, VolumeId,
+    Cause, Change, FollowUp, Next, NodeEvidence, NodeName, State, Uid, Verdict, VolumeAttachment,
     decide_release,
 };
 
@@ -45,16 +46,12 @@ pub struct NodeRelease<'a> {
     repair: &'a Arc<Repair>,
     name: &'a NodeName,
     leader: Option<&'a Leader>,
-    began: Instant,
     seen: Deduplicator,
-    /// The volumes that were on the node at the last look.
-    volumes: BTreeSet<VolumeId>,
+    failover: Failover<'a>,
     /// The attachments whose attacher we have woken, and whether the machine was Dying then.
     woken: BTreeSet<(Uid, bool)>,
     failed_records: u32,
     had_turn: bool,
-    /// Since when the node had been silent, once we have begun to release it.
-    silent_since: Option<Instant>,
 }
 
 impl<'a> NodeRelease<'a> {
@@ -63,13 +60,11 @@ impl<'a> NodeRelease<'a> {
             repair,
             name,
             leader,
-            began: runtime::instant(),
             seen: Deduplicator::default(),
-            volumes: BTreeSet::new(),
+            failover: Failover::new(repair, name),
             woken: BTreeSet::new(),
             failed_records: 0,
             had_turn: false,
-            silent_since: None,
         }
     }
 
@@ -130,7 +125,7 @@ impl<'a> NodeRelease<'a> {
         if !acts {
             Box::pin(repair.store_waits(evidence.waits_to_store(repair.now()))).await;
         }
-        self.count_freed_volumes(evidence, &decision);
+        self.failover.follow(evidence, &decision);
         decision
     }
 
@@ -169,17 +164,10 @@ impl<'a> NodeRelease<'a> {
         }
     }
 
-    fn count_freed_volumes(&mut self, evidence: &NodeEvidence, decision: &Decision) {
-        if (decision.changes.iter()).any(|it| !matches!(it, Change::Untaint(_))) {
-            let heard_at = evidence.heartbeat().map_or(self.began, |it| it.changed_at);
-            self.silent_since.get_or_insert(heard_at);
+    /// For a caller that has seen the attachment go, and takes no further step.
+    pub(super) fn has_left(&mut self, attachment: &VolumeAttachment) {
+        if let Some((volume, _)) = self.repair.observer.volume_of(attachment) {
+            self.failover.has_left(&volume);
         }
-        let held: BTreeSet<VolumeId> = evidence.volumes().cloned().collect();
-        let metrics = &self.repair.executor.metrics;
-        for freed in self.volumes.difference(&held) {
-            metrics.stuck.clear(freed);
-            (self.silent_since).inspect(|it| metrics.recovered(runtime::instant() - *it));
-        }
-        self.volumes = held;
     }
 }

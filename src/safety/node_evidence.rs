@@ -45,7 +45,7 @@ impl HeldVolume {
     }
 
     /// With no PV we cannot tell, and wait for Kubernetes to clear the deleted Node's pods.
-    pub(super) fn may_be_used_by(&self, pod: &Pod) -> bool {
+    pub fn may_be_used_by(&self, pod: &Pod) -> bool {
         self.pv.is_none() || self.is_used_by(pod)
     }
 

@@ -53,6 +53,14 @@ impl Heartbeat {
         now.instant.saturating_duration_since(self.changed_at)
     }
 
+    /// When it was sent: by our clock if we saw that, and otherwise by the node's.
+    pub(super) fn last_sent(self, now: Now) -> Instant {
+        let dated = self.renewed.filter(|_| !self.witnessed);
+        dated.map_or(self.changed_at, |it| {
+            now.past_instant(it).min(self.changed_at)
+        })
+    }
+
     pub fn is_overdue(self, now: Now) -> bool {
         self.silence(now) >= OVERDUE
     }

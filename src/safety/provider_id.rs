@@ -43,6 +43,24 @@ pub fn has_wrong_record(
         && node_info().is_some_and(is_unidentified)
 }
 
+/// The machines that the CSI node ID and the provider ID name, if they differ and the attach is new.
+/// It is new until we have put it on record.
+pub fn node_id_mismatch(
+    attachment: &VolumeAttachment,
+    node_info: impl FnOnce() -> Option<NodeInfo>,
+) -> Option<(InstanceId, InstanceId)> {
+    if !attachment.has_volume_source || attachment.deleting || attachment.current_record().is_some()
+    {
+        return None;
+    }
+    let node_info = node_info()?;
+    let (node_id, provider) = node_info
+        .registered
+        .id()
+        .zip(node_info.node.provider.id())?;
+    (node_id != provider).then(|| (node_id.clone(), provider.clone()))
+}
+
 /// `node_info` must have been read before `machine`, so that a heartbeat which it shows lies between
 /// two reads of a machine that is down. `earlier` is the result of the last check in this boot.
 pub fn check_provider_id(

@@ -5,8 +5,8 @@
 use jiff::Timestamp;
 
 use super::{
-    Attachment, ClaimName, CloudFault, ClusterFault, DriverName, InstanceId, Machine, Span,
-    VolumeId,
+    Attachment, ClaimName, CloudFault, ClusterFault, DriverName, InstanceId, Machine, NodeName,
+    Span, VolumeId,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr)]
@@ -113,6 +113,9 @@ pub enum Reason {
     Watching,
     #[error("the node's volumes have left it")]
     Released,
+    #[error("the fail-over is done: the volume has left the node {0}, and is free for another")]
+    #[strum(serialize = "released")]
+    VolumeReleased(NodeName),
     #[error("the node's volumes are being detached; {0}")]
     Leaving(Machine),
     #[error("cannot tell which machine the node is")]
@@ -123,6 +126,16 @@ pub enum Reason {
          drain the node, delete its Node and restart its kubelet"
     )]
     WrongProviderId(Machine),
+    #[error(
+        "the attach goes to {node_id}, which the CSI node ID names, but the Node's providerID names \
+         {provider}. If the kubelet runs on {provider}, the pod cannot mount the volume until the \
+         driver on that node reports the right ID. If it runs on {node_id}, drain the node, delete \
+         its Node and restart its kubelet"
+    )]
+    NodeIdMismatch {
+        node_id: InstanceId,
+        provider: InstanceId,
+    },
     #[error(
         "the kubelet is silent, but {0} and may still write. Its volumes move once it is stopped \
          (see --fence)"

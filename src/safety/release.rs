@@ -132,7 +132,7 @@ fn release(evidence: &NodeEvidence, policy: &Policy, now: Now) -> Result<Changes
     }
     let evacuation = Evacuation {
         evidence,
-        held_back,
+        held_back: &held_back,
         machine,
     };
     if let Some(verdict) = dying.find_map(|(it, facts)| still_holds(evidence, it, facts, now)) {
@@ -185,10 +185,27 @@ fn still_holds(
     holds.then(|| look_again(now, Reason::StuckDying(machine.clone())).with(detach))
 }
 
+/// The pods that a release would delete once `machine` is down, for a dry run to list.
+pub fn pods_to_delete(
+    evidence: &NodeEvidence,
+    held_back: &HeldBack,
+    machine: &Machine,
+) -> Vec<Pod> {
+    let evacuation = Evacuation {
+        evidence,
+        held_back,
+        machine,
+    };
+    let pods = evacuation.remaining_pods();
+    pods.filter(|it| evacuation.may_delete(it))
+        .cloned()
+        .collect()
+}
+
 /// A node whose machines can no longer write, and what may leave it.
 struct Evacuation<'a> {
     evidence: &'a NodeEvidence,
-    held_back: HeldBack,
+    held_back: &'a HeldBack,
     machine: &'a Machine,
 }
 

@@ -27,6 +27,11 @@ impl Now {
         self.instant + Duration::try_from(then.duration_since(self.wall)).unwrap_or_default()
     }
 
+    /// When the wall clock showed `then`; now if that lies ahead.
+    pub fn past_instant(self, then: Timestamp) -> Instant {
+        (self.instant.checked_sub(self.age_of(then))).unwrap_or(self.instant)
+    }
+
     /// What the wall clock showed at `then`, or will show.
     pub fn wall_at(self, then: Instant) -> Timestamp {
         let later = self + then.saturating_duration_since(self.instant);

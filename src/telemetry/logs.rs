@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{IsTerminal, stderr};
+use std::sync::OnceLock;
 
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
@@ -45,8 +46,22 @@ pub fn init_logs(level: LogLevel, format: LogFormat) {
     tracing_subscriber::registry().with(lines).with(ours).init();
 }
 
+/// Set only in a process that runs a person's command, since all that it does is that person's doing.
+static USER: OnceLock<Option<String>> = OnceLock::new();
+
+pub fn is_command() -> bool {
+    USER.get().is_some()
+}
+
+/// The Kubernetes user who runs this command. `None` in a controller, and where there is no cluster.
+pub fn user() -> Option<&'static str> {
+    USER.get()?.as_deref()
+}
+
 /// For a command. It tells a person of its progress in its own words, so only its writes are logged.
-pub fn log_actions() {
+/// From now on, log lines and Events name `user`.
+pub fn log_actions(user: Option<String>) {
+    USER.get_or_init(|| user);
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(stderr)
         .with_target(false)

@@ -70,7 +70,7 @@ impl Metrics {
             self.cloud_requests.clone(),
         );
         self.actions.register(&mut registry);
-        let help = "Time from the first sign of a stuck volume until we have freed it";
+        let help = "Time from the fault until we have freed the volume";
         registry.register("recovery_seconds", help, self.recovery.clone());
         registry.register(
             "leader",

@@ -15,7 +15,7 @@ use actions::Actions;
 use calls::Calls;
 pub use calls::code_name;
 pub use endpoint::serve;
-pub use logs::{LogFormat, LogLevel, init_logs, log_actions};
+pub use logs::{LogFormat, LogLevel, init_logs, is_command, log_actions, user};
 pub use metrics::Metrics;
 pub use mounts::MountMetrics;
 pub use stuck::DeadMount;

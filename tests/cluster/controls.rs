@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Node};
+use kube::ResourceExt;
 use testbed::{
     Code,
     cluster::{JsonApi, Mode, Right, STORAGE_CLASS, poll, until},
@@ -101,10 +102,36 @@ fn a_dry_run_writes_nothing_but_events() {
         scene.ec2.release(scene.bystander.volume);
 
         let event = scene.event("Node", &scene.old.name, "DryRun").await;
-        assert_mentions(&event.message.unwrap(), "taint");
-        let drifted = &scene.bystander.claim;
+        let (message, namespace) = (event.message.unwrap(), &scene.namespace);
+        assert_mentions(&message, "taint");
+        assert_mentions(&message, format!("delete these pods: {namespace}/db-0;"));
+        assert_mentions(
+            &message,
+            scene.attachment(&scene.db, &scene.old).unwrap().name_any(),
+        );
+        let (drifted, evicts) = (
+            &scene.bystander,
+            format!("evict these pods: {namespace}/bystander-0"),
+        );
+        for (kind, name) in [
+            ("PersistentVolumeClaim", &drifted.claim),
+            ("Pod", &drifted.pod),
+        ] {
+            let event = scene.event(kind, name, "DryRun").await;
+            assert_mentions(&event.message.unwrap(), &evicts);
+        }
+        assert!(
+            scene
+                .product
+                .decisions()
+                .iter()
+                .any(|it| it.would == evicts)
+        );
+        // Its mount is still dead once someone else has attached the disk again.
+        scene.ec2.attach(drifted.volume, scene.new.instance);
+        let needs_restart = [("reason", "pod_needs_restart")];
         scene
-            .event("PersistentVolumeClaim", drifted, "DryRun")
+            .metric_becomes("csi_unstick_stuck_volumes", &needs_restart, 1.0)
             .await;
         scene.assert_untouched();
         let mut writes = scene.product_requests();

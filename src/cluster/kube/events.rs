@@ -16,6 +16,7 @@ use crate::cluster::{Event, EventSubject};
 use crate::expiring_map::ExpiringMap;
 use crate::runtime::{self, Runtime, lock};
 use crate::safety::ClusterFault;
+use crate::telemetry;
 
 /// A repeat after this long refreshes the Event, which Kubernetes keeps for an hour.
 const QUIET: Duration = Duration::from_secs(10 * 60);
@@ -112,15 +113,21 @@ fn translate(event: &Event, now: Timestamp) -> core::Event {
 }
 
 /// An Event of type Normal, whose reason is `code` in CamelCase. Its name follows from its content,
-/// so that all replicas, before and after a restart, write to the same Event.
+/// so that all replicas, before and after a restart, write to the same Event. A command's Event ends
+/// with the name of its user.
 pub fn normal(about: core::ObjectReference, code: &str, text: &str, now: Timestamp) -> core::Event {
     let [kind, name, uid] =
         [&about.kind, &about.name, &about.uid].map(|it| it.as_deref().unwrap_or_default());
-    let name = format!("csi-unstick.{:.32}", digest(&[kind, name, uid, text]));
+    let author = String::from_iter(telemetry::user().map(|it| format!(" (command run by {it})")));
+    let name = format!(
+        "csi-unstick.{:.32}",
+        digest(&[kind, name, uid, text, &author])
+    );
+    let room = LONGEST_MESSAGE.saturating_sub(author.chars().count());
     let mut event = core::Event {
         involved_object: about,
         reason: Some(code.split('_').map(capitalised).collect()),
-        message: Some(text.chars().take(LONGEST_MESSAGE).collect()),
+        message: Some(text.chars().take(room).chain(author.chars()).collect()),
         type_: Some("Normal".to_owned()),
         first_timestamp: Some(Time(now)),
         last_timestamp: Some(Time(now)),

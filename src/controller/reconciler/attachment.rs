@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::{Reconciler, pause_after};
+use crate::cluster::Cache;
 use crate::repair::Deduplicator;
 use crate::runtime;
-use crate::safety::{AttachmentName, Uid, VolumeAttachment};
+use crate::safety::{AttachmentName, Uid, VolumeAttachment, node_id_mismatch};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
@@ -70,6 +71,25 @@ impl Reconciler<'_> {
             && !self.cluster.role.standalone
         {
             self.repair.wake_attacher(&volume).await;
+        }
+    }
+
+    /// Lasts as long as its cause, so that it is not started again to repeat the warning.
+    pub(super) async fn warn_of_node_id(&self, name: &AttachmentName, uid: &Uid) {
+        let is_due = |cache: &Cache| {
+            let attachment = cache.attachment(name).filter(|it| it.uid == *uid);
+            attachment
+                .is_some_and(|it| node_id_mismatch(it, || cache.node_info(&it.node)).is_some())
+        };
+        let mut has_warned = false;
+        while self.repair.observer.cached(is_due) {
+            has_warned = has_warned || self.repair.warn_of_node_id(name).await.is_ok();
+            let pause = if has_warned {
+                LONGEST_PAUSE
+            } else {
+                Duration::from_secs(2)
+            };
+            tokio::time::sleep(pause).await;
         }
     }
 

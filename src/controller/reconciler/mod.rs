@@ -21,6 +21,7 @@ use crate::repair::{Evictions, Leader, Repair};
 use crate::runtime::{self, before};
 use crate::safety::{
     AttachmentName, Heartbeat, NodeName, StateSource, Uid, has_wrong_record, lacks_record,
+    node_id_mismatch,
 };
 use pace::Pace;
 
@@ -84,6 +85,8 @@ enum Job {
     MountBoot(AttachmentName, Uid),
     /// An attachment whose pods have had a dead mount since a drift.
     Evictions(AttachmentName),
+    /// A new attachment to a node whose CSI node ID is not its provider ID's machine.
+    NodeId(AttachmentName, Uid),
 }
 
 impl Reconciler<'_> {
@@ -128,6 +131,7 @@ impl Reconciler<'_> {
             Job::Taints(name) => outcome = Box::pin(self.repair.record_taints(name)).await,
             Job::PendingAttachment(name, uid) => Box::pin(self.follow_attachment(name, uid)).await,
             Job::Evictions(name) => Box::pin(self.evictions.run(name)).await,
+            Job::NodeId(name, uid) => Box::pin(self.warn_of_node_id(name, uid)).await,
             Job::MountBoot(name, uid) => Box::pin(self.record_mount_boot(name, uid)).await,
         }
         if let Err(fault) = &outcome {
@@ -181,6 +185,9 @@ impl Reconciler<'_> {
             }
             if !it.has_volume_source && !it.is_established() {
                 continue;
+            }
+            if node_id_mismatch(it, || cache.node_info(&it.node)).is_some() {
+                jobs.push(Job::NodeId(it.name.clone(), it.uid.clone()));
             }
             if it.deleting && may_record {
                 jobs.push(Job::MountBoot(it.name.clone(), it.uid.clone()));

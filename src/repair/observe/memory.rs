@@ -10,7 +10,7 @@ use crate::expiring_map::ExpiringMap;
 use crate::runtime::{self, lock};
 use crate::safety::{
     CallHistory, CallStream, DetachCase, DetachIntent, Instance, InstanceId, Lookup, NodeInfo,
-    NodeName, Now, PublishActivity, Sighting, Uid, VolumeId,
+    NodeName, Now, PersistentVolume, Pod, PublishActivity, Sighting, Uid, VolumeId,
 };
 
 /// EC2 lists a terminated machine for only about an hour, and we must know it for longer.
@@ -18,6 +18,9 @@ const REMEMBER: Duration = Duration::from_secs(24 * 3600);
 
 /// Longer than an attacher's longest back-off, so that its retries count as one run.
 const REMEMBER_CALLS: Duration = Duration::from_secs(11 * 60);
+
+/// Long enough for a slow fail-over, and short enough that the pods are seldom an earlier one's.
+const REMEMBER_USERS: Duration = Duration::from_secs(3600);
 
 const ATTACHED_PAIRS: usize = 16;
 
@@ -40,6 +43,8 @@ pub struct Memory {
     call_stream: Mutex<Option<CallStream>>,
     /// The nodes whose pods had no unattached volume to move for, and how each was then.
     without_unattached: Recent<NodeName, (Option<Timestamp>, bool)>,
+    /// The pods that last used each volume of a silent node. They are deleted before it has left.
+    users: Recent<VolumeId, Vec<String>>,
 }
 
 /// Pods can come to a silent node until Kubernetes shows it as not Ready, and again once it speaks.
@@ -85,6 +90,21 @@ impl Memory {
         let nodes = lock(&self.without_unattached);
         let seen = nodes.entries.get(&node_info.node.name);
         seen.is_some_and(|(it, _)| *it == renewal_and_readiness(node_info))
+    }
+
+    pub(super) fn saw_users(&self, pv: &PersistentVolume, pods: &[Pod], now: Instant) {
+        let names = Vec::from_iter(pods.iter().filter(|it| it.uses(pv)).map(Pod::to_string));
+        if !names.is_empty() {
+            let mut users = lock(&self.users);
+            users.expire(now, |(_, at)| now - *at < REMEMBER_USERS);
+            users.entries.insert(pv.volume.clone(), (names, now));
+        }
+    }
+
+    pub fn last_users(&self, volume: &VolumeId) -> Vec<String> {
+        let (users, now) = (lock(&self.users), runtime::instant());
+        let recent = (users.entries.get(volume)).filter(|(_, at)| now - *at < REMEMBER_USERS);
+        recent.map(|(names, _)| names.clone()).unwrap_or_default()
     }
 
     /// A machine existed by the time that someone first gave us its ID.

@@ -76,6 +76,9 @@ impl Observer {
             true => Vec::new(),
             false => it.unsourced_volumes_of(&pods),
         });
+        for pv in held.iter().flat_map(|it| &it.pv).chain(&claimed) {
+            self.memory.saw_users(pv, &pods, read_at.instant);
+        }
         let mut unattached = Some(find_unattached(&mut pods, claimed, &held, &self.policy));
         match &node_info {
             // Kubernetes itself soon deletes the pods of a Node that is gone.

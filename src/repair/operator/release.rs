@@ -10,7 +10,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
 use super::{CommandEnd, in_time};
-use crate::cluster::{EventSubject, Outcome, Read, none_if_transient};
+use crate::cluster::{Outcome, Read, none_if_transient};
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::release::NodeRelease;
 use crate::repair::{HangAdvice, Repair};
@@ -197,14 +197,9 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
             _ => return Err(CommandEnd::Stopped(verdict.reason)),
         }
         if verdict.action().is_some() {
-            let about = About {
-                cause: "operator",
-                node: Some(self.name.clone()),
-                subjects: vec![EventSubject::Node(self.name.clone())],
-                ..About::default()
-            };
             let seen = &mut Deduplicator::default();
             let node = (self.name, &evidence);
+            let about = About::node(&repair.observer, node, &verdict.reason, &repair.policy);
             let advice = |fault: &CloudFault| {
                 let is_rejected = fault.kind == FaultKind::Rejected;
                 HangAdvice::new(&repair.observer, node, None, Some(fault)).filter(|_| is_rejected)
@@ -270,7 +265,9 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
                 && held.iter().all(|it| it.deleting)
                 && have_pods_moved
             {
-                return self.await_removals(&held, decisions).await;
+                self.await_removals(&held, decisions).await?;
+                (held_back.others(planned)).for_each(|it| release.has_left(&it.attachment));
+                return Ok(());
             }
             self.pause().await?;
         }

@@ -29,6 +29,7 @@ mod machine;
 mod mount;
 mod node_info;
 mod operator;
+mod outage;
 mod progress;
 mod provider_id;
 mod reason;

@@ -62,3 +62,24 @@ fn a_wrong_provider_id_identifies_nothing_but_another_node_id_still_does() {
         edit(&mut it.node).provider = MachineRef::Absent, it.registered = named(2) => (Some(id(2)), Some(id(2)), true);
     }
 }
+
+#[test]
+fn a_new_attach_is_warned_of_if_the_node_id_and_the_provider_id_name_two_machines() {
+    let attaching = || {
+        let (mut attachment, mut node_info) = (Arc::unwrap_or_clone(va()), node_info());
+        (attachment.record, attachment.published_to) = (None, named(2));
+        node_info.registered = named(2);
+        (attachment, node_info)
+    };
+    table! {
+        let it = attaching(); check node_id_mismatch(&it.0, || Some(it.1.clone()));
+        => Some((id(2), id(1)));
+        it.0.record = Some(record(1, HOUR)) => Some((id(2), id(1)));
+        it.0.record = Some(record(2, HOUR)) => None;
+        it.0.deleting = true => None;
+        it.0.has_volume_source = false => None;
+        it.1.registered = named(1) => None;
+        it.1.registered = MachineRef::Opaque => None;
+        edit(&mut it.1.node).provider = MachineRef::Absent => None;
+    }
+}

@@ -95,6 +95,7 @@ fn reason_codes_are_pinned_and_unique() {
         StandaloneActive => "standalone_active",
         DriverHasController(DriverName::new("d")) => "driver_has_controller",
         WrongProviderId(machine()) => "wrong_provider_id",
+        NodeIdMismatch { node_id: id(1), provider: id(2) } => "node_id_mismatch",
         NotLeading => "not_leading",
         OptedOut(String::new()) => "opted_out",
         OutOfScope(String::new()) => "out_of_scope",
@@ -105,6 +106,14 @@ fn reason_codes_are_pinned_and_unique() {
 #[test]
 fn both_ways_in_which_a_cloud_contradicts_itself_share_a_code() {
     assert_eq!(Reason::InUseByNobody.code(), "contradiction");
+}
+
+#[test]
+fn the_release_of_a_node_and_of_one_of_its_volumes_share_a_code() {
+    assert_eq!(
+        Reason::VolumeReleased(NodeName::new("n")).code(),
+        "released"
+    );
 }
 
 #[test]

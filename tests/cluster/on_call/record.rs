@@ -18,15 +18,30 @@ const CLAIM: &str = "PersistentVolumeClaim";
 /// Each write is an object's kind and name, and a reason code.
 pub async fn assert_on_record(cluster: &Cluster, output: &Output, writes: &[[&str; 3]]) {
     assert_eq!(output.code, Some(0), "{output:#?}");
+    let user = output
+        .stderr
+        .split('"')
+        .skip_while(|it| !it.ends_with(" user="))
+        .nth(1);
+    let user = user.unwrap_or_else(|| panic!("no user in {output:#?}"));
+    assert!(user == "admin" || user.contains("csi-unstick"), "{user}");
     for [kind, name, code] in writes {
         let events = cluster.product_events(kind, name).await.unwrap();
-        let reasons = Vec::from_iter(events.into_iter().filter_map(|it| it.reason));
-        let is_it = |it: &String| it.eq_ignore_ascii_case(&code.replace('_', ""));
-        assert!(
-            reasons.iter().any(is_it),
-            "{kind} {name} has {reasons:?}, and no {code}"
+        let events = Vec::from_iter(
+            events
+                .into_iter()
+                .filter_map(|it| it.reason.zip(it.message)),
         );
-        let logged = format!("verdict=\"act\" reason=\"{code}\"");
+        let is_it = |(reason, message): &(String, String)| {
+            reason.eq_ignore_ascii_case(&code.replace('_', ""))
+                && message.ends_with(&format!("(command run by {user})"))
+        };
+        assert!(
+            events.iter().any(is_it),
+            "{kind} {name} has {events:?}, and no {code} by {user}"
+        );
+        let logged =
+            format!("cause=\"operator\" user=\"{user}\" verdict=\"act\" reason=\"{code}\"");
         assert!(
             output.stderr.contains(&logged),
             "no {logged} in {output:#?}"
@@ -76,6 +91,13 @@ fn release_puts_each_of_its_steps_on_record() {
             ["Pod", &db.pod, "delete_pods"],
         ];
         assert_on_record(&night, &output, &writes).await;
+        let events = night.product_events(CLAIM, &db.claim).await.unwrap();
+        assert!(
+            events
+                .iter()
+                .any(|it| it.reason.as_deref() == Some("Released")),
+            "{events:#?}"
+        );
 
         let last = night.old.last_heartbeat();
         night.old.heal();

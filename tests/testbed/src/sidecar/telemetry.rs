@@ -14,6 +14,13 @@ pub struct Decision {
     pub reason: String,
     pub detail: String,
     pub evidence: serde_json::Value,
+    pub would: String,
+    pub pods: String,
+    pub claims: String,
+    pub pvs: String,
+    pub volumes: String,
+    pub machines: String,
+    pub attachments: String,
 }
 
 /// A scrape, in the Prometheus text format.

@@ -41,6 +41,8 @@ struct Guest {
     pods: BTreeMap<String, Vec<Mount>>,
     is_awake: bool,
     is_partitioned: bool,
+    /// The volumes that the kubelet lists as in use with or without a pod.
+    never_unmounted: Vec<VolumeId>,
     /// The boot in which the kubelet last registered.
     registered_in: Option<u32>,
     last_heartbeat: Option<Instant>,
@@ -75,6 +77,11 @@ impl Machine {
     /// Cuts the kubelet off from the API server. Its pods keep running and writing.
     pub fn partition(&self) {
         self.guest().is_partitioned = true;
+    }
+
+    /// Keeps the volume in the Node's `volumesInUse` for good, as an unmount that always fails does.
+    pub fn never_unmount(&self, volume: VolumeId) {
+        self.guest().never_unmounted.push(volume);
     }
 
     pub fn heal(&self) {

@@ -48,6 +48,8 @@ impl Kubelet {
                 .iter()
                 .map(|it| self.unique_name(it.volume)),
         );
+        let never_unmounted = self.machine.guest().never_unmounted.clone();
+        in_use.extend(never_unmounted.into_iter().map(|it| self.unique_name(it)));
         Ok(in_use)
     }
 
