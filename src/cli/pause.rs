@@ -67,12 +67,7 @@ struct Row {
 pub async fn pause(PauseArgs { reason, common }: PauseArgs) -> Result<(), Failure> {
     let access = common.kube.connect().await?;
     let pause = PauseRecord {
-        user: access
-            .user()
-            .await
-            .ok()
-            .and_then(|it| it.username)
-            .unwrap_or_default(),
+        user: access.user_name().await,
         at: Timestamp::now(),
         reason,
     };

@@ -15,9 +15,10 @@ use actions::Actions;
 use calls::Calls;
 pub use calls::code_name;
 pub use endpoint::serve;
-pub use logs::{LogFormat, LogLevel, init_logs, log_actions};
+pub use logs::{LogFormat, LogLevel, init_logs, is_command, log_actions, user};
 pub use metrics::Metrics;
 pub use mounts::MountMetrics;
+pub use stuck::DeadMount;
 
 /// Every label value is a `&'static str`, so their number is bounded.
 type Counters<const N: usize> = Family<[(&'static str, &'static str); N], Counter>;
