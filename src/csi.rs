@@ -22,6 +22,9 @@ pub const NODE_UNSTAGE: &str = "/csi.v1.Node/NodeUnstageVolume";
 pub const NODE_PUBLISH: &str = "/csi.v1.Node/NodePublishVolume";
 pub const NODE_UNPUBLISH: &str = "/csi.v1.Node/NodeUnpublishVolume";
 
+/// The calls that mount and unmount a volume.
+pub const NODE_CALLS: [&str; 4] = [NODE_STAGE, NODE_PUBLISH, NODE_UNPUBLISH, NODE_UNSTAGE];
+
 /// `NodeStageVolume`, for [`NODE_STAGE`].
 pub fn method_name(path: &'static str) -> &'static str {
     path.rsplit('/').next().unwrap_or(path)

@@ -62,3 +62,9 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: A mount has been dead or hung for 5 minutes. The Events of the node's pods say what to do.
+      - alert: CsiUnstickPodNeedsRestart
+        expr: csi_unstick_pods_needing_restart > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A pod has been left on a broken mount for 5 minutes, and cannot be evicted. Run csi-unstick status -A.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -21,6 +22,17 @@ pub struct JournalEntry {
     /// Targets whose spare path the driver has been asked to publish at, and not yet to unpublish.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub spares: BTreeSet<PathBuf>,
+    /// Targets that the driver has mounted again by itself, and whose pods may need a restart.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub remounts: BTreeMap<PathBuf, Remount>,
+}
+
+/// The fields of `TargetStatus::Remounted`.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Remount {
+    pub dead_at: Timestamp,
+    pub at: Timestamp,
+    pub has_floor: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -71,9 +83,14 @@ pub enum Origin {
 
 impl JournalEntry {
     pub fn is_empty(&self) -> bool {
-        self.paths().next().is_none()
+        !self.has_paths() && self.remounts.is_empty()
     }
 
+    pub fn has_paths(&self) -> bool {
+        self.paths().next().is_some()
+    }
+
+    /// Those at which we may mount or unmount.
     pub fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.stage
             .iter()

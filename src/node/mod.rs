@@ -14,7 +14,7 @@
 //! | `replay` | our own calls to the driver |
 //! | `unmount` | removing dead and silent mounts |
 //! | `volume` | a locked volume, and the reads that the rows above share |
-//! | the rest | the journal, the mount table, probes, disks, the pause and system calls |
+//! | the rest | the journal, the mount table, probes, disks, unanswered calls, the pause and system calls |
 
 mod affected;
 mod disks;
@@ -29,6 +29,7 @@ mod pods;
 mod probe;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+mod remounts;
 mod repair;
 mod replay;
 mod restage;
@@ -38,6 +39,7 @@ mod spare;
 mod syscalls;
 mod table;
 mod teardown;
+mod unanswered;
 mod unmount;
 mod volume;
 mod watch_list;
@@ -90,6 +92,7 @@ struct MountManager {
     mounter: mounter::Mounter,
     affected: affected::AffectedTargets,
     locks: locks::VolumeLocks,
+    unanswered: unanswered::UnansweredCalls,
     teardowns: Mutex<ExpiringMap<PathBuf, LastTeardown>>,
 }
 
@@ -110,6 +113,7 @@ impl MountManager {
             },
             affected: Default::default(),
             locks: Default::default(),
+            unanswered: unanswered::UnansweredCalls::new(context.hung_after),
             teardowns: Mutex::default(),
         }
     }
@@ -126,6 +130,8 @@ enum CallRefusal {
     StillMounted,
     #[error("the driver has not told us its name: {0}")]
     NoDriverName(NoAnswer),
+    #[error("csi-unstick: the call waited until its deadline for other work on the volume: {0}")]
+    Queued(String),
 }
 
 impl CallRefusal {

@@ -1,6 +1,7 @@
 //! Tells pods what happened to their mounts, and evicts those that only a restart can cure.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -32,6 +33,9 @@ struct PodChecker<'a> {
     next_due: Option<Instant>,
     /// Pods that the log has named as needing a restart.
     logged: BTreeSet<Uid>,
+    /// The targets whose pods need a restart and could not be evicted. One stays until its pod is
+    /// known to need nothing more, so a cluster that does not answer ends no alert.
+    held: BTreeMap<PathBuf, Uid>,
 }
 
 pub(super) async fn run(manager: Arc<MountManager>) {
@@ -46,6 +50,7 @@ pub(super) async fn run(manager: Arc<MountManager>) {
             affected.set(volume, path, target.repaired.map(TargetStatus::Repaired));
         }
     }
+    manager.recall_remounts();
     let mut checker = PodChecker {
         manager: &manager,
         client,
@@ -53,6 +58,7 @@ pub(super) async fn run(manager: Arc<MountManager>) {
         trials: Vec::new(),
         next_due: None,
         logged: BTreeSet::new(),
+        held: BTreeMap::new(),
     };
     let mut last_change = Instant::now();
     loop {
@@ -61,6 +67,8 @@ pub(super) async fn run(manager: Arc<MountManager>) {
         if let Err(fault) = checker.check_all(&targets).await {
             tracing::warn!(%fault, "cannot tell which pods need a restart");
         }
+        manager.store_remounts();
+        checker.count_held();
         let again = Instant::now() + (FIRST_PAUSE + last_change.elapsed() / 8).min(LONGEST_PAUSE);
         let due = checker.next_due.take().map_or(again, |it| it.min(again));
         let has_work = !targets.is_empty() || !checker.trials.is_empty();
@@ -75,6 +83,13 @@ pub(super) async fn run(manager: Arc<MountManager>) {
 }
 
 impl PodChecker<'_> {
+    fn count_held(&mut self) {
+        let unsettled = self.manager.affected.unsettled();
+        (self.held).retain(|path, _| unsettled.iter().any(|it| it.path == *path));
+        let pods = BTreeSet::from_iter(self.held.values());
+        (self.manager.context.metrics).set_pods_needing_restart(pods.len());
+    }
+
     async fn check_all(&mut self, targets: &[AffectedTarget]) -> Outcome<()> {
         let from_kubelet = |it: &AffectedTarget| volume_data(&it.path)?.node_name;
         let node = self.manager.context.node.clone();
@@ -157,6 +172,7 @@ impl PodChecker<'_> {
             tracing::warn!(%volume, %pod, reason = "pod_needs_restart", detail, "a pod is broken");
         }
         tell("pod_needs_restart", &detail);
+        self.held.insert(target.path.clone(), pod.uid.clone());
         Ok(false)
     }
 

@@ -95,7 +95,8 @@ impl LockedVolume<'_> {
     pub async fn send(&self, method: &'static str, message: &[u8]) -> RepairResult<Code> {
         let call = UnaryCall::to(method, message);
         let deadline = Some(Instant::now() + TIMEOUT);
-        match before(deadline, call.send(&self.context.driver, deadline)).await {
+        let sent = (self.manager.unanswered).send(&self.context.driver, &call, deadline);
+        match before(deadline, sent).await {
             Some(Err(Failure::Unreachable(_))) => Err(RepairError::DriverDown),
             Some(reply) => Ok(crate::driver::code_of(&reply)),
             None => Ok(Code::DeadlineExceeded),

@@ -69,7 +69,7 @@ impl LockedVolume<'_> {
 
     pub(super) async fn publish(&self, publish: &PublishCall<'_>) -> Answer {
         let (target, policy) = (publish.target, &self.context.policy);
-        let _target_lock = self.manager.lock(&self.id, Some(target)).await;
+        let _target_lock = (self.manager.lock_for(publish.call, &self.id, Some(target))).await?;
         let was_mounted = self.top(target)?;
         let unrepaired = match self.only_reads_stopped_disk(publish).await? {
             true => None,

@@ -16,13 +16,6 @@ use crate::driver::{self, DISCOVERY_PAUSE, NoAnswer};
 use crate::proxy::{Body, Failure, Outcome, Received, Reply, UnaryCall};
 use crate::safety::VolumeId;
 
-const INTERCEPTED: [&str; 4] = [
-    csi::NODE_STAGE,
-    csi::NODE_PUBLISH,
-    csi::NODE_UNPUBLISH,
-    csi::NODE_UNSTAGE,
-];
-
 pub struct Sidecar {
     context: Arc<Context>,
     /// Empty until we know the driver's name.
@@ -52,7 +45,7 @@ impl Sidecar {
         if path == csi::PROBE {
             return driver::forward_probe(driver, request).await;
         }
-        let Some(method) = INTERCEPTED.into_iter().find(|it| *it == path) else {
+        let Some(method) = csi::NODE_CALLS.into_iter().find(|it| *it == path) else {
             return driver::forward(driver, request).await;
         };
         // Boxed, or every call would carry the size of a repair.
@@ -76,7 +69,9 @@ impl Sidecar {
         let reply = match answer {
             Ok(reply) => reply,
             // The driver may have had it already, but CSI lets any call be repeated.
-            Err(refusal) if self.context.policy.dry_run => {
+            Err(refusal)
+                if self.context.policy.dry_run && !matches!(refusal, CallRefusal::Queued(_)) =>
+            {
                 tracing::warn!(method, detail = %refusal, "a dry run, so the call is not refused");
                 call.send(&self.context.driver, call.deadline()).await
             }
@@ -84,6 +79,8 @@ impl Sidecar {
                 tracing::warn!(method, reason = refusal.code(), detail = %refusal, "refusing a call");
                 let code = match refusal {
                     CallRefusal::StillMounted => Code::Internal,
+                    // What the caller would have got a moment later.
+                    CallRefusal::Queued(_) => Code::DeadlineExceeded,
                     // After a final status kubelet would forget the mounts, and never tear them down.
                     CallRefusal::Broken(_) | CallRefusal::NoDriverName(_) => Code::Unavailable,
                 };
@@ -145,7 +142,7 @@ impl MountManager {
     /// A call passes untouched if it is malformed, for a raw block volume, or outside kubelet's directory.
     async fn intercept(&self, method: &'static str, call: &UnaryCall) -> Answer {
         let inside = |path: &str| self.inside(path);
-        let lock = async |id: &str| self.lock(&VolumeId::new(id), None).await;
+        let lock = async |id: &str| self.lock_for(call, &VolumeId::new(id), None).await;
         let is_setup = [csi::NODE_STAGE, csi::NODE_PUBLISH].contains(&method);
         if is_setup && self.self_repair.is_some() {
             // The driver may repair its mounts in either call, so we must not hold one back.
@@ -154,7 +151,7 @@ impl MountManager {
                 && !csi::is_block(asked.volume_capability.as_ref())
                 && let Some(path) = inside(&asked.staging_target_path)
             {
-                return lock(&asked.volume_id).await.stage(&path, call).await;
+                return lock(&asked.volume_id).await?.stage(&path, call).await;
             }
         } else if method == csi::NODE_PUBLISH {
             if let Some(asked) = call.decode::<csi::NodePublishVolumeRequest>()
@@ -171,7 +168,7 @@ impl MountManager {
                     is_read_only: asked.readonly,
                     call,
                 };
-                return lock(&asked.volume_id).await.publish(&publish).await;
+                return lock(&asked.volume_id).await?.publish(&publish).await;
             }
         } else if let Some(asked) = call.decode::<csi::NodeTeardownRequest>()
             && let Some(path) = inside(&asked.path)
@@ -180,15 +177,15 @@ impl MountManager {
             let id = VolumeId::new(&asked.volume_id);
             return match method {
                 // With an entry, a repair of ours from before an upgrade may have to be undone.
-                _ if self.self_repair.is_some() && self.journal.entry(&id).is_empty() => {
+                _ if self.self_repair.is_some() && !self.journal.entry(&id).has_paths() => {
                     self.affected.set(&id, &path, None);
-                    Ok(call.send(&self.context.driver, call.deadline()).await)
+                    Ok(self.forward(call).await)
                 }
-                csi::NODE_UNSTAGE => self.lock(&id, None).await.unstage(&path, call).await,
+                csi::NODE_UNSTAGE => lock(&asked.volume_id).await?.unstage(&path, call).await,
                 _ => self.unpublish(&id, &path, &asked.path, call).await,
             };
         }
-        Ok(call.send(&self.context.driver, call.deadline()).await)
+        Ok(self.forward(call).await)
     }
 
     /// The mount table's name for `path`, unless it is outside kubelet's directory or a symlink

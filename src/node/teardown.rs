@@ -49,7 +49,7 @@ impl MountManager {
         call: &UnaryCall,
     ) -> Answer {
         let attempt = async || {
-            let volume = self.lock(id, Some(target)).await;
+            let volume = self.lock_for(call, id, Some(target)).await?;
             volume.unpublish(target, named, call).await
         };
         let was_locked = self.locks.is_locked(id);
@@ -60,7 +60,7 @@ impl MountManager {
         };
         if may_have_collided && (was_locked || self.locks.is_locked(id)) {
             // Some drivers lock the whole volume, and a replay of ours may have had that lock.
-            let _volume_lock = self.lock(id, None).await;
+            let _volume_lock = self.lock_for(call, id, None).await?;
             return attempt().await;
         }
         answer

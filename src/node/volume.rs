@@ -2,13 +2,18 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::entry::{JournalEntry, Stage, Target};
 use super::locks::Guard;
 use super::table::MountTable;
-use super::{Context, MountManager};
+use super::{CallRefusal, Context, MountManager};
 use crate::proxy::{Failure, Reply, UnaryCall};
+use crate::runtime::{before, instant};
 use crate::safety::{Mount, PathState, RepairResult, VolumeId};
+
+/// An answer that is sent this long before the caller's deadline still reaches it.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(500);
 
 pub struct LockedVolume<'a> {
     pub id: VolumeId,
@@ -26,6 +31,27 @@ impl MountManager {
             manager: self,
             context: &self.context,
         }
+    }
+
+    /// As [`Self::lock`], but gives up just before the caller would, to say what it waited for.
+    pub(super) async fn lock_for(
+        &self,
+        call: &UnaryCall,
+        id: &VolumeId,
+        target: Option<&Path>,
+    ) -> Result<LockedVolume<'_>, CallRefusal> {
+        let margin = |left: Duration| TIME_TO_ANSWER.min(left / 4);
+        let limit =
+            (call.deadline()).map(|at| at - margin(at.saturating_duration_since(instant())));
+        before(limit, self.lock(id, target)).await.ok_or_else(|| {
+            let cause = self.unanswered.describe_awaited(id);
+            CallRefusal::Queued(cause.unwrap_or_else(|| "a probe or repair of its mounts".into()))
+        })
+    }
+
+    pub(super) async fn forward(&self, call: &UnaryCall) -> Result<Reply, Failure> {
+        let driver = &self.context.driver;
+        self.unanswered.send(driver, call, call.deadline()).await
     }
 }
 
@@ -91,6 +117,6 @@ impl LockedVolume<'_> {
     }
 
     pub async fn forward(&self, call: &UnaryCall) -> Result<Reply, Failure> {
-        call.send(&self.context.driver, call.deadline()).await
+        self.manager.forward(call).await
     }
 }

@@ -57,6 +57,10 @@ impl UnaryCall {
         Self { request, arrived }
     }
 
+    pub fn path(&self) -> &str {
+        self.request.uri().path()
+    }
+
     pub fn decode<M: prost::Message + Default>(&self) -> Option<M> {
         grpc::decode(&self.request.body().data)
     }

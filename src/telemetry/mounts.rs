@@ -17,6 +17,7 @@ pub struct MountMetrics {
     pub calls: Calls,
     pub actions: Actions,
     mounts: Family<[(&'static str, &'static str); 1], Gauge>,
+    pods_needing_restart: Gauge,
     repairs: Counters<1>,
     repair_time: Histogram,
 }
@@ -27,6 +28,7 @@ impl Default for MountMetrics {
             calls: Calls::default(),
             actions: Actions::default(),
             mounts: Family::default(),
+            pods_needing_restart: Gauge::default(),
             repairs: Family::default(),
             repair_time: Histogram::new(REPAIR_BUCKETS),
         }
@@ -40,6 +42,12 @@ impl MountMetrics {
         self.actions.register(&mut registry);
         let help = "The driver's staging and target mounts, by their last probe";
         registry.register("mounts", help, self.mounts.clone());
+        let help = "Pods that are left on a broken mount, and could not be evicted";
+        registry.register(
+            "pods_needing_restart",
+            help,
+            self.pods_needing_restart.clone(),
+        );
         let help = "Tries to repair a volume's mounts";
         registry.register("mount_repairs", help, self.repairs.clone());
         let help = "Time that a successful repair took";
@@ -53,6 +61,11 @@ impl MountMetrics {
             let gauge = self.mounts.get_or_create(&[("health", code)]);
             gauge.set(count.try_into().unwrap_or(i64::MAX));
         }
+    }
+
+    pub fn set_pods_needing_restart(&self, count: usize) {
+        self.pods_needing_restart
+            .set(count.try_into().unwrap_or(i64::MAX));
     }
 
     pub fn repaired(&self, took: Duration) {

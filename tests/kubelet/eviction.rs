@@ -13,6 +13,7 @@ use testbed::{
 };
 
 use crate::{
+    install::pods::{free_port, metrics_page},
     scene::{LONG_ENOUGH_TO_EVICT, Scene, VOLUME},
     writer::{FOLLOWER, Owner, PLAIN, STATEFUL, Shape, uid},
 };
@@ -33,7 +34,7 @@ pub async fn a_bare_pod_is_only_told_to_restart() {
 }
 
 async fn is_only_told_to_restart(flags: &[&str], shape: Shape) {
-    let scene = Scene::start(flags).await.with_bindfs().await;
+    let mut scene = Scene::start(flags).await.with_bindfs().await;
     let (app, pod) = scene.deploy("app", shape).await;
 
     scene.kill_client();
@@ -42,11 +43,43 @@ async fn is_only_told_to_restart(flags: &[&str], shape: Shape) {
     assert_eq!(event.type_.as_deref(), Some("Warning"));
     scene.stays_broken(&pod, LONG_ENOUGH_TO_EVICT).await;
     assert_eq!(scene.evictions(), []);
+    let port = assert_is_reported_after_a_restart(&mut scene, &pod, flags).await;
 
     // The advice is good.
     scene.delete(app).await;
+    until_pods_need_a_restart(port, 0).await;
     scene.deploy("app", shape).await;
     scene.assert_no_harm().await;
+}
+
+/// A new sidecar must count the pod, and refresh its Event. Returns the port of its metrics.
+async fn assert_is_reported_after_a_restart(scene: &mut Scene, pod: &Pod, flags: &[&str]) -> u16 {
+    let latest = async |scene: &Scene| {
+        let events = scene.events(pod, "PodNeedsRestart").await.into_iter();
+        events.filter_map(|it| it.last_timestamp).max()
+    };
+    let (before, port) = (latest(scene).await, free_port());
+    // Events keep whole seconds.
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    let endpoint = format!("--http-endpoint=127.0.0.1:{port}");
+    scene
+        .restart_sidecar_with(&[flags, &[&endpoint]].concat())
+        .await;
+    let scene = &*scene;
+    poll("the Event is refreshed", || async {
+        (latest(scene).await > before).then_some(())
+    })
+    .await;
+    until_pods_need_a_restart(port, 1).await;
+    port
+}
+
+async fn until_pods_need_a_restart(port: u16, count: usize) {
+    let sample = format!("\ncsi_unstick_pods_needing_restart {count}\n");
+    poll(&sample, || async {
+        metrics_page(port).await.contains(&sample).then_some(())
+    })
+    .await;
 }
 
 pub async fn a_disruption_budget_holds_the_eviction_until_it_allows_one() {
@@ -200,7 +233,7 @@ pub async fn a_trial_waits_for_another_nodes_and_ends_when_the_replacement_runs(
 
 pub async fn a_driver_that_mounts_again_by_itself_is_left_to_and_its_pod_is_then_evicted() {
     let scene = Scene::republishing_as("s3.csi.aws.com").await;
-    let scene = scene.with_directory(Backend::FuseAtPublish).await;
+    let mut scene = scene.with_directory(Backend::FuseAtPublish).await;
     let (app, old) = scene.deploy("app", FOLLOWER).await;
     scene.driver.order(Method::Publish, Order::Block);
 
@@ -209,6 +242,12 @@ pub async fn a_driver_that_mounts_again_by_itself_is_left_to_and_its_pod_is_then
     scene.until_event(&old, "VolumeMountDead").await;
     scene.stays_broken(&old, LONG_ENOUGH_TO_EVICT).await;
     assert_eq!(scene.evictions(), []);
+    let without_evictions = ["--evict-pods=false"];
+    scene.restart_sidecar_with(&without_evictions).await;
+    until("the mount is found dead", || {
+        scene.logged("left_to_driver") > 0
+    })
+    .await;
     scene.driver.order(Method::Publish, Order::Work);
     // Kubelet publishes again whenever it looks at the pod, which is otherwise once a minute.
     let touch = json!({"metadata": {"annotations": {"touched": "now"}}});
@@ -217,8 +256,13 @@ pub async fn a_driver_that_mounts_again_by_itself_is_left_to_and_its_pod_is_then
         .merge(&old.name_any(), touch)
         .await
         .unwrap();
+    // The host's mount works again, so only the journal tells a new sidecar of this pod.
+    scene.until_held(&old, "still has the broken mount").await;
+    assert_is_reported_after_a_restart(&mut scene, &old, &without_evictions).await;
+    scene.restart_sidecar_with(&[]).await;
 
     scene.successor(app, &old).await;
+    until("the journal is empty", || scene.journal().is_empty()).await;
     scene.writes(app).await;
     let calls = scene.driver.calls();
     assert!(

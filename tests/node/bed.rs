@@ -24,6 +24,7 @@ async fn driver_alone() -> (NodeDriver, FakeKubelet) {
         root: scratch("kubelet"),
         driver: driver.clone(),
         socket: driver.socket.clone(),
+        deadline: FakeKubelet::DEADLINE,
     };
     (driver, kubelet)
 }

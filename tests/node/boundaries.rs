@@ -105,9 +105,9 @@ async fn another_drivers_dead_mount_is_left_alone() {
     })
     .await;
     let kubelet = FakeKubelet {
-        root: node.kubelet.root.clone(),
         driver: other.clone(),
         socket: other.socket.clone(),
+        ..node.kubelet.clone()
     };
     // Volume IDs are unique only within a driver.
     let ours = node.running("v", Backend::FuseAtStage).await;

@@ -28,6 +28,7 @@ mod scene;
 mod silence;
 mod sub_paths;
 mod teardown;
+mod unanswered;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -37,7 +38,7 @@ use testbed::{
     node::{self, isolation},
 };
 
-const MODULES: [&[Test]; 14] = [
+const MODULES: [&[Test]; 15] = [
     // First, since it has the longest tests.
     repair::TESTS,
     bed::TESTS,
@@ -53,6 +54,7 @@ const MODULES: [&[Test]; 14] = [
     silence::TESTS,
     sub_paths::TESTS,
     teardown::TESTS,
+    unanswered::TESTS,
 ];
 
 /// Reached only by a test that is stuck in a system call, where no wait of its own can time out.

@@ -116,3 +116,21 @@ tests:
         eval_time: 6m
         exp_samples:
           - {labels: '{alertname="CsiUnstickMountBroken"}', value: 1}
+  - name: the mounts are repaired, and one pod is evicted in time while another stays until it is deleted
+    interval: 1m
+    input_series:
+      - {series: 'csi_unstick_leader{job="c", instance="a"}', values: 1x70}
+      - {series: 'csi_unstick_mounts{health="dead"}', values: 1 0x70}
+      - {series: 'csi_unstick_pods_needing_restart{instance="a"}', values: 1x2 0x70}
+      - {series: 'csi_unstick_pods_needing_restart{instance="b"}', values: 1x65 0x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples: []
+      - expr: *firing
+        eval_time: 65m
+        exp_samples:
+          - {labels: '{alertname="CsiUnstickPodNeedsRestart"}', value: 1}
+      - expr: *firing
+        eval_time: 67m
+        exp_samples: []

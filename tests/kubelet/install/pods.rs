@@ -109,6 +109,14 @@ impl Drop for Logs {
     }
 }
 
+pub async fn metrics_page(port: u16) -> String {
+    let mut connection = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+    let (request, mut page) = (b"GET /metrics HTTP/1.0\r\n\r\n", String::new());
+    connection.write_all(request).await.unwrap();
+    connection.read_to_string(&mut page).await.unwrap();
+    page
+}
+
 /// The process that serves `port` must have each metric that a group of alerts reads.
 pub async fn assert_has_metrics_of(group: &str, port: u16) {
     let alerts = document("chart/alerts.yaml");
@@ -121,10 +129,7 @@ pub async fn assert_has_metrics_of(group: &str, port: u16) {
     let names: BTreeSet<_> = words.filter(|it| it.starts_with("csi_unstick")).collect();
     assert!(!names.is_empty());
 
-    let mut connection = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
-    let (request, mut page) = (b"GET /metrics HTTP/1.0\r\n\r\n", String::new());
-    connection.write_all(request).await.unwrap();
-    connection.read_to_string(&mut page).await.unwrap();
+    let page = metrics_page(port).await;
     for name in names {
         let declaration = match name.strip_suffix("_total") {
             Some(counter) => format!("# TYPE {counter} counter\n"),

@@ -65,6 +65,7 @@ impl Side {
             root,
             socket: spec.socket.clone(),
             driver: spec.clone(),
+            deadline: FakeKubelet::DEADLINE,
         };
         Self {
             volume: kubelet.volume(VOLUME, (driver.kind)(storage)),

@@ -60,6 +60,7 @@ impl Setup {
             root: self.kubelet_dir,
             driver: self.driver,
             socket: sidecar.socket(),
+            deadline: FakeKubelet::DEADLINE,
         };
         NodeBed {
             kubelet,

@@ -23,7 +23,6 @@ use crate::{
     patiently,
 };
 
-const DEADLINE: Duration = Duration::from_secs(120);
 const FIRST_BACK_OFF: Duration = Duration::from_millis(500);
 pub(super) const VOL_DATA: &str = "vol_data.json";
 
@@ -55,6 +54,7 @@ pub struct FakeKubelet {
     pub driver: DriverSpec,
     /// The sidecar's, or the driver's own.
     pub socket: PathBuf,
+    pub deadline: Duration,
 }
 
 impl Volume {
@@ -127,6 +127,9 @@ impl Pod {
 }
 
 impl FakeKubelet {
+    /// What the real one gives each call.
+    pub const DEADLINE: Duration = Duration::from_secs(120);
+
     /// Names a volume, and does nothing yet.
     pub fn volume(&self, id: &str, backend: Backend) -> Volume {
         let pv = format!("pv-{id}");
@@ -285,7 +288,7 @@ impl FakeKubelet {
 
     /// Kubelet makes a new connection for every call.
     pub fn dial(&self) -> CsiClient {
-        CsiClient::new(&self.socket).with_deadline(DEADLINE)
+        CsiClient::new(&self.socket).with_deadline(self.deadline)
     }
 
     fn plugin_dir(&self) -> PathBuf {

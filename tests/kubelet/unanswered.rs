@@ -1,0 +1,36 @@
+//! What a person sees of a call that hangs in the driver.
+
+use testbed::{
+    cluster::{poll, until},
+    node::{Method, Order},
+};
+
+use crate::{
+    scene::{Scene, VOLUME},
+    writer::PLAIN,
+};
+
+/// Kubelet would give the first call 2 minutes. A restart of the sidecar ends it at once.
+pub async fn a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock() {
+    let mut scene = Scene::start(&[]).await.with_bindfs().await;
+    scene.driver.order(Method::Stage, Order::Block);
+    let app = scene.launch("app", PLAIN).await;
+    until("the driver has the call", || {
+        !scene.driver.calls_of(Method::Stage, VOLUME).is_empty()
+    })
+    .await;
+
+    scene.restart_sidecar_with(&[]).await;
+
+    let pod = scene.pod(app).unwrap();
+    let said = "code = Aborted desc = another operation holds the volume; csi-unstick: the driver has refused this volume's calls for ";
+    poll("kubelet's Event gives the age", || async {
+        let events = scene.events(&pod, "FailedMount").await.into_iter();
+        events
+            .flat_map(|it| it.message)
+            .find(|it| it.contains(said))
+    })
+    .await;
+    scene.driver.order(Method::Stage, Order::Work);
+    scene.writes(app).await;
+}
