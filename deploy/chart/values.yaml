@@ -1,5 +1,6 @@
 image:
   # Required. deploy/build-image builds the image; push it where your nodes can pull it.
+  # It may end in :TAG or @sha256:DIGEST, and the next two must then not contradict it.
   repository: ""
   # Default: the chart's appVersion.
   tag: ""
@@ -83,13 +84,27 @@ serviceAccount:
 rbac:
   create: true
 
-# No two share a node, since the node that dies may be ours.
+# Roles for the people who run csi-unstick's commands. docs/install.md says what they allow.
+people:
+  # Create the roles even if the next two name nobody, so that you can bind them yourself.
+  createRoles: false
+  # Who may run status, explain and check: [{kind: Group, name: developers}]
+  view: []
+  # Who may also run release, detach, reattach, pause and resume.
+  act: []
+  # The drivers whose own Leases pause and resume may write, beside driverName. Name each that has a
+  # sidecar or its own controller, or that you may pause alone.
+  drivers: [ebs.csi.aws.com]
+
+# The node that dies may be ours, so they share a node only if no other is eligible.
 replicas: 2
 podDisruptionBudget:
   enabled: true
 priorityClassName: system-cluster-critical
 nodeSelector:
   kubernetes.io/os: linux
+# The replicas prefer nodes that are not Spot, unless this has its own
+# preferredDuringSchedulingIgnoredDuringExecution, which may be [].
 nodeAffinity: {}
 # Never tolerate node.kubernetes.io/out-of-service: it marks the dead nodes.
 tolerations:

@@ -8,6 +8,7 @@ mod eviction;
 mod install;
 mod restart;
 mod scene;
+mod unanswered;
 mod upgrade;
 mod writer;
 
@@ -56,10 +57,14 @@ fn main() -> ExitCode {
         install::files::the_chart_gives_the_controller_flags_that_it_has,
         install::files::the_chart_refuses_bad_values,
         install::files::the_copies_of_our_rights_equal_their_source,
+        install::people::the_chart_binds_the_roles_for_people_only_to_those_it_is_given,
+        install::placement::the_chart_takes_an_image_with_a_tag_or_a_digest,
+        install::placement::the_replicas_keep_apart_and_off_spot_nodes_and_never_stall,
         install::node::a_daemon_set_puts_the_binary_on_its_host,
         install::node::an_injected_driver_is_repaired_upgraded_and_restored,
         restart::a_container_that_cannot_start_on_a_dead_mount_starts_once_the_driver_is_back,
         restart::a_sub_path_heals_when_its_container_restarts,
+        unanswered::a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock,
         upgrade::a_repaired_pod_can_be_deleted_in_a_dry_run_and_once_the_sidecar_is_gone,
         upgrade::a_repaired_sub_path_outlasts_a_kubelet_restart,
         upgrade::a_repaired_mount_made_at_publish_outlasts_a_kubelet_restart,

@@ -11,13 +11,48 @@
 {{- end -}}
 {{- end -}}
 
+{{/* The repository may bring its own tag or digest. A colon before its last slash is a registry's port. */}}
 {{- define "csi-unstick.image" -}}
-{{- $repository := required "image.repository is required: build the image with deploy/build-image, and push it to your registry" .Values.image.repository -}}
-{{- if .Values.image.digest -}}
-{{- $repository }}@{{ .Values.image.digest -}}
+{{- $image := .Values.image -}}
+{{- $given := required "image.repository is required: build the image with deploy/build-image, and push it to your registry" $image.repository -}}
+{{- $name := regexReplaceAll "@.*$" $given "" -}}
+{{- $digest := regexFind "@.*$" $given | trimPrefix "@" -}}
+{{- $tag := regexFind ":[^/:]*$" $name | trimPrefix ":" -}}
+{{- if or (hasSuffix ":" $name) (and (contains "@" $given) (not (regexMatch "^sha256:[0-9a-f]{64}$" $digest))) -}}
+{{- fail (printf "image.repository is %q, and must be NAME, NAME:TAG or NAME@sha256:DIGEST, with 64 hexadecimal digits" $given) -}}
+{{- else if and $image.tag (or $tag $digest) (ne $image.tag $tag) -}}
+{{- fail (printf "image.repository %q already has a tag or digest, and image.tag is %q: set only one" $given $image.tag) -}}
+{{- else if and $image.digest $digest (ne $image.digest $digest) -}}
+{{- fail (printf "image.repository %q already has a digest, and image.digest is another: set only one" $given) -}}
+{{- else if or $digest $image.digest -}}
+{{- $name }}@{{ $digest | default $image.digest -}}
+{{- else if $tag -}}
+{{- $name -}}
 {{- else -}}
-{{- $repository }}:{{ .Values.image.tag | default .Chart.AppVersion -}}
+{{- $name }}:{{ $image.tag | default .Chart.AppVersion -}}
 {{- end -}}
+{{- end -}}
+
+{{/* The user's. Unless that has preferences of its own, which ours could outweigh, we prefer no Spot node. */}}
+{{- define "csi-unstick.nodeAffinity" -}}
+{{- $affinity := deepCopy (.Values.nodeAffinity | default dict) -}}
+{{- if not (hasKey $affinity "preferredDuringSchedulingIgnoredDuringExecution") -}}
+{{- $notSpot := list -}}
+{{- range $label, $value := include "csi-unstick.spotLabels" . | fromYaml -}}
+{{- $notSpot = append $notSpot (dict "key" $label "operator" "NotIn" "values" (list $value)) -}}
+{{- end -}}
+{{- $term := dict "weight" 100 "preference" (dict "matchExpressions" $notSpot) -}}
+{{- $_ := set $affinity "preferredDuringSchedulingIgnoredDuringExecution" (list $term) -}}
+{{- end -}}
+{{- toYaml $affinity -}}
+{{- end -}}
+
+{{- define "csi-unstick.spotLabels" -}}
+karpenter.sh/capacity-type: spot
+eks.amazonaws.com/capacityType: SPOT
+cloud.google.com/gke-spot: "true"
+cloud.google.com/gke-preemptible: "true"
+kubernetes.azure.com/scalesetpriority: spot
 {{- end -}}
 
 {{- define "csi-unstick.selector" -}}
@@ -48,6 +83,33 @@ subjects:
   - kind: ServiceAccount
     name: {{ include "csi-unstick.serviceAccount" .root }}
     namespace: {{ .root.Release.Namespace | quote }}
+{{- end -}}
+
+{{/* A role for people up to its rules, after its binding if it has subjects. With no namespace, a ClusterRole. */}}
+{{- define "csi-unstick.peopleRole" -}}
+{{- $kind := empty .namespace | ternary "ClusterRole" "Role" -}}
+{{- $name := printf "%s-%s" (include "csi-unstick.name" .root) .name -}}
+{{- $metadata := dict "name" $name "labels" (include "csi-unstick.labels" .root | fromYaml) -}}
+{{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end -}}
+{{- with .subjects }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $name }}
+subjects:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+rules:
 {{- end -}}
 
 {{- define "csi-unstick.probeTarget" -}}

@@ -10,7 +10,7 @@ metadata:
   {{- include "csi-unstick.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
-  # A surge would wait for ever where every node already has a replica.
+  # A surge could leave two replicas on one node, and with hostNetwork could wait for ever for a port.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
@@ -38,17 +38,17 @@ spec:
       {{- end }}
       {{- end }}
       affinity:
-        {{- with .Values.nodeAffinity }}
         nodeAffinity:
-          {{- toYaml . | nindent 10 }}
-        {{- end }}
-        podAntiAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  {{- include "csi-unstick.selector" . | nindent 18 }}
+          {{- include "csi-unstick.nodeAffinity" . | nindent 10 }}
       topologySpreadConstraints:
+        # Unlike a required anti-affinity, this lets the replicas share a node if no other can take one.
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor
+          labelSelector:
+            matchLabels:
+              {{- include "csi-unstick.selector" . | nindent 14 }}
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway

@@ -29,7 +29,13 @@ pub async fn the_api_server_accepts_every_manifest() {
         document("reboot/kured-values.yaml"),
         document("reboot/install-binary.yaml")["spec"]["template"]["spec"].take(),
     ];
-    let rights = ["rbac.yaml", "all-drivers-rbac.yaml", "node-rbac.yaml"].map(deploy::documents);
+    let rights = [
+        "rbac.yaml",
+        "all-drivers-rbac.yaml",
+        "node-rbac.yaml",
+        "people-rbac.yaml",
+    ]
+    .map(deploy::documents);
     let objects = [
         chart.clone(),
         full_chart,
@@ -376,6 +382,7 @@ fn every_option() -> Value {
         "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [
             {"matchExpressions": [{"key": "spot", "operator": "DoesNotExist"}]},
         ]}},
+        "people": {"view": [{"kind": "Group", "name": "dev"}], "act": [{"kind": "User", "name": "a@b.example"}]},
         "podLabels": {"team": "storage"},
         "podAnnotations": {"note": "text"},
         "hostNetwork": true,
@@ -385,11 +392,11 @@ fn every_option() -> Value {
     })
 }
 
-async fn render(values: Value) -> Vec<Value> {
+pub(super) async fn render(values: Value) -> Vec<Value> {
     deploy::parse(&try_render(values).await.unwrap())
 }
 
-async fn try_render(values: Value) -> Result<String, String> {
+pub(super) async fn try_render(values: Value) -> Result<String, String> {
     try_render_with(values, &[]).await
 }
 
@@ -442,7 +449,7 @@ fn with_init_containers_of(part: &Value) -> Value {
 }
 
 /// Accounts, roles and bindings, in one order and without their labels.
-fn rights_in(mut objects: Vec<Value>) -> Vec<Value> {
+pub(super) fn rights_in(mut objects: Vec<Value>) -> Vec<Value> {
     objects.retain(|it| it["kind"] == "ServiceAccount" || text(&it["kind"]).contains("Role"));
     for object in &mut objects {
         object["metadata"].as_object_mut().unwrap().remove("labels");

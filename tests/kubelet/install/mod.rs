@@ -4,7 +4,9 @@ pub mod controller;
 pub mod files;
 mod images;
 pub mod node;
-mod pods;
+pub mod people;
+pub mod placement;
+pub mod pods;
 
 use kube::{
     Api, Client,

@@ -1,4 +1,4 @@
-//! Gives the product the rights in `deploy/rbac.yaml` or `deploy/node-rbac.yaml`, and no others.
+//! Gives the product the rights in one of the manifests in `deploy/`, and no others.
 
 use std::path::PathBuf;
 
@@ -65,6 +65,29 @@ impl Account {
             .filter(|it| it["kind"] == "Role" || it["kind"] == "RoleBinding")
         {
             object["metadata"]["namespace"] = json!(scope.namespace);
+        }
+        Self::install(plane, scope, &name, &objects).await
+    }
+
+    /// A person's, bound to those `roles` of `people-rbac.yaml` as the docs say.
+    pub async fn for_person(plane: &ControlPlane, scope: &Scope, roles: &[&str]) -> Self {
+        let name = scope.global_name(&roles.join("-"));
+        let account = json!({"kind": "ServiceAccount", "name": name, "namespace": NAMESPACE});
+        let metadata = json!({"name": name, "namespace": NAMESPACE});
+        let mut objects = vec![json!({"kind": "ServiceAccount", "metadata": metadata})];
+        for mut role in read("people-rbac.yaml", EBS_DRIVER, &scope.driver_name) {
+            let Some(shared) = roles.iter().find(|it| role["metadata"]["name"] == **it) else {
+                continue;
+            };
+            role["metadata"]["name"] = json!(format!("{name}-{shared}"));
+            let kind = role["kind"].as_str().expect("a kind");
+            let binding = json!({
+                "kind": format!("{kind}Binding"),
+                "metadata": role["metadata"],
+                "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": role["metadata"]["name"]},
+                "subjects": [account],
+            });
+            objects.extend([role, binding]);
         }
         Self::install(plane, scope, &name, &objects).await
     }
