@@ -5,6 +5,7 @@ pub mod check;
 pub mod cleanup;
 mod leases;
 pub mod pause;
+mod released;
 pub mod wait_detached;
 
 use jiff::Timestamp;

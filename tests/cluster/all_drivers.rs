@@ -275,6 +275,8 @@ async fn assert_check_tells_what_is_covered(scene: &Scene) {
         assert_eq!(row["status"], "ok", "{row}");
         row["message"].as_str().unwrap().to_owned()
     };
+    let ours = format!("deployment/ours in {}", scene.namespace);
+    assert_mentions(&row(&ours, "wired"), "standalone");
     assert_mentions(&row("platform aws", "lease"), "csi-unstick-all-drivers.aws");
     assert_mentions(&row("platform aws", "cloud_volumes"), "2 of 2");
     let coverage = |driver: &str| row(&format!("driver {driver}"), "coverage");

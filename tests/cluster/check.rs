@@ -1,6 +1,7 @@
 //! `check`, on an installation that is sound, and with each part of it broken.
 
 mod clouds;
+mod missing;
 
 use std::fs;
 
@@ -278,9 +279,12 @@ fn each_fault_in_the_wiring_and_the_roles_is_named() {
             json!("--kubelet-registration-path=/data/kubelet/plugins/my-driver/csi.sock");
         plugin["containers"][1]["volumeMounts"][1]["mountPropagation"] = json!("HostToContainer");
         plugin["volumes"][2] = json!({"name": "state", "emptyDir": {}});
-        plugin["containers"][1]["env"] =
-            json!([{"name": "CSI_UNSTICK_EVICT_PODS", "value": "false"}]);
+        plugin["containers"][1]["env"] = json!([
+            {"name": "CSI_UNSTICK_EVICT_PODS", "value": "false"},
+            {"name": "CSI_UNSTICK_DRY_RUN", "value": "true"},
+        ]);
         plugin["nodeSelector"] = json!({"no": "such-node"});
+        scene.add_account("plugin", &[], &[]).await;
         let sets = scene.cluster.local::<DaemonSet>();
         sets.add(workload("plugin", plugin)).await.unwrap();
 
@@ -295,7 +299,8 @@ fn each_fault_in_the_wiring_and_the_roles_is_named() {
             "state_dir",
             "lease",
         ];
-        assert_finds(&outside, &failed, &[&["rights"; 7][..], &[YOURS]].concat());
+        let warned = [&["repairs"][..], &["rights"; 7], &[YOURS]].concat();
+        assert_finds(&outside, &failed, &warned);
         assert_finds(&inside, &["wired", "rights", "lease"], &[]);
         for output in [&outside, &inside] {
             assert_says(
@@ -347,11 +352,11 @@ fn cloud_rights_are_tried_without_changing_anything() {
         let program = scene.inside_controller().await;
         let unnamed = admin(cluster).args(["-n", &cluster.namespace]);
         let found = format!("driver {}\n  ok    its cloud is aws", cluster.driver_name);
-        assert_says(
-            &unnamed.run(["check"]).await,
-            0,
-            &[&found, "standalone", "hung machines are not covered"],
-        );
+        // Its exit code depends on the taints of other scenarios' nodes.
+        let said = unnamed.run(["check"]).await.stdout;
+        for text in [&found, "standalone", "hung machines are not covered"] {
+            assert_mentions(&said, text);
+        }
 
         for (action, failed, warned) in [
             (Action::DescribeVolumes, &["cloud_volumes"][..], &[][..]),

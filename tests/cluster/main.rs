@@ -25,6 +25,7 @@ mod notices;
 mod on_call;
 #[cfg(feature = "openstack")]
 mod openstack;
+mod people;
 #[cfg(feature = "qingcloud")]
 mod qingcloud;
 mod refused_stop;

@@ -91,10 +91,9 @@ impl Controller<'_> {
         let flags = self.flags();
         let Some(controller) = self.install else {
             // A sidecar whose manifest names no driver may still be this one's.
-            let held = self
-                .holder(&self.lease_name(driver))
-                .await
-                .unwrap_or_default();
+            let held = (self.holder(&self.lease_name(driver)).await).unwrap_or_else(|fault| {
+                Some(Finding::unread(LEASE, "who holds its Lease", &fault))
+            });
             let message = "no cloud is known for it, and no controller holds its Lease";
             let remedy = format!("add the controller sidecar, which asks the driver; {NAME_IT}");
             return vec![held.unwrap_or_else(|| Finding::warning(KNOWN, message, remedy))];
@@ -122,7 +121,10 @@ impl Controller<'_> {
     /// A controller for every driver heeds the pause on each driver's own Lease too.
     pub async fn pause_of(&self, driver: &str) -> Option<Finding> {
         let name = self.lease_name(driver);
-        let lease = OurLease::get(&self.check.access, &name).await.ok()??;
+        let lease = match OurLease::get(&self.check.access, &name).await {
+            Ok(lease) => lease?,
+            Err(fault) => return Some(Finding::unread(LEASE, "whether it is paused", &fault)),
+        };
         let message = format!("it is paused, by the Lease {name}");
         (lease.state.paused).then(|| Finding::warning(LEASE, message, resume(&name)))
     }

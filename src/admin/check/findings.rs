@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use serde::Serialize;
 
+use crate::safety::ClusterFault;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
@@ -41,6 +43,18 @@ impl Finding {
             status: Status::Failed,
             message: message.to_string(),
             remedy: Some(remedy.to_string()),
+        }
+    }
+
+    /// For a test that could not be made. A right that the caller lacks is no fault of the installation.
+    pub fn unread(test: &'static str, what: impl Display, fault: &ClusterFault) -> Self {
+        let message = format!("cannot tell {what}: {fault}");
+        match fault {
+            ClusterFault::Denied(_) => {
+                let remedy = "run check with the read-only role of deploy/people-rbac.yaml";
+                Self::warning(test, message, remedy)
+            }
+            _ => Self::failed(test, message, "mend that, and run check again"),
         }
     }
 

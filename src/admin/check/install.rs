@@ -132,6 +132,13 @@ impl<'a> Install<'a> {
         object_name(&self.setting("lease-namespace").ok()??).ok()
     }
 
+    /// For a node sidecar. A controller's dry run shows in the test of its Lease.
+    pub fn dry_run(self) -> Option<Finding> {
+        let message = "it has --dry-run, so it repairs no mount";
+        let remedy = "take --dry-run off the node sidecar when you trust it";
+        (self.is_on("dry-run")).then(|| Finding::warning("repairs", message, remedy))
+    }
+
     pub fn fencing(self) -> Finding {
         const TEST: &str = "fencing";
         let has_no_cloud = matches!(self.cloud(), Some(CloudChoice::Driver | CloudChoice::None));
@@ -176,6 +183,11 @@ impl<'a> Install<'a> {
             Finding::ok(TEST, counted)
         }
     }
+}
+
+/// Whether there are node sidecars, and no controller.
+pub fn is_node_only(installs: &[Install]) -> bool {
+    !installs.is_empty() && installs.iter().all(|it| it.component == Component::Node)
 }
 
 /// What follows the program's name.

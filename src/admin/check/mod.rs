@@ -8,25 +8,25 @@ mod driver;
 mod findings;
 mod install;
 mod platforms;
+mod registered;
 mod rights;
+mod taints;
 mod wiring;
 mod workloads;
 
-use std::collections::BTreeSet;
-
 use futures::FutureExt;
 use futures::stream::{FuturesOrdered, StreamExt};
-use k8s_openapi::api::storage::v1::CSINode;
 
-use crate::cloud::{CloudChoice, CloudFlags, Provider};
+use crate::cloud::{CloudChoice, CloudFlags};
 use crate::cluster::kube::review::ServiceAccount;
 use crate::cluster::{Access, Coverage};
 use crate::safety::{ClusterFault, printable};
 use controller::Controller;
 use driver::Driver;
 pub use findings::{Finding, Status};
-use install::{Component, Install};
+use install::{Component, Install, is_node_only};
 use platforms::NodePlatforms;
+use registered::presumed_driver;
 use rights::RequiredRights;
 use workloads::Workload;
 
@@ -82,10 +82,7 @@ impl Check {
                 "install the chart, or pass the driver's manifests through csi-unstick inject";
             report(CLUSTER, Finding::failed(INSTALLED, message, remedy));
         }
-        let drivers = match &self.driver {
-            Some(name) => BTreeSet::from([name.clone()]),
-            None => self.drivers(&installs, report).await,
-        };
+        let drivers = self.drivers(&installs, report).await;
         let presumed = presumed_driver(&drivers);
         let driver_of = |it: &Install| {
             it.driver()
@@ -129,7 +126,11 @@ impl Check {
             install,
             in_pod,
         };
-        let drivers = drivers.iter().map(|name| {
+        let named = (self.driver.as_ref()).and_then(|it| drivers.get_key_value(it));
+        // A node sidecar may not list Nodes.
+        let may_see_taints = !(in_pod && is_node_only(&installs));
+        let taints = may_see_taints.then(|| taints::check(&self.access, named));
+        let drivers = drivers.keys().map(|name| {
             let serving = |component| {
                 let is_its = |it: &Install| {
                     it.component == component && driver_of(it).as_ref() == Some(name)
@@ -149,7 +150,9 @@ impl Check {
         let platforms =
             (platforms.iter()).map(|it| controller(for_all).check_platform(it).left_future());
         let drivers = drivers.map(|it| it.check().right_future());
-        let mut checks: FuturesOrdered<_> = platforms.chain(drivers).collect();
+        let controllers = platforms.chain(drivers).map(FutureExt::left_future);
+        let taints = taints.map(FutureExt::right_future);
+        let mut checks: FuturesOrdered<_> = controllers.chain(taints).collect();
         while let Some((subject, found)) = checks.next().await {
             found.into_iter().for_each(|it| report(&subject, it));
         }
@@ -214,32 +217,6 @@ impl Check {
         listed.unwrap_or_default()
     }
 
-    /// Those that an install names, and those that are registered on some node.
-    async fn drivers(&self, installs: &[Install<'_>], report: Report<'_>) -> BTreeSet<String> {
-        let mut drivers: BTreeSet<_> = installs.iter().filter_map(|it| it.driver()).collect();
-        let is_node = |it: &Install| it.component == Component::Node;
-        let is_node_only = !installs.is_empty() && installs.iter().all(is_node);
-        let csi_nodes = self.access.all::<CSINode>();
-        match csi_nodes.list(|it| Some(it.spec.drivers)).await {
-            Ok(registered) => {
-                drivers.extend(registered.into_iter().flatten().map(|it| it.name));
-                if drivers.is_empty() {
-                    let message = "no CSI driver is registered on any node";
-                    let remedy = "install the driver first";
-                    report(CLUSTER, Finding::failed(DRIVERS, message, remedy));
-                }
-            }
-            // The node sidecar's own account may not list them, and has no need to.
-            Err(ClusterFault::Denied(_)) if is_node_only => {}
-            Err(fault) => {
-                let message = format!("the drivers cannot be listed: {fault}");
-                let finding = Finding::failed(DRIVERS, message, "pass --driver-name");
-                report(CLUSTER, finding);
-            }
-        }
-        drivers
-    }
-
     /// `driver`: what names the controller's Lease.
     async fn check_install(
         &self,
@@ -253,7 +230,10 @@ impl Check {
             let remedy = "pass --driver-name, to check or to the controller";
             found.push(Finding::warning(DRIVERS, message, remedy));
         }
-        found.extend((install.component == Component::Controller).then(|| install.fencing()));
+        found.extend(match install.component {
+            Component::Controller => Some(install.fencing()),
+            Component::Node => install.dry_run(),
+        });
         found.extend(wiring::check(install));
         let rights = RequiredRights {
             account: install.account(),
@@ -271,14 +251,4 @@ impl Check {
         let own = install.and_then(Install::lease_namespace);
         own.unwrap_or_else(|| self.lease_namespace.clone())
     }
-}
-
-/// The driver that an install is taken to serve if its manifest names none, as a sidecar's need
-/// not: the cluster's only driver, or else the only one whose cloud we know.
-fn presumed_driver(drivers: &BTreeSet<String>) -> Option<&String> {
-    let may_be_meant = |it: &&String| {
-        drivers.len() == 1 || Provider::of_driver(it).is_some_and(|it| it.has_volume_source)
-    };
-    let mut candidates = drivers.iter().filter(may_be_meant);
-    candidates.next().filter(|_| candidates.next().is_none())
 }

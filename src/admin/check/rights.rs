@@ -1,6 +1,8 @@
 //! Whether a service account has the rights that we need in the cluster.
 
-use super::findings::Finding;
+use k8s_openapi::api::core::v1 as core;
+
+use super::findings::{Finding, Status};
 use super::install::Component;
 use crate::cluster::kube::review::{ServiceAccount, missing_rights};
 use crate::cluster::{
@@ -22,6 +24,39 @@ pub struct RequiredRights {
 impl RequiredRights {
     /// `caller` is the account that we run as. It may ask about itself with no further right.
     pub async fn check(&self, access: &Access, caller: Option<&ServiceAccount>) -> Vec<Finding> {
+        let other = Some(&self.account).filter(|it| caller != Some(it));
+        let absence = match other {
+            Some(_) => self.absence(access).await,
+            None => None,
+        };
+        let mut found = Vec::from_iter(absence);
+        if found.iter().all(|it| it.status != Status::Failed) {
+            found.extend(self.review(access, other).await);
+        }
+        found
+    }
+
+    /// An access review answers for any name that a binding has, whether or not the account exists.
+    async fn absence(&self, access: &Access) -> Option<Finding> {
+        let account = &self.account;
+        let accounts = access.within::<core::ServiceAccount>(&account.namespace);
+        match accounts.get_metadata(&account.name).await {
+            Ok(Some(_)) => None,
+            Ok(None) => Some(Finding::failed(
+                TEST,
+                format!("service account {account} does not exist, so no pod can be made with it"),
+                "create it, or name one that exists: the chart's serviceAccount.name",
+            )),
+            Err(fault) => Some(Finding::unread(
+                TEST,
+                format!("whether service account {account} exists"),
+                &fault,
+            )),
+        }
+    }
+
+    /// `other`: the account, unless we run as it.
+    async fn review(&self, access: &Access, other: Option<&ServiceAccount>) -> Vec<Finding> {
         let account = &self.account;
         let (mut rights, manifest) = match (self.component, self.covers_all) {
             (Component::Controller, false) => (controller_rights(false), "deploy/rbac.yaml"),
@@ -34,7 +69,6 @@ impl RequiredRights {
         rights.retain(|it| self.evicts || it.feature != Feature::Evict);
         let driver = self.driver.as_deref().unwrap_or_default();
         let lease = LeaseName::new(&self.lease_namespace, driver);
-        let other = Some(account).filter(|it| caller != Some(it));
         match missing_rights(access, other, &rights, &lease).await {
             Ok(lacking) if lacking.is_empty() => {
                 let message = format!("service account {account} has all {} rights", rights.len());

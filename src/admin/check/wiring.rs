@@ -32,7 +32,7 @@ fn sockets(install: Install) -> Result<Finding, BadInput> {
         let address = install.setting(flag)?;
         address.map(|it| ours.locate(ours.path(&it)?)).transpose()
     };
-    let is_standalone = install.component == Component::Controller && install.driver().is_some();
+    let is_standalone = install.component == Component::Controller;
     match (socket("listen")?, socket("driver")?) {
         (Some(listen), Some(_)) if install.component == Component::Node => {
             registrar(install.pod, &listen)

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Cleanup, is_wanted};
 use crate::admin::record;
+use crate::admin::released::still_detaching;
 use crate::cluster::Outcome;
 use crate::cluster::kube::annotations::{
     self, ATTACHED, BROKEN_PODS, DETACHING, FORCED, FOREIGN_TAINTS, LATE_DETACHES, LateDetaches,
@@ -185,7 +186,7 @@ impl Cleanup<'_> {
             return Ok(leftover);
         }
         // Without the taint a pod could come back to the node, and would have to wait for that detach.
-        if let Some(attachment) = self.still_detaching(node).await? {
+        if let Some(attachment) = still_detaching(self.access, node, TAINT_GRACE).await? {
             leftover.annotations.clear();
             leftover.kept = Some(format!(
                 "the out-of-service taint, since volumeattachment/{attachment} is still being deleted"
@@ -195,26 +196,6 @@ impl Cleanup<'_> {
             leftover.patch["spec"] = json!({ "taints": others });
         }
         Ok(leftover)
-    }
-
-    /// The name of an attachment that the release of this node is still deleting. With no record of
-    /// the release, any of the node's attachments may be part of it.
-    async fn still_detaching(&self, node: &Node) -> Outcome<Option<String>> {
-        let (attachments, node_name) = (self.access.all(), node.name_any());
-        let deleting = |it: VolumeAttachment| {
-            let deleted = fields::deleted(&it.metadata)?;
-            let is_recent = Runtime::system().now().is_near(deleted, TAINT_GRACE);
-            (it.spec.node_name == node_name && is_recent).then(|| printable(&it.name_any()))
-        };
-        let Some(Released { release, .. }) = annotations::decode(&node.metadata, RELEASED) else {
-            return Ok(attachments.list(deleting).await?.into_iter().next());
-        };
-        for name in &release.attachments {
-            if let Some(found) = attachments.get(name.as_str()).await?.and_then(deleting) {
-                return Ok(Some(found));
-            }
-        }
-        Ok(None)
     }
 
     /// The record of a detach that may still land is kept, so that a controller that is installed
