@@ -26,6 +26,7 @@ mod notices;
 mod on_call;
 #[cfg(feature = "openstack")]
 mod openstack;
+mod people;
 #[cfg(feature = "qingcloud")]
 mod qingcloud;
 mod record;
