@@ -37,6 +37,23 @@ pub enum CommandResult {
     Failed,
 }
 
+impl CommandResult {
+    /// As it follows a count.
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::NothingToDo => "with nothing to do",
+            Self::DryRun => "planned in this dry run",
+            Self::Untainted => "untainted",
+            Self::Detached => "detached",
+            Self::Reattached => "reattached",
+            Self::Released => "released",
+            Self::Refused => "refused",
+            Self::TimedOut => "timed out",
+            Self::Failed => "failed",
+        }
+    }
+}
+
 /// Fields may be added, but never renamed or removed.
 #[derive(Clone, Serialize)]
 pub struct Conclusion {
@@ -218,6 +235,14 @@ impl Track<'_> {
 
     pub fn stop_waiting(&self) {
         self.transcript.awaited.borrow_mut().remove(&self.prefix);
+    }
+
+    /// One of several tracks says how it has ended, since the command's own result only counts them.
+    pub fn end(&self, conclusion: &Conclusion) {
+        self.stop_waiting();
+        if !self.prefix.is_empty() {
+            self.timed(&conclusion.message);
+        }
     }
 
     pub fn has_done(&self, action: &'static str) -> bool {

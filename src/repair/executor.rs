@@ -21,7 +21,7 @@ pub struct Executor {
     observer: Arc<Observer>,
     dry_run: bool,
     pub metrics: Arc<Metrics>,
-    listener: Mutex<Option<UnboundedSender<Decision>>>,
+    listeners: Mutex<Vec<UnboundedSender<Decision>>>,
 }
 
 impl Executor {
@@ -30,7 +30,7 @@ impl Executor {
             observer,
             dry_run,
             metrics,
-            listener: Mutex::default(),
+            listeners: Mutex::default(),
         }
     }
 
@@ -180,7 +180,7 @@ impl Executor {
     /// Each decision about a single volume from now on, for a command that shows its progress.
     pub(super) fn listen(&self) -> UnboundedReceiver<Decision> {
         let (listener, decisions) = mpsc::unbounded_channel();
-        *lock(&self.listener) = Some(listener);
+        lock(&self.listeners).push(listener);
         decisions
     }
 
@@ -205,10 +205,8 @@ impl Executor {
 
     fn publish(&self, decision: &Decision) {
         let (phase, reason, about) = (decision.phase, &decision.reason, &decision.about);
-        if let Some(listener) = lock(&self.listener).as_ref()
-            && about.volume.is_some()
-        {
-            let _ = listener.send(decision.clone());
+        if about.volume.is_some() {
+            lock(&self.listeners).retain(|it| it.send(decision.clone()).is_ok());
         }
         let advice = about.advice.as_ref().filter(|_| phase != Phase::Acting);
         let advice = advice.map(|it| it.text(|arguments| format!("csi-unstick {arguments}")));

@@ -45,8 +45,8 @@ pub use hang::HangAdvice;
 pub use observe::{Observer, Pair, Request};
 pub use operations::{Operations, ResendUnpublish};
 pub use operator::{
-    CommandEnd, Cure, DetachPlan, News, NoPlan, Proposal, ReattachPlan, ReleaseCommand,
-    follow_volumes,
+    Arrivals, CommandEnd, Cure, DetachPlan, News, NoPlan, Proposal, ReattachPlan, ReleaseCommand,
+    Releases,
 };
 pub use provider_ids::ProviderIdChecks;
 pub use release::{Leader, NodeRelease};

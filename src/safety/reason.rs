@@ -247,7 +247,7 @@ pub enum Reason {
 fn stop_advice(machine: &Machine) -> &'static str {
     match machine.state.cannot_write() {
         true => "",
-        false => "stop the machine, or ",
+        false => "drain and stop the machine, or ",
     }
 }
 

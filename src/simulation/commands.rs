@@ -8,7 +8,7 @@ use super::settings::Command;
 use super::world::{World, tell};
 use crate::cloud::Cloud;
 use crate::cluster::{ClusterClient, NamedTarget, Role, Update, View};
-use crate::repair::{CommandEnd, DetachPlan, ReattachPlan, ReleaseCommand, Repair};
+use crate::repair::{CommandEnd, DetachPlan, ReattachPlan, ReleaseCommand, Releases, Repair};
 use crate::runtime::{self, before};
 use crate::safety::{Heartbeat, NodeName, Policy};
 
@@ -88,12 +88,13 @@ impl World {
         let run = async move {
             let end = match (command, node) {
                 (Command::Release | Command::ReleaseAndStop, Some(node)) => {
-                    let mut release = ReleaseCommand::new(&repair, &node, false, |_| {});
+                    let releases = Releases::new(Arc::clone(&repair));
+                    let mut release = ReleaseCommand::new(&releases, &node, false, |_| {});
                     let stop = command == Command::ReleaseAndStop;
                     let (evidence, plan) = release.plan(stop, deadline()).await.ok()?;
                     // The person is told of the brake, and does not choose to go past it.
                     if stop {
-                        release.brake().await.ok()?;
+                        releases.brake().await.ok()?;
                     }
                     tokio::time::sleep(thinking).await;
                     release.run(&evidence, &plan, deadline()).await
@@ -105,7 +106,7 @@ impl World {
                     plan.run(deadline(), |_| {}).await.0
                 }
                 _ => {
-                    let plan = DetachPlan::new(&repair, &volume, None, false);
+                    let plan = DetachPlan::new(&repair, &volume, None, false, |_| {});
                     let plan = before(Some(deadline()), plan).await?.ok()?;
                     tokio::time::sleep(thinking).await;
                     plan.run(deadline(), |_| {}).await

@@ -184,6 +184,12 @@ impl Check {
         if let Some(install) = install.filter(|_| flags.trust.is_empty()) {
             flags.trust = install.trust();
         }
+        let setting = |name| install?.setting(name).ok().flatten();
+        flags.region = flags.region.or_else(|| setting("region"));
+        // A profile is in the pod's files, and one of the same name elsewhere may be another account's.
+        flags.profile = flags
+            .profile
+            .or_else(|| setting("profile").filter(|_| in_pod));
         flags
     }
 

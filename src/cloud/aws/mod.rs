@@ -31,7 +31,7 @@ use super::{
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
     Absence, CloudFault, Detach, Detaching, FaultKind, Instance, InstanceId, MachineHealth,
-    MachineRef, Permit, Step, Stop, Volume, VolumeId,
+    MachineRef, Permit, Step, Stop, Volume, VolumeId, printable,
 };
 use instances::InstanceReader;
 use pages::{PAGE, filter};
@@ -44,8 +44,9 @@ pub fn open(runtime: &Runtime, settings: &Settings) -> Arc<Cloud> {
 
 struct Aws {
     runtime: Runtime,
-    /// The region in the handle of a volume that a person named, which outranks the SDK's settings.
+    /// From `--region`, or else the handle of a volume that a person named. It outranks the SDK's settings.
     region: Option<String>,
+    profile: Option<String>,
     client: OnceCell<(Client, RegionFrom)>,
     topology: Mutex<Topology>,
     instances: InstanceReader,
@@ -61,7 +62,8 @@ impl Aws {
     fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             runtime: runtime.clone(),
-            region: settings.handle.as_deref().and_then(ids::region),
+            region: (settings.region.clone()).or_else(|| ids::region(settings.handle.as_deref()?)),
+            profile: settings.profile.clone(),
             client: OnceCell::new(),
             topology: Mutex::default(),
             instances: InstanceReader::default(),
@@ -72,10 +74,23 @@ impl Aws {
         let unconfigured = |detail| CloudFault::new(action, FaultKind::Unconfigured, detail);
         let nodes_region = || lock(&self.topology).region().map_err(unconfigured);
         let load = || async {
-            if let Some(client) = client::load(self.region.clone()).await {
+            // It becomes part of a host name.
+            if let Some(bad) =
+                (self.region.as_ref()).filter(|it| ids::region_of(it).as_ref() != Some(it))
+            {
+                return Err(unconfigured(format!(
+                    "'{}' is not an AWS region",
+                    printable(bad)
+                )));
+            }
+            let profile = self.profile.as_deref();
+            if let Some(name) = profile {
+                client::check_profile(name).await.map_err(unconfigured)?;
+            }
+            if let Some(client) = client::load(self.region.clone(), profile).await {
                 return Ok((client, RegionFrom::Settings));
             }
-            let client = client::load(Some(nodes_region()?)).await;
+            let client = client::load(Some(nodes_region()?), profile).await;
             let client = client.ok_or_else(|| unconfigured("set AWS_REGION".to_owned()))?;
             Ok::<_, CloudFault>((client, RegionFrom::Nodes))
         };

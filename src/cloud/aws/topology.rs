@@ -57,7 +57,7 @@ impl Topology {
             _ => format!(", and the Nodes are in {}", regions.join(", ")),
         };
         Err(format!(
-            "no AWS region is configured{nodes}; set AWS_REGION"
+            "no AWS region is configured{nodes}; set AWS_REGION, or pass --region"
         ))
     }
 }

@@ -1,7 +1,6 @@
 //! The configured clouds, and which of them to ask.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use tokio::sync::mpsc;
@@ -10,6 +9,7 @@ use super::config::{self, in_cloud};
 use super::locations::{CloudLocation, Locations};
 use super::search::{Readable, search};
 use super::session::Session;
+use crate::cloud::Settings;
 use crate::cloud::rest::misconfigured;
 use crate::cloud::{Answers, Result};
 use crate::runtime::{Runtime, lock};
@@ -22,7 +22,7 @@ const NOT_YET_ASKED: &str = "it is not listed, and is yet to be asked for";
 
 pub struct ConfiguredClouds {
     runtime: Runtime,
-    files: Vec<PathBuf>,
+    settings: Settings,
     sessions: Mutex<Vec<Arc<Session>>>,
     locations: Mutex<Locations>,
 }
@@ -34,10 +34,10 @@ struct PendingLookup<R> {
 }
 
 impl ConfiguredClouds {
-    pub fn new(runtime: &Runtime, files: &[PathBuf]) -> Self {
+    pub fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
             runtime: runtime.clone(),
-            files: files.to_vec(),
+            settings: settings.clone(),
             sessions: Mutex::default(),
             locations: Mutex::default(),
         }
@@ -46,7 +46,7 @@ impl ConfiguredClouds {
     /// Reads the configuration afresh, so that a rotated password counts at once. A cloud whose
     /// settings are the same keeps its token, and its pause after a refused login.
     pub fn sessions(&self) -> Result<Vec<Arc<Session>>> {
-        let profiles = config::load(&self.files)?;
+        let profiles = config::load(&self.settings)?;
         let mut sessions = lock(&self.sessions);
         let current = profiles.into_iter().map(|(name, profile)| {
             match (sessions.iter()).find(|it| *it.name == name && it.profile == profile) {

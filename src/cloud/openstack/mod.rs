@@ -42,7 +42,7 @@ struct OpenStack {
 impl OpenStack {
     fn new(runtime: &Runtime, settings: &Settings) -> Self {
         Self {
-            clouds: ConfiguredClouds::new(runtime, &settings.config),
+            clouds: ConfiguredClouds::new(runtime, settings),
             trusts_not_found: settings.trusts_not_found,
         }
     }

@@ -68,6 +68,13 @@ impl<K: Object> Objects<K> {
         }
     }
 
+    /// The names of the objects that match a label selector, which the API server parses.
+    pub async fn names_labelled(&self, selector: &str) -> Outcome<Vec<String>> {
+        let params = ListParams::default().labels(selector);
+        let all = call_within(PAGE_TIMEOUT, self.0.list_metadata(&params)).await?;
+        Ok(all.into_iter().filter_map(|it| it.metadata.name).collect())
+    }
+
     /// Lists small pages, and only until `pick` makes something of an object.
     pub async fn find<T>(&self, mut pick: impl FnMut(K) -> Option<T>) -> Outcome<Option<T>> {
         let mut params = ListParams::default().limit(SMALL_PAGE);

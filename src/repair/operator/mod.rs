@@ -4,25 +4,32 @@
 
 mod arrivals;
 mod detach;
+mod detach_plan;
 mod drift;
 mod news;
 mod reattach;
 mod release;
+mod releases;
+mod shared_read;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
+
 use super::Repair;
 use super::decision::Deduplicator;
+use crate::cloud::Budget;
 use crate::cluster::{Outcome, Update, none_if_transient};
 use crate::runtime;
 use crate::safety::{AttachmentName, ClusterFault, NodeName, Reason, Volume, VolumeAttachment};
 
-pub use arrivals::follow_volumes;
-pub use detach::{DetachPlan, Proposal};
+pub use arrivals::Arrivals;
+pub use detach_plan::{DetachPlan, Proposal};
 pub use news::News;
 pub use reattach::{Cure, ReattachPlan};
 pub use release::ReleaseCommand;
+pub use releases::Releases;
 
 const POLL: Duration = Duration::from_millis(500);
 
@@ -83,10 +90,12 @@ impl Repair {
     }
 
     /// Returns once `attachment` is gone. From `step_in` on, we finish its detach ourselves.
+    /// `polls` limits the reads, where many attachments are awaited at once.
     async fn await_removal(
         self: &Arc<Self>,
         attachment: &VolumeAttachment,
         step_in: Instant,
+        polls: Option<&Budget>,
     ) -> Outcome<()> {
         let (since, mut seen) = (runtime::instant(), Deduplicator::default());
         let gone = async {
@@ -94,6 +103,7 @@ impl Repair {
                 |it: Option<VolumeAttachment>| it.is_some_and(|it| it.uid == attachment.uid);
             while none_if_transient(self.refresh(&attachment.name).await)?.is_none_or(is_there) {
                 tokio::time::sleep(POLL).await;
+                OptionFuture::from(polls.map(Budget::spend)).await;
             }
             Ok(())
         };
@@ -108,6 +118,7 @@ impl Repair {
                     (self.finish_detach((attachment, &volume), since, &mut seen)).await,
                 )?;
                 tokio::time::sleep(2 * POLL).await;
+                OptionFuture::from(polls.map(Budget::spend)).await;
             }
         };
         tokio::select! {

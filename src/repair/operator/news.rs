@@ -39,8 +39,6 @@ pub enum Awaited {
     StopShown(InstanceId),
     #[error("the other nodes go first, since the cloud limits how fast disks are detached")]
     ReleaseTurn,
-    #[error(
-        "Kubernetes has yet to remove the VolumeAttachments, which it does once each disk is detached"
-    )]
+    #[error("the attacher has yet to confirm each detach, and let its VolumeAttachment go")]
     Removal,
 }

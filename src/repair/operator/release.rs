@@ -9,23 +9,24 @@ use futures::future::{OptionFuture, try_join_all};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::sleep;
 
-use super::{CommandEnd, in_time};
-use crate::cluster::{EventSubject, Outcome, Read, none_if_transient};
+use super::news::{Awaited, News};
+use super::{CommandEnd, Releases, in_time};
+use crate::cluster::{EventSubject, Outcome, none_if_transient};
 use crate::repair::decision::{About, Decision, Deduplicator, Phase};
 use crate::repair::release::NodeRelease;
 use crate::repair::{HangAdvice, Repair};
 use crate::runtime;
 use crate::safety::limits::PLAIN_GRACE;
 use crate::safety::{
-    Brake, Change, CloudFault, FaultKind, HeldBack, InstanceId, Next, NodeEvidence, NodeName,
-    Reason, ReleasePlan, StopOrder, VolumeAttachment, decide_release, decide_stop,
-    is_alive_after_all, plan_release,
+    Change, CloudFault, FaultKind, HeldBack, InstanceId, Next, NodeEvidence, NodeName, Reason,
+    ReleasePlan, StopOrder, VolumeAttachment, decide_release, decide_stop, is_alive_after_all,
+    plan_release,
 };
 
 const POLL: Duration = Duration::from_secs(1);
 
-/// `show` is given each decision that is news.
 pub struct ReleaseCommand<'a, F> {
+    shared: &'a Releases,
     repair: &'a Arc<Repair>,
     name: &'a NodeName,
     /// Whether even a machine with local disks may be stopped.
@@ -39,10 +40,11 @@ pub struct ReleaseCommand<'a, F> {
     shown: BTreeSet<&'static str>,
 }
 
-impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
-    pub fn new(repair: &'a Arc<Repair>, name: &'a NodeName, may_wipe: bool, show: F) -> Self {
+impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
+    pub fn new(shared: &'a Releases, name: &'a NodeName, may_wipe: bool, show: F) -> Self {
         Self {
-            repair,
+            shared,
+            repair: &shared.repair,
             name,
             may_wipe,
             ignores_brake: false,
@@ -84,15 +86,6 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         }
     }
 
-    /// The brake on fencing as a controller would see it now, if it is on.
-    pub async fn brake(&self) -> Outcome<Option<Brake>> {
-        let observer = &self.repair.observer;
-        observer.cluster()?.refresh_heartbeats().await?;
-        let off = observer.silent_machines_that_are_off().await;
-        let brake = observer.cached(|it| Brake::of(it.node_infos(), &off, observer.now()));
-        Ok(brake.is_on().then_some(brake))
-    }
-
     /// The person has chosen to stop the machine even while the brake is on.
     pub fn ignore_brake(&mut self) {
         self.ignores_brake = true;
@@ -112,6 +105,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
                 ReleasePlan::Stop(machine) => self.stop(machine).await?,
                 ReleasePlan::AwaitShutdown | ReleasePlan::Release => {}
             }
+            self.await_turn(planned).await?;
             (self.evacuate(planned, matches!(plan, ReleasePlan::Stop(_)))).await?;
             Ok(Reason::Released)
         };
@@ -123,7 +117,16 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
     }
 
     fn observe(&self) -> impl Future<Output = Outcome<NodeEvidence>> + use<'a, F> {
-        self.repair.observer.node_evidence(self.name, Read::Fresh)
+        self.shared.observe(self.name)
+    }
+
+    async fn await_turn(&mut self, planned: &NodeEvidence) -> Result<(), CommandEnd> {
+        let mut turn = pin!(self.shared.await_turn(planned.held.len()));
+        if (runtime::before(Some(runtime::instant() + POLL), &mut turn).await).is_none() {
+            (self.show)(News::Waiting(Awaited::ReleaseTurn));
+            in_time(self.deadline, &self.last, turn).await?;
+        }
+        Ok(())
     }
 
     async fn order(
@@ -145,14 +148,19 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
     fn progress(&mut self, decision: &Decision) {
         let is_silent = matches!(decision.reason, Reason::Reading | Reason::Released);
         if !is_silent && decision.reason.code() != self.last.code() {
-            (self.show)(decision);
+            (self.show)(News::Decided(decision));
             self.last = decision.reason.clone();
         }
     }
 
     /// Each kind once, since every look at every volume brings the same again.
-    fn volume_progress(&mut self, decision: &Decision) {
-        if decision.phase != Phase::Done && self.shown.insert(decision.reason.code()) {
+    fn volume_progress(&mut self, planned: &NodeEvidence, decision: &Decision) {
+        // The other nodes that are being released have their decisions in the same stream.
+        let is_ours = match &decision.about.node {
+            Some(node) => node == self.name,
+            None => (planned.volumes()).any(|it| decision.about.volume.as_ref() == Some(it)),
+        };
+        if is_ours && decision.phase != Phase::Done && self.shown.insert(decision.reason.code()) {
             self.progress(decision);
         }
     }
@@ -185,7 +193,9 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
     }
 
     async fn stop(&mut self, agreed: &InstanceId) -> Result<(), CommandEnd> {
-        let is_braked = !self.ignores_brake && self.brake().await?.is_some();
+        let room = self.repair.observer.cloud.reserve_change();
+        in_time(self.deadline, &self.last, room).await?;
+        let is_braked = !self.ignores_brake && self.shared.brake().await?.is_some();
         let (repair, evidence) = (self.repair, self.observe().await?);
         let order = self.order(&evidence, true, Some(agreed.clone())).await;
         let order = StopOrder { is_braked, ..order };
@@ -217,7 +227,11 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
         }
         // The cloud takes a moment to show a stop, and a machine that it shows Live would lose our taint.
         let is_live = |it: NodeEvidence| it.live_machine(repair.now()).is_some();
+        let mut awaited = Some(Awaited::StopShown(agreed.clone()));
         while none_if_transient(self.observe().await)?.is_none_or(is_live) {
+            if let Some(awaited) = awaited.take() {
+                (self.show)(News::Waiting(awaited));
+            }
             self.pause().await?;
         }
         Ok(())
@@ -244,7 +258,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
                 && (evidence.as_ref()).is_ok_and(|now| held_back.others(now).next().is_none());
             let decision = release.step(evidence).await;
             while let Ok(decision) = decisions.try_recv() {
-                self.volume_progress(&decision);
+                self.volume_progress(planned, &decision);
             }
             let is_left_to_kubernetes = matches!(decision.reason, Reason::Leaving(_));
             match decision.phase {
@@ -270,7 +284,7 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
                 && held.iter().all(|it| it.deleting)
                 && have_pods_moved
             {
-                return self.await_removals(&held, decisions).await;
+                return self.await_removals(planned, &held, decisions).await;
             }
             self.pause().await?;
         }
@@ -278,17 +292,22 @@ impl<'a, F: FnMut(&Decision)> ReleaseCommand<'a, F> {
 
     async fn await_removals(
         &mut self,
+        planned: &NodeEvidence,
         leaving: &[VolumeAttachment],
         mut decisions: UnboundedReceiver<Decision>,
     ) -> Result<(), CommandEnd> {
         // The attacher goes first, and a controller may be at work too.
         let (repair, step_in) = (self.repair, runtime::instant() + PLAIN_GRACE);
-        let removals = leaving.iter().map(|it| repair.await_removal(it, step_in));
+        let polls = Some(&self.shared.polls);
+        let removals = (leaving.iter()).map(|it| repair.await_removal(it, step_in, polls));
+        if !leaving.is_empty() {
+            (self.show)(News::Waiting(Awaited::Removal));
+        }
         let mut gone = pin!(runtime::before(Some(self.deadline), try_join_all(removals)));
         loop {
             tokio::select! {
                 biased;
-                Some(decision) = decisions.recv() => self.volume_progress(&decision),
+                Some(decision) = decisions.recv() => self.volume_progress(planned, &decision),
                 gone = &mut gone => {
                     let gone = gone.ok_or_else(|| CommandEnd::TimedOut(self.last.clone()))?;
                     return Ok(gone.map(drop)?);

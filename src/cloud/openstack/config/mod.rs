@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::cloud::rest::{bad_file, misconfigured, read_file};
-use crate::cloud::{Result, gcfg, variable};
+use crate::cloud::{Result, Settings, gcfg, variable};
 use crate::safety::{CloudFault, printable};
 pub use options::Options;
 
@@ -18,12 +18,36 @@ pub use profile::Profile;
 const USUAL_PATH: &str = "/etc/config/cloud.conf";
 
 /// Each cloud, by the name that a request's secret would give. That of `[Global]` is empty.
-pub fn load(files: &[PathBuf]) -> Result<BTreeMap<String, Profile>> {
+pub fn load(settings: &Settings) -> Result<BTreeMap<String, Profile>> {
     let profile = |(name, options): (String, _)| match Profile::new(options) {
         Ok(profile) => Ok((name, profile)),
         Err(fault) => Err(in_cloud(&name, fault)),
     };
-    gather(files)?.into_iter().map(profile).collect()
+    let mut clouds = match &settings.profile {
+        Some(name) => [(String::new(), named_entry(&settings.config, name)?)].into(),
+        None => gather(&settings.config)?,
+    };
+    if settings.region.is_some() && clouds.len() > 1 {
+        return Err(misconfigured(
+            "--region cannot apply to a configuration with several clouds",
+        ));
+    }
+    for options in clouds.values_mut() {
+        options.region_name = settings.region.clone().or(options.region_name.take());
+    }
+    clouds.into_iter().map(profile).collect()
+}
+
+fn named_entry(files: &[PathBuf], name: &str) -> Result<Options> {
+    let path = match files {
+        [] => None,
+        [only] if is_yaml(only) => Some(only.as_path()),
+        _ => {
+            let cause = "with --profile, --cloud-config can only name one clouds.yaml";
+            return Err(misconfigured(cause));
+        }
+    };
+    Ok(clouds_yaml::entry(path, Some(name))?.or_env())
 }
 
 /// Says which of several clouds a fault is in.

@@ -1,23 +1,26 @@
 //! `csi-unstick detach`: the sidecar's detach, asked for by a person.
 
+mod conclusion;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use super::Failure;
 use super::flags::{PolicyFlags, duration};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
 use super::subject::{NamespaceFlag, Subject, subject};
-use super::transcript::{CommandResult, Conclusion, Transcript};
+use super::transcript::{Conclusion, Transcript};
 use super::volume::{AttachmentReport, NamedVolume, not_an_id, volume_id};
-use super::{Failure, program};
 use crate::cloud::{CloudFlags, Provider, Settings};
 use crate::cluster::Listing;
-use crate::repair::{CommandEnd, Decision, DetachPlan, News, NoPlan, Proposal, Repair};
+use crate::repair::{DetachPlan, News, Proposal, Repair};
 use crate::runtime::{Runtime, before};
 use crate::safety::limits::PLAIN_GRACE;
-use crate::safety::{Machine, Policy, Reason, Span, VolumeId};
+use crate::safety::{Machine, Pod, Policy, PvName, Span, VolumeId};
+use conclusion::Adviser;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -73,6 +76,9 @@ struct Details {
     /// As they were before we acted.
     attachments: Vec<AttachmentReport>,
     instance: Option<Machine>,
+    pods_to_delete: Vec<String>,
+    /// The pods that use the volume on that machine, and that we do not delete.
+    pods_kept: Vec<String>,
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
@@ -90,7 +96,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         let cloud = provider.open(&runtime, &settings);
         let repair = Repair::new(&runtime, cloud, None, policy, Arc::default());
         crate::telemetry::log_actions();
-        return detach(&args, &repair, handle, provider).await;
+        return detach(&args, &repair, (handle, None), provider).await;
     }
     let access = args.kube.connect().await?;
     let listing = Listing::take(&access, &runtime, &args.kube.lease_namespace).await?;
@@ -101,7 +107,12 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let repair = named.repair(&runtime, &listing, &args.cloud, policy);
     on_record(
         &access,
-        detach(&args, &repair, &named.handle, named.provider),
+        detach(
+            &args,
+            &repair,
+            (&named.handle, Some(&named.pv)),
+            named.provider,
+        ),
     )
     .await
 }
@@ -109,7 +120,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 async fn detach(
     args: &Args,
     repair: &Arc<Repair>,
-    handle: &str,
+    (handle, pv): (&str, Option<&PvName>),
     provider: &Provider,
 ) -> Result<(), Failure> {
     let volume = volume_id(repair, handle, provider)?;
@@ -120,44 +131,45 @@ async fn detach(
     let named = args.instance.as_deref().map(parse).transpose()?;
     let transcript = Transcript::new(args.output, args.timeout);
     let track = transcript.track(None);
+    let show = |news: News| track.show_changes(news);
+    let adviser = Adviser {
+        invocation: args.kube.invocation(&args.cloud),
+        repair,
+        volume: &volume,
+        pv,
+    };
     let mut details = Details {
         volume: volume.clone(),
         attachments: Vec::new(),
         instance: None,
+        pods_to_delete: Vec::new(),
+        pods_kept: Vec::new(),
     };
-    let plan = DetachPlan::new(repair, &volume, named, args.force);
-    let conclusion = match before(Some(transcript.deadline()), plan).await {
-        None => {
-            let message = "timed out reading the cloud, so nothing was changed";
-            Conclusion::new(CommandResult::TimedOut, Reason::Reading.code(), message)
-        }
-        Some(Err(NoPlan::Stopped(why))) => conclusion(CommandEnd::Stopped(why)),
-        Some(Err(NoPlan::VolumeNotFound | NoPlan::NodeDown(_))) => {
-            let message =
-                format!("{volume} was not found: check the ID, the account and the region");
-            Conclusion::new(CommandResult::Failed, "volume_not_found", message)
-        }
-        Some(Err(NoPlan::SeveralHolders(disk))) => {
-            return Err(Failure::Usage(format!(
-                "{disk}: choose one with --instance"
-            )));
-        }
-        Some(Ok(plan)) => {
-            show_evidence(
-                &transcript,
-                &plan,
-                &mut details,
-                plan.evidence.holder(repair.now()),
-            );
-            match propose(args, &transcript, &plan, &repair.policy)? {
-                Some(conclusion) => conclusion,
-                None => {
-                    let show = |it: &Decision| track.show_changes(News::Decided(it));
-                    conclusion(plan.run(transcript.deadline(), show).await)
-                }
+    let conclusion = transcript.reminding(async {
+        let plan = DetachPlan::new(repair, &volume, named, args.force, show);
+        let plan = match before(Some(transcript.deadline()), plan).await {
+            None => return Ok(Conclusion::timed_out_reading()),
+            Some(Err(why)) => return adviser.no_plan(why),
+            Some(Ok(plan)) => plan,
+        };
+        let holder = plan.evidence.holder(repair.now());
+        show_evidence(&transcript, &plan, &mut details, holder);
+        if let Some(steps) = steps(&plan, &repair.policy) {
+            transcript.line("Plan", steps.join("; "));
+            details.pods_to_delete = plan.deleted_pods.iter().map(Pod::to_string).collect();
+            details.pods_kept = plan.kept_pods.iter().map(Pod::to_string).collect();
+            adviser.warnings(&plan).into_iter().for_each(warn);
+            if repair.policy.dry_run {
+                return Ok(Conclusion::dry_run(plan.reason.code()));
+            }
+            if let Some(declined) = transcript.ask(args.yes)? {
+                return Ok(declined);
             }
         }
-    };
+        let end = plan.run(transcript.deadline(), show).await;
+        Ok(adviser.conclusion(end, &plan))
+    });
+    let conclusion = conclusion.await?;
     let report = track.report(details, conclusion);
     let result = transcript.conclude(&report, &report.conclusion);
     repair.wind_down().await;
@@ -177,15 +189,17 @@ fn show_evidence(
     details.instance = holder.inspect(|it| transcript.line("Machine", it));
 }
 
-/// Shows a plan that would change something, and asks. `None` means go ahead.
-fn propose(
-    args: &Args,
-    transcript: &Transcript,
-    plan: &DetachPlan,
-    policy: &Policy,
-) -> Result<Option<Conclusion>, Failure> {
-    let (Proposal::Detach(machine) | Proposal::Withdraw(machine, _)) = &plan.proposal else {
-        return Ok(None);
+/// `None` if the plan changes nothing, and so needs no question.
+fn steps(plan: &DetachPlan, policy: &Policy) -> Option<Vec<String>> {
+    let machine = match &plan.proposal {
+        Proposal::Detach(machine) | Proposal::Withdraw(machine, _) => machine,
+        Proposal::Remove(it) => {
+            let node = &it.evidence.first.attachment.node;
+            return Some(vec![format!(
+                "delete the VolumeAttachment, since the disk is not on {node} and no pod there uses it"
+            )]);
+        }
+        Proposal::Refuse | Proposal::Confirm | Proposal::Drifted(_) => return None,
     };
     let (mut steps, grace) = (Vec::new(), Span(policy.grace()));
     if let Proposal::Withdraw(_, is_dying) = plan.proposal {
@@ -209,41 +223,5 @@ fn propose(
             false => "this cloud has no force".to_owned(),
         });
     }
-    transcript.line("Plan", steps.join("; "));
-    if plan.overrides_live {
-        warn(
-            "this machine may be writing to the volume. Detaching it is like cutting its \
-             power: what it has not flushed is lost, and the file system will need a check. \
-             Stopping the machine first is safer.",
-        );
-    }
-    for pod in &plan.kept_pods {
-        warn(format!(
-            "the pod {pod} stays, and Kubernetes attaches the volume there again unless you delete it; see `{} release`",
-            program()
-        ));
-    }
-    match policy.dry_run {
-        true => Ok(Some(Conclusion::dry_run(plan.reason.code()))),
-        false => transcript.ask(args.yes),
-    }
-}
-
-fn conclusion(end: CommandEnd) -> Conclusion {
-    use CommandResult::{Detached, NothingToDo, TimedOut};
-    let because =
-        |result, text, why: Reason| Conclusion::new(result, why.code(), format!("{text}: {why}"));
-    match end {
-        CommandEnd::Done(why) => because(Detached, "detached", why),
-        CommandEnd::NothingToDo(why) => because(NothingToDo, "nothing to do", why),
-        CommandEnd::TimedOut(why) => because(
-            TimedOut,
-            "timed out, though the detach may still finish",
-            why,
-        ),
-        CommandEnd::Stopped(why @ Reason::HolderMayWrite(_)) => {
-            Conclusion::stopped(&why, format!("{why}; stop it first, or see --force"))
-        }
-        CommandEnd::Stopped(why) => Conclusion::stopped(&why, &why),
-    }
+    Some(steps)
 }
