@@ -1,5 +1,6 @@
 //! The command line, and `csi-unstick detach` above all.
 
+mod account;
 mod detaching;
 mod failures;
 mod install_binary;

@@ -71,7 +71,9 @@ async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
         }
         let instead = ask(args, transcript, &nodes)?;
         let is_released = |it: &Planned| it.plan != ReleasePlan::Untaint;
- let released = nodes.iter().filter(|it| it.state.as_ref().is_ok_and(is_released));
+        let released = nodes
+            .iter()
+            .filter(|it| it.state.as_ref().is_ok_and(is_released));
         let arrivals = Arrivals::new(&listing, released.map(|it| it.name.clone()).collect());
         let finished = (nodes.into_iter()).map(|it| it.finish(instead.as_ref(), &arrivals));
         Ok::<_, Failure>(join_all(finished).await)

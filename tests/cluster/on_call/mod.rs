@@ -2,8 +2,11 @@
 
 mod detach;
 mod explain;
+mod pasting;
+mod reattach;
 pub mod record;
 mod release;
+mod several_nodes;
 mod status;
 
 use std::ops::Deref;

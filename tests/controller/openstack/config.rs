@@ -97,6 +97,21 @@ async fn clouds_yaml_is_found_as_openstacks_clients_find_it() {
 }
 
 #[tokio::test]
+async fn the_profile_and_the_region_beat_the_environment_and_the_file() {
+    let desk = Desk::new().await;
+    let yaml = two_entries(&desk.front).replace(REGION, EMPTY_REGION);
+    let program = with_file(bare(), "clouds.yaml", yaml).env("OS_CLOUD", "other");
+    let flags = |profile| ["--profile", profile, "--region", REGION];
+    (desk.assert_reads_the_cloud(program.clone().args(flags("ours")))).await;
+    assert_mentions(
+        &desk.ask(program.args(flags("typo"))).await,
+        "it has no cloud typo",
+    );
+    let conf = with_conf(password_conf(&desk.front, PASSWORD)).args(flags("ours"));
+    assert_mentions(&desk.ask(conf).await, "can only name one clouds.yaml");
+}
+
+#[tokio::test]
 async fn a_password_may_be_kept_apart_from_clouds_yaml_or_look_like_a_number() {
     let desk = Desk::new().await;
     desk.front.set_password("0077.50");
