@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Failure;
-use super::subject::{NamespaceFlag, Subject, no_such_volume, volume_of};
+use super::old_subject::{NamespaceFlag, Subject, no_such_volume, volume_of};
 use crate::cloud::{CloudFlags, Provider};
 use crate::cluster::{Access, Coverage, Listing, NamedTarget, Role};
 use crate::repair::Repair;

@@ -9,9 +9,9 @@ use serde::Serialize;
 
 use super::Failure;
 use super::flags::{PolicyFlags, duration};
+use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
-use super::subject::{NamespaceFlag, Subject, subject};
 use super::transcript::{Conclusion, Transcript};
 use super::volume::{AttachmentReport, NamedVolume, not_an_id, volume_id};
 use crate::cloud::{CloudFlags, Provider, Settings};

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::cli::flags::{PolicyFlags, duration};
+use crate::cli::old_subject as subject;
 use crate::cli::person::{KubeFlags, OutputFlag};
-use crate::cli::subject;
 use crate::cloud::CloudFlags;
 use crate::safety::NodeName;
 
