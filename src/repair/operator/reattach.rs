@@ -52,8 +52,11 @@ impl Cure {
         let correction = Correction::find(repair, (&attachment.name, volume), show).await?;
         let broken: Vec<Pod> = match &correction {
             Some(it) => it.evidence.broken_pods().cloned().collect(),
-            None if attachment.deleting => Vec::new(),
-            None => match repair.observer.eviction_evidence(&attachment.name).await? {
+            None => match repair
+                .observer
+                .eviction_evidence(&attachment.name, None)
+                .await?
+            {
                 Some((evidence, _)) => evidence.broken_pods().into_iter().cloned().collect(),
                 None => Vec::new(),
             },
@@ -225,9 +228,8 @@ impl<F: FnMut(News)> Run<'_, F> {
             ..About::volume(&repair.observer, "operator", &self.plan.volume, None)
         };
         let mut seen = BTreeMap::<Uid, Deduplicator>::new();
-        self.broken.extend(cure.kept_pods.iter().cloned());
         loop {
-            let evidence = repair.observer.eviction_evidence(&attachment.name);
+            let evidence = repair.observer.eviction_evidence(&attachment.name, None);
             let evidence = in_time(self.deadline, &Reason::Reading, evidence).await??;
             let Some((evidence, _)) = evidence else {
                 return Ok(());
@@ -235,7 +237,7 @@ impl<F: FnMut(News)> Run<'_, F> {
             let broken = evidence.broken_pods();
             if broken.is_empty() {
                 // A record that stays does no harm, since its pods are gone.
-                let forget = Annotation::NoBrokenPods(evidence.attachment.clone().into());
+                let forget = Annotation::BrokenPods(evidence.attachment.clone().into(), None);
                 let _ = repair.executor.annotate(forget).await;
             }
             let (agreed, others): (Vec<&Pod>, Vec<&Pod>) = broken.into_iter().partition(is_agreed);

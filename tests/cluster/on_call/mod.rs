@@ -3,8 +3,11 @@
 mod all_clear;
 mod detach;
 mod explain;
+mod pasting;
+mod reattach;
 pub mod record;
 mod release;
+mod several_nodes;
 mod status;
 mod typing;
 mod who_acts;
