@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::Failure;
 use super::diagnosis::{DiagnosisFlags, Overview, VolumeReport, read_pods};
-use super::lookup::{Lookup, Target};
+use super::lookup::{NameLookup, Target};
 use super::person::{Tone, warn};
 use super::subject::{Subject, SubjectArgs};
 use super::table::aligned;
@@ -68,7 +68,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let inventory = Inventory::new(listing.snapshot(), listing.read_at());
     let snapshot = inventory.snapshot.clone();
     let mut diagnoser = flags.diagnoser(&listing, inventory, &clouds).await?;
-    let lookup = Lookup {
+    let lookup = NameLookup {
         listing: &listing,
         snapshot: &snapshot,
         clouds: &clouds,
@@ -134,7 +134,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 
 async fn select(
     subject: &Subject,
-    lookup: &Lookup<'_>,
+    lookup: &NameLookup<'_>,
     diagnoser: &mut Diagnoser,
 ) -> Result<Selection, Failure> {
     let all = Vec::from_iter(diagnoser.inventory.keys());

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::Failure;
 use super::subject::{Kind, Subject};
-use crate::cluster::{Listing, Outcome, PodDetails, PodScope, Snapshot};
+use crate::cluster::{Listing, NodeDetails, Outcome, PodDetails, PodScope, Snapshot};
 use crate::diagnose::{Clouds, VolumeKey};
 use crate::safety::{ClaimName, InstanceId, NodeName, PvName, printable};
 
@@ -43,7 +43,7 @@ impl Target {
     }
 }
 
-pub struct Lookup<'a> {
+pub struct NameLookup<'a> {
     pub listing: &'a Listing,
     pub snapshot: &'a Snapshot,
     pub clouds: &'a Clouds<'a>,
@@ -51,14 +51,7 @@ pub struct Lookup<'a> {
     pub namespace: Option<&'a str>,
 }
 
-impl Lookup<'_> {
-    pub async fn target(&self, subject: &Subject) -> Result<Target, Failure> {
-        match self.find(subject).await? {
-            Some(target) => Ok(target),
-            None => Err(self.missing(subject).await),
-        }
-    }
-
+impl NameLookup<'_> {
     /// `None` if nothing has that name.
     pub async fn find(&self, subject: &Subject) -> Result<Option<Target>, Failure> {
         let mut found = Vec::new();
@@ -105,7 +98,9 @@ impl Lookup<'_> {
 
     /// The one PV that the subject leads to.
     pub async fn volume(&self, subject: &Subject) -> Result<PvName, Failure> {
-        let target = self.target(subject).await?;
+        let Some(target) = self.find(subject).await? else {
+            return Err(self.missing(subject).await);
+        };
         let claims = match &target {
             Target::Volume(VolumeKey::Volume(name)) => return Ok(name.clone()),
             Target::Volume(_) | Target::Node(_) => {
@@ -120,30 +115,23 @@ impl Lookup<'_> {
         bound.ok_or_else(|| Failure::Failed(format!("the claim {claim} is not bound to a volume")))
     }
 
-    /// By its name, or by its machine's ID.
+    /// By its name, or by its machine's ID. A name that leads nowhere is given back as it is.
     pub fn node(&self, subject: &Subject) -> Result<NodeName, Failure> {
-        if subject.kind.is_some_and(|it| it != Kind::Node) {
-            return Err(Failure::Usage(
-                "expected node/NAME, or a machine's ID".to_owned(),
-            ));
-        }
-        let named = subject
+        let typed = subject
             .name
             .as_deref()
             .filter(|_| subject.namespace.is_none());
-        let named = named.and_then(|it| self.node_named(it));
-        let found = match named {
-            Some(name) => vec![name],
-            None => Vec::from_iter(
-                subject
-                    .id()
-                    .into_iter()
-                    .flat_map(|it| self.nodes_of_machine(it)),
-            ),
+        let found = match typed.and_then(|it| self.node_named(it)) {
+            Some(name) => [name].into(),
+            None => (subject.id().map(|it| self.nodes_of_machine(it))).unwrap_or_default(),
         };
-        match only(&subject.text, found.into_iter().map(Target::Node).collect())? {
-            Some(Target::Node(name)) => Ok(name),
-            _ => Err(no_such_node(subject.name.as_ref().unwrap_or(&subject.text))),
+        match (
+            only(&subject.text, found.into_iter().map(Target::Node).collect())?,
+            typed,
+        ) {
+            (Some(Target::Node(name)), _) => Ok(name),
+            (_, Some(name)) => Ok(NodeName::new(name)),
+            _ => Err(no_such_node(&subject.text)),
         }
     }
 
@@ -221,35 +209,49 @@ impl Lookup<'_> {
 
     /// `id`: as we print it, as a driver or a Node's providerID gives it, or the last part of one of those.
     fn nodes_of_machine(&self, id: &str) -> BTreeSet<NodeName> {
+        let snapshot = self.snapshot;
         let is_it = |it: &str| {
             [Some(it), it.rsplit('/').next()]
                 .into_iter()
                 .flatten()
                 .any(|it| it.eq_ignore_ascii_case(id))
         };
-        let nodes = self.snapshot.nodes.iter().filter(|(name, node)| {
-            let cloud = self
-                .snapshot
-                .platform_of(name, self.clouds.flags)
-                .map(|it| self.clouds.of(it));
-            let (provider_id, uuid) = (node.provider_id.as_deref(), node.system_uuid.as_deref());
-            let machine = cloud.map(|it| it.machines.machine_of_node(provider_id, uuid));
-            let registered = node.drivers.values().map(|it| it.node_id.as_str());
-            let printed = machine
-                .as_ref()
-                .and_then(|it| it.id())
-                .map(InstanceId::as_str);
-            registered.chain(provider_id).chain(printed).any(is_it)
-        });
-        let attached = self.snapshot.attachments.iter().filter(|it| {
+        let nodes = (snapshot.nodes.iter())
+            .filter(|(name, node)| self.machine_ids(name, node).iter().any(|it| is_it(it)));
+        // While a Node exists, an attachment may name a machine that is no longer that node.
+        let attached = snapshot.attachments.iter().filter(|it| {
             let recorded = it.recorded_machine.as_ref().map(InstanceId::as_str);
-            it.node_id.as_deref().into_iter().chain(recorded).any(is_it)
+            !snapshot.nodes.contains_key(&it.node)
+                && it.node_id.as_deref().into_iter().chain(recorded).any(is_it)
         });
         nodes
             .map(|it| it.0)
             .chain(attached.map(|it| &it.node))
             .cloned()
             .collect()
+    }
+
+    /// The names of the machine that the node is now. A Node keeps its first providerID for good.
+    fn machine_ids(&self, name: &NodeName, node: &NodeDetails) -> Vec<String> {
+        let Some(platform) = self.snapshot.platform_of(name, self.clouds.flags) else {
+            return Vec::from_iter(node.provider_id.clone());
+        };
+        let cloud = self.clouds.of(platform);
+        let provider = (cloud.machines)
+            .machine_of_node(node.provider_id.as_deref(), node.system_uuid.as_deref());
+        let mut registered = node.drivers.values().map(|it| &it.node_id);
+        let registered =
+            registered.find_map(|it| Some((cloud.volumes.instance_id(it)?, it.clone())));
+        let by_provider = provider
+            .id()
+            .filter(|it| registered.iter().all(|(id, _)| id == *it));
+        let by_provider = by_provider
+            .into_iter()
+            .flat_map(|it| node.provider_id.clone().into_iter().chain([it.to_string()]));
+        let by_driver = registered
+            .iter()
+            .flat_map(|(id, text)| [id.to_string(), text.clone()]);
+        by_provider.chain(by_driver).collect()
     }
 
     pub async fn missing(&self, subject: &Subject) -> Failure {

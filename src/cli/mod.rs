@@ -13,7 +13,6 @@ mod install_binary;
 mod invocation;
 mod lookup;
 mod node;
-mod old_subject;
 mod panics;
 mod pause;
 mod person;

@@ -7,9 +7,9 @@ use serde::Serialize;
 
 use super::Failure;
 use super::flags::duration;
-use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::person::{KubeFlags, OutputFlag};
 use super::record::on_record;
+use super::subject::SubjectArgs;
 use super::transcript::{CommandResult, Conclusion, Track, Transcript};
 use super::volume::{AttachmentReport, NamedVolume, volume_id};
 use crate::cloud::CloudFlags;
@@ -27,9 +27,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// pvc/NAME or pv/NAME
-    #[arg(value_parser = subject)]
-    volume: Subject,
+    #[command(flatten)]
+    volume: SubjectArgs,
 
     #[command(flatten)]
     cloud: CloudFlags,
@@ -51,9 +50,6 @@ pub struct Args {
 
     #[command(flatten)]
     kube: KubeFlags,
-
-    #[command(flatten)]
-    namespace: NamespaceFlag,
 }
 
 /// What `reattach` adds to the JSON. Fields may be added, but never renamed or removed.
@@ -70,11 +66,11 @@ struct Details {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
+    let subject = args.volume.subject()?;
     let (runtime, access) = (Runtime::system(), args.kube.connect().await?);
     let listing = Listing::take(&access, &runtime, &args.kube.lease_namespace).await?;
-    let named = (&args.volume, &args.namespace);
-    let named = NamedVolume::find(named, &args.cloud, &access, &listing).await?;
-    let named = named.ok_or_else(|| Failure::Usage("expected pvc/NAME or pv/NAME".to_owned()))?;
+    let named =
+        NamedVolume::find((&subject, args.volume.namespace()), &args.cloud, &listing).await?;
     let policy = Policy {
         dry_run: args.dry_run,
         evict_pods: true,

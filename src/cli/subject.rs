@@ -64,6 +64,22 @@ impl Subject {
         }
     }
 
+    /// Each word is a node or a machine, after an optional `node`.
+    pub fn of_nodes(words: &[String]) -> Result<Vec<Self>, Failure> {
+        let words = match words {
+            [kind, rest @ ..] if !rest.is_empty() && Kind::named(kind) == Some(Kind::Node) => rest,
+            all => all,
+        };
+        let node = |word: &String| match Self::parse(word)? {
+            it if it.kind.is_none_or(|it| it == Kind::Node) && !it.text.is_empty() => Ok(it),
+            _ => Err(Failure::Usage(format!(
+                "'{}': expected node/NAME, or a machine's ID",
+                printable(word)
+            ))),
+        };
+        words.iter().map(node).collect()
+    }
+
     pub fn parse(text: &str) -> Result<Self, Failure> {
         let text = text.trim();
         let kind = text
@@ -81,7 +97,7 @@ impl Subject {
         };
         let (namespace, name) = match names {
             Ok((namespace, name)) => (namespace, Some(name)),
-            Err(_) if kind.is_none() && !text.is_empty() => (None, None),
+            Err(_) if kind.is_none() => (None, None),
             Err(why) => return Err(Failure::Usage(format!("'{}': {why}", printable(text)))),
         };
         Ok(Self {
@@ -150,15 +166,7 @@ mod tests {
         ] {
             assert_eq!(parts(line), Some((kind, names.to_owned())), "{line}");
         }
-        for bad in [
-            "",
-            "pod/",
-            "pod/a/b/c",
-            "pv/a/b",
-            "pv/../x",
-            "node/a?b",
-            "a b",
-        ] {
+        for bad in ["pod/", "pod/a/b/c", "pv/a/b", "pv/../x", "node/a?b", "a b"] {
             assert_eq!(parts(bad), None, "{bad}");
         }
     }

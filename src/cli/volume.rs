@@ -5,14 +5,14 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Failure;
-use super::old_subject::{NamespaceFlag, Subject, no_such_volume, volume_of};
+use super::lookup::NameLookup;
+use super::subject::Subject;
 use crate::cloud::{CloudFlags, Provider};
-use crate::cluster::{Access, Coverage, Listing, NamedTarget, Role};
+use crate::cluster::{Coverage, Listing, NamedTarget, Role};
+use crate::diagnose::Clouds;
 use crate::repair::Repair;
 use crate::runtime::Runtime;
-use crate::safety::{
-    AttachState, ClaimName, InstanceId, Lookup, Policy, PvName, Volume, VolumeId, printable,
-};
+use crate::safety::{AttachState, InstanceId, Lookup, Policy, PvName, Volume, VolumeId, printable};
 
 pub struct NamedVolume {
     pub pv: PvName,
@@ -22,38 +22,33 @@ pub struct NamedVolume {
 }
 
 impl NamedVolume {
-    /// `None` if the subject is neither a claim nor a PV.
     pub async fn find(
-        (subject, namespace): (&Subject, &NamespaceFlag),
+        (subject, namespace): (&Subject, Option<&str>),
         cloud: &CloudFlags,
-        access: &Access,
         listing: &Listing,
-    ) -> Result<Option<Self>, Failure> {
-        let name = match subject {
-            Subject::Volume(name) => name.clone(),
-            Subject::Claim(name) => {
-                let (namespace, name) = (namespace.resolve(access), name.clone());
-                let claim = ClaimName { namespace, name };
-                let unbound =
-                    || Failure::Failed(format!("the claim {claim} is not bound to a volume"));
-                volume_of(listing, &claim).await?.ok_or_else(unbound)?
-            }
-            _ => return Ok(None),
+    ) -> Result<Self, Failure> {
+        let (snapshot, clouds) = (&listing.snapshot(), &Clouds::new(cloud));
+        let lookup = NameLookup {
+            listing,
+            snapshot,
+            clouds,
+            namespace,
         };
-        let pv = listing.snapshot().volumes.remove(&name);
-        let pv = pv.ok_or_else(|| no_such_volume(&name))?;
+        let name = lookup.volume(subject).await?;
+        let missing = || Failure::Failed(format!("there is no PersistentVolume {name}"));
+        let pv = snapshot.volumes.get(&name).ok_or_else(missing)?;
         let driver = pv.driver.as_deref().unwrap_or_default();
         let Some(provider) = cloud.volume_source_of(driver) else {
             let source = printable(pv.in_tree.unwrap_or(driver));
             let unknown = format!("no cloud is known for pv/{name} ({source}); see --cloud");
             return Err(Failure::Usage(unknown));
         };
-        Ok(Some(Self {
+        Ok(Self {
             pv: name,
             driver: driver.to_owned(),
             handle: pv.handle.clone(),
             provider,
-        }))
+        })
     }
 
     pub fn repair(

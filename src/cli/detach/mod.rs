@@ -9,12 +9,12 @@ use serde::Serialize;
 
 use super::Failure;
 use super::flags::{PolicyFlags, duration};
-use super::old_subject::{NamespaceFlag, Subject, subject};
 use super::person::{KubeFlags, OutputFlag, warn};
 use super::record::on_record;
+use super::subject::SubjectArgs;
 use super::transcript::{Conclusion, Transcript};
 use super::volume::{AttachmentReport, NamedVolume, not_an_id, volume_id};
-use crate::cloud::{CloudFlags, Provider, Settings};
+use crate::cloud::{Cloud, CloudFlags, Provider, Settings};
 use crate::cluster::Listing;
 use crate::repair::{DetachPlan, News, Proposal, Repair};
 use crate::runtime::{Runtime, before};
@@ -33,9 +33,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// pvc/NAME or pv/NAME; or, with no cluster, the volume's handle, such as vol-…
-    #[arg(value_parser = subject)]
-    volume: Subject,
+    #[command(flatten)]
+    volume: SubjectArgs,
 
     /// The machine to detach it from; needed only if several hold it
     #[arg(long, value_name = "ID")]
@@ -64,9 +63,6 @@ pub struct Args {
 
     #[command(flatten)]
     kube: KubeFlags,
-
-    #[command(flatten)]
-    namespace: NamespaceFlag,
 }
 
 /// What `detach` adds to the JSON. Fields may be added, but never renamed or removed.
@@ -83,27 +79,27 @@ struct Details {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     let (runtime, policy) = (Runtime::system(), args.policy.policy());
-    if let Subject::Handle(handle) = &args.volume {
-        let provider = (args.cloud.cloud.provider(|| Provider::of_handle(handle)))
-            .filter(|it| it.has_volume_source)
-            .ok_or_else(|| {
-                Failure::Usage("detach needs a cloud whose disks we know; see --cloud".to_owned())
-            })?;
-        let settings = Settings {
-            handle: Some(handle.clone()),
-            ..args.cloud.settings(provider)
-        };
-        let cloud = provider.open(&runtime, &settings);
-        let repair = Repair::new(&runtime, cloud, None, policy, Arc::default());
-        crate::telemetry::log_actions(None);
-        return detach(&args, &repair, (handle, None), provider).await;
-    }
-    let access = args.kube.connect().await?;
+    let subject = args.volume.subject()?;
+    let access = match subject
+        .id()
+        .map(|it| (it, cloud_of_handle(&args, it, &runtime)))
+    {
+        Some((handle, Ok((provider, cloud)))) => {
+            let repair = Repair::new(&runtime, cloud, None, policy, Arc::default());
+            crate::telemetry::log_actions(None);
+            return detach(&args, &repair, (handle, None), provider).await;
+        }
+        Some((_, Err(not_an_id))) if subject.name.is_none() => return Err(not_an_id),
+        Some((_, Err(not_an_id))) => (args.kube.connect().await).map_err(|why| {
+            Failure::Usage(format!(
+                "{not_an_id}. Nor can it be looked up as a name: {why}"
+            ))
+        })?,
+        None => args.kube.connect().await?,
+    };
     let listing = Listing::take(&access, &runtime, &args.kube.lease_namespace).await?;
-    let named = (&args.volume, &args.namespace);
-    let named = NamedVolume::find(named, &args.cloud, &access, &listing).await?;
-    let expected = "expected pvc/NAME, pv/NAME or a volume's ID";
-    let named = named.ok_or_else(|| Failure::Usage(expected.to_owned()))?;
+    let named =
+        NamedVolume::find((&subject, args.volume.namespace()), &args.cloud, &listing).await?;
     let repair = named.repair(&runtime, &listing, &args.cloud, policy);
     on_record(
         &access,
@@ -115,6 +111,28 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         ),
     )
     .await
+}
+
+/// Fails if `handle` is no volume's ID, and so may be an object's name.
+fn cloud_of_handle(
+    args: &Args,
+    handle: &str,
+    runtime: &Runtime,
+) -> Result<(&'static Provider, Arc<Cloud>), Failure> {
+    let provider = (args.cloud.cloud.provider(|| Provider::of_handle(handle)))
+        .filter(|it| it.has_volume_source)
+        .ok_or_else(|| {
+            Failure::Usage("detach needs a cloud whose disks we know; see --cloud".to_owned())
+        })?;
+    let settings = Settings {
+        handle: Some(handle.to_owned()),
+        ..args.cloud.settings(provider)
+    };
+    let cloud = provider.open(runtime, &settings);
+    match cloud.volumes.volume_id(handle) {
+        Some(_) => Ok((provider, cloud)),
+        None => Err(not_an_id("a volume", handle, provider)),
+    }
 }
 
 async fn detach(

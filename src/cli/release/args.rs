@@ -3,10 +3,8 @@
 use std::time::Duration;
 
 use crate::cli::flags::{PolicyFlags, duration};
-use crate::cli::old_subject as subject;
 use crate::cli::person::{KubeFlags, OutputFlag};
 use crate::cloud::CloudFlags;
-use crate::safety::NodeName;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -18,9 +16,9 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// node/NAME, or the name alone; several may be given
-    #[arg(value_name = "NODE", value_parser = subject::node, required_unless_present = "selector")]
-    pub nodes: Vec<NodeName>,
+    /// node/NAME, the name alone, or its machine's ID; several may be given
+    #[arg(value_name = "NODE", required_unless_present = "selector")]
+    pub nodes: Vec<String>,
 
     /// Release every dead node that has these labels, written as for kubectl
     #[arg(long, short = 'l', value_name = "LABELS", value_parser = selector, conflicts_with = "nodes")]

@@ -15,10 +15,13 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Serialize;
 
 use super::Failure;
+use super::lookup::NameLookup;
 use super::person::warn;
 use super::record::on_record;
+use super::subject::Subject;
 use super::transcript::{Conclusion, Report, Transcript};
 use crate::cluster::{Access, Listing};
+use crate::diagnose::Clouds;
 use crate::repair::Arrivals;
 use crate::runtime::Runtime;
 use crate::safety::{Brake, NodeName, Reason, ReleasePlan, printable};
@@ -37,16 +40,17 @@ struct Reports {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
+    let named = Subject::of_nodes(&args.nodes)?;
     let access = args.kube.connect().await?;
-    on_record(&access, release(&args, &access)).await
+    on_record(&access, release(&args, &named, &access)).await
 }
 
-async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
+async fn release(args: &Args, named: &[Subject], access: &Access) -> Result<(), Failure> {
     let runtime = Runtime::system();
     let listing = Listing::take(access, &runtime, &args.kube.lease_namespace).await?;
-    let names = node_names(args, access).await?;
+    let names = node_names(args, named, access, &listing).await?;
     let platforms = Platforms::open(args, &names, &listing, &runtime);
-    let is_alone = args.nodes.len() == 1;
+    let is_alone = named.len() == 1;
     if let (true, [name]) = (is_alone, names.as_slice()) {
         let message = |why| Adviser::new(args, name).no_platform(why).message;
         match platforms.of(name) {
@@ -90,12 +94,27 @@ async fn release(args: &Args, access: &Access) -> Result<(), Failure> {
 }
 
 /// The nodes that the person means, each once.
-async fn node_names(args: &Args, access: &Access) -> Result<Vec<NodeName>, Failure> {
+async fn node_names(
+    args: &Args,
+    named: &[Subject],
+    access: &Access,
+    listing: &Listing,
+) -> Result<Vec<NodeName>, Failure> {
     let Some(selector) = &args.selector else {
+        let (snapshot, clouds) = (&listing.snapshot(), &Clouds::new(&args.cloud));
+        let lookup = NameLookup {
+            listing,
+            snapshot,
+            clouds,
+            namespace: None,
+        };
+        let mut names = named
+            .iter()
+            .map(|it| lookup.node(it))
+            .collect::<Result<Vec<_>, _>>()?;
         let mut seen = BTreeSet::new();
-        return Ok(Vec::from_iter(
-            args.nodes.iter().filter(|it| seen.insert(*it)).cloned(),
-        ));
+        names.retain(|it| seen.insert(it.clone()));
+        return Ok(names);
     };
     let names = access.all::<core::Node>().names_labelled(selector).await?;
     if names.is_empty() {
