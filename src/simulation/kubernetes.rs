@@ -203,8 +203,14 @@ impl World {
     }
 
     pub fn set_stage(&mut self, disk: usize, stage: PodStage) {
+        let now = self.wall();
         if let Some((_, pod)) = &mut self.store.pods[disk] {
             pod.stage = stage;
+            pod.running_since = match stage {
+                PodStage::Running => Some(now),
+                PodStage::Waiting => None,
+                _ => pod.running_since,
+            };
         }
         self.reconcile_soon();
     }

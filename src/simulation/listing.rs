@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::world::World;
 use crate::cluster::kube::annotations::Released;
 use crate::cluster::{
-    AttachmentDetails, AttachmentStage, NodeDetails, PodDetails, Registration, Snapshot,
-    VolumeDetails,
+    AttachmentDetails, AttachmentStage, NodeDetails, PodDetails, Registration, ReleasedClaim,
+    Snapshot, VolumeDetails,
 };
+use crate::runtime;
 use crate::safety::{
     AccessMode, Node, NodeName, PersistentVolume, Pod, PodStage, VolumeAttachment, VolumeId,
     VolumeKind,
@@ -28,7 +29,9 @@ impl World {
         let volumes = store.volumes.iter().chain(&store.unattached_volumes);
         Snapshot {
             nodes: nodes.collect(),
-            volumes: BTreeMap::from_iter(volumes.map(|it| (it.name.clone(), Arc::new(volume(it))))),
+            volumes: BTreeMap::from_iter(
+                volumes.map(|it| (it.name.clone(), Arc::new(self.volume_details(it)))),
+            ),
             attachments: Vec::from_iter(store.attachments.values().map(attachment).map(Arc::new)),
             attachless: Some(BTreeSet::new()),
             unread: Vec::new(),
@@ -61,32 +64,39 @@ impl World {
         }
     }
 
+    fn volume_details(&self, pv: &PersistentVolume) -> VolumeDetails {
+        let claim = pv.claim.as_ref().map(|it| it.0.clone());
+        let released = claim.clone().filter(|_| pv.is_released).map(|claim| {
+            let abandoned = self.store.abandoned[&self.disk_of(&pv.volume)];
+            let since = Some(self.wall() - (runtime::instant() - abandoned));
+            ReleasedClaim { claim, since }
+        });
+        VolumeDetails {
+            driver: pv.driver.as_ref().map(|it| it.as_str().to_owned()),
+            handle: pv.handle.clone(),
+            listed_as: pv.driver.as_ref().map(|_| listed_as(&pv.volume)),
+            claim: claim.filter(|_| !pv.is_released),
+            released,
+            single_node: pv.access == AccessMode::SingleNode,
+            is_local: pv.kind == VolumeKind::Local,
+            ..VolumeDetails::default()
+        }
+    }
+
     pub fn pod_details(&self, (node, pod): &(NodeName, Pod)) -> PodDetails {
         let life = &self.on_call.pods[&pod.uid];
         let is_waiting = pod.stage == PodStage::Waiting;
         PodDetails {
             pod: pod.clone(),
             node: Some(node.clone()),
-            pending: is_waiting && life.started.is_none(),
+            pending: is_waiting && !life.has_run,
             awaits_mounts: is_waiting.then_some(life.created),
             created: Some(life.created),
             deleted_at: None,
             workload: None,
-            running_since: life.started.filter(|_| !is_waiting),
+            running_since: pod.running_since,
             unschedulable: None,
         }
-    }
-}
-
-fn volume(pv: &PersistentVolume) -> VolumeDetails {
-    VolumeDetails {
-        driver: pv.driver.as_ref().map(|it| it.as_str().to_owned()),
-        handle: pv.handle.clone(),
-        listed_as: pv.driver.as_ref().map(|_| listed_as(&pv.volume)),
-        claim: pv.claim.as_ref().map(|it| it.0.clone()),
-        single_node: pv.access == AccessMode::SingleNode,
-        is_local: pv.kind == VolumeKind::Local,
-        ..VolumeDetails::default()
     }
 }
 

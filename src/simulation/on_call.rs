@@ -39,7 +39,7 @@ pub struct OnCall {
 
 pub struct PodLife {
     pub created: Timestamp,
-    pub started: Option<Timestamp>,
+    pub has_run: bool,
 }
 
 impl World {
@@ -68,11 +68,9 @@ impl World {
         for (_, pod) in self.store.all_pods() {
             let life = (self.on_call.pods.entry(pod.uid.clone())).or_insert(PodLife {
                 created: now,
-                started: None,
+                has_run: false,
             });
-            life.started = life
-                .started
-                .or((pod.stage == PodStage::Running).then_some(now));
+            life.has_run |= pod.stage == PodStage::Running;
         }
         // While the API server is down, nothing can move and nobody can look.
         for pv in (self
@@ -124,7 +122,12 @@ impl World {
             ),
         };
         let attachments = Vec::from_iter(disk.into_iter().flat_map(|it| store.attachments_of(it)));
-        if pods.is_empty() && attachments.iter().all(|it| it.is_established()) {
+        let is_released = disk.is_some_and(|it| store.volumes[it].is_released);
+        if pods.is_empty()
+            && attachments
+                .iter()
+                .all(|it| it.is_established() && !is_released)
+        {
             return None;
         }
         let pods = Vec::from_iter(pods.iter().map(|(on, pod)| {
@@ -144,7 +147,7 @@ impl World {
         let hold = disk
             .and_then(|it| self.disks[it].hold)
             .map(|it| (it.machine, it.since));
-        Some(format!("{pods:?} {attachments:?} {hold:?}"))
+        Some(format!("{pods:?} {attachments:?} {hold:?} {is_released}"))
     }
 
     /// `stuck`: the volumes that it must find, each with the start of its wait.
