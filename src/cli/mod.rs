@@ -11,12 +11,14 @@ mod flags;
 mod inject;
 mod install_binary;
 mod invocation;
+mod lookup;
 mod node;
 mod panics;
 mod pause;
 mod person;
 #[cfg(any(test, fuzzing))]
 pub mod properties;
+mod reattach;
 mod record;
 mod release;
 mod serving;
@@ -25,6 +27,7 @@ mod subject;
 mod table;
 mod transcript;
 mod variables;
+mod volume;
 mod wait_detached;
 
 use std::process::ExitCode;
@@ -56,7 +59,9 @@ enum Command {
     Explain(explain::Args),
     /// Detach a volume from a dead machine through the cloud's API
     Detach(detach::Args),
-    /// Move the pods and volumes off a dead node; with --stop, off one that hangs
+    /// Have a disk attached again that Kubernetes wrongly believes attached, and evict the pods that lost it
+    Reattach(reattach::Args),
+    /// Move the pods and volumes off dead nodes; with --stop, off ones that hang
     Release(release::Args),
     /// Wait until a drained node's volumes are detached, then run a command such as a reboot
     WaitDetached(wait_detached::Args),
@@ -64,7 +69,7 @@ enum Command {
     Check(check::Args),
     /// Keep the controllers and node sidecars from repairing anything, until resumed
     #[command(after_help = pause::PAUSE_EXAMPLES)]
-    Pause(pause::Args),
+    Pause(pause::PauseArgs),
     /// Let paused controllers and node sidecars repair again
     #[command(after_help = pause::RESUME_EXAMPLES)]
     Resume(pause::Args),
@@ -106,10 +111,11 @@ fn execute(command: Command) -> Result<(), Failure> {
             Command::Release(args) => release::run(args).await,
             Command::Completions { shell } => invocation::print_completions(shell, Cli::command()),
             Command::Detach(args) => detach::run(args).await,
+            Command::Reattach(args) => reattach::run(args).await,
             Command::WaitDetached(args) => wait_detached::run(args).await,
             Command::Check(args) => check::run(args).await,
-            Command::Pause(args) => pause::run(args, true).await,
-            Command::Resume(args) => pause::run(args, false).await,
+            Command::Pause(args) => pause::pause(args).await,
+            Command::Resume(args) => pause::resume(args).await,
             Command::Cleanup(args) => cleanup::run(args).await,
             Command::Inject(args) => inject::run(args),
             Command::Uninject(args) => inject::undo(&args),

@@ -7,10 +7,12 @@ use std::path::PathBuf;
 use clap::builder::styling::{AnsiColor, Style};
 use serde::Serialize;
 
-use super::Failure;
 use super::flags::LEASE_NAMESPACE;
+use super::{Failure, program};
 use crate::admin::Progress;
+use crate::cloud::CloudFlags;
 use crate::cluster::{Access, object_name};
+use crate::diagnose::Invocation;
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Cluster")]
@@ -33,17 +35,33 @@ impl KubeFlags {
         let access = Access::for_a_person(self.kubeconfig.as_deref(), self.context.as_deref());
         Ok(access.await?)
     }
+
+    pub fn invocation(&self, cloud: &CloudFlags) -> Invocation {
+        let kubeconfig = self.kubeconfig.as_ref().map(|it| it.display().to_string());
+        let kubeconfig = kubeconfig.map(|it| ("--kubeconfig", it));
+        let context = self.context.clone().map(|it| ("--context", it));
+        let leases = Some(self.lease_namespace.clone()).filter(|it| it != LEASE_NAMESPACE);
+        let leases = leases.map(|it| ("--lease-namespace", it));
+        Invocation {
+            program: program(),
+            cluster_flags: kubeconfig.into_iter().chain(context).collect(),
+            own_flags: leases.into_iter().chain(cloud.given()).collect(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
+    /// Text with more columns, in status
+    Wide,
     Json,
+    Yaml,
 }
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct OutputFlag {
-    /// With json, one object goes to standard output and any progress to standard error
+    /// With json or yaml, one object goes to standard output and any progress to standard error
     #[arg(long, short, value_name = "FORMAT", default_value = "text")]
     pub output: Format,
 }
@@ -51,23 +69,26 @@ pub struct OutputFlag {
 impl OutputFlag {
     /// A line for a person. A closed pipe must not stop a repair half-way, so errors are ignored.
     pub fn say(self, line: impl Display) {
-        let _ = match self.output {
-            Format::Text => writeln!(stdout(), "{line}"),
-            Format::Json => writeln!(stderr(), "{line}"),
+        let _ = match self.is_data() {
+            false => writeln!(stdout(), "{line}"),
+            true => writeln!(stderr(), "{line}"),
         };
     }
 
-    pub fn is_json(self) -> bool {
-        self.output == Format::Json
+    pub fn is_data(self) -> bool {
+        matches!(self.output, Format::Json | Format::Yaml)
     }
 
-    /// Prints nothing unless JSON was asked for.
+    /// Prints nothing unless JSON or YAML was asked for.
     pub fn json(self, report: &impl Serialize) -> Result<(), Failure> {
-        if self.is_json() {
-            let json = serde_json::to_string_pretty(report);
-            let json = json.map_err(|error| Failure::Failed(error.to_string()))?;
-            let _ = writeln!(stdout(), "{json}");
-        }
+        let text = match self.output {
+            Format::Text | Format::Wide => return Ok(()),
+            Format::Json => serde_json::to_string_pretty(report).map_err(|it| it.to_string()),
+            Format::Yaml => (serde_saphyr::to_string(report)
+                .map(|it| format!("---\n{}", it.trim_end())))
+            .map_err(|it| it.to_string()),
+        };
+        let _ = writeln!(stdout(), "{}", text.map_err(Failure::Failed)?);
         Ok(())
     }
 }

@@ -61,6 +61,10 @@ pub struct Settings {
     pub lists_aliases: bool,
     /// What a person runs.
     pub command: Command,
+    /// A person runs `reattach` after a disk is detached by hand.
+    pub reattaches: bool,
+    /// A person runs `status`, and follows its advice.
+    pub is_on_call: bool,
     pub odds: Odds,
 }
 
@@ -71,6 +75,13 @@ pub enum Command {
     DetachClaim,
     Release,
     ReleaseAndStop,
+    Reattach,
+}
+
+impl Command {
+    pub fn names_a_volume(self) -> bool {
+        !matches!(self, Self::Release | Self::ReleaseAndStop)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,11 +214,16 @@ impl Settings {
                 Command::Release,
                 Command::ReleaseAndStop,
             ][rng.usize(..4)],
+            reattaches: false,
+            is_on_call: false,
             odds,
         };
         // A driver cannot tell us that a detach would delete the disk.
         this.deletes_disk &= !this.stale_taint;
         this.lists_aliases = this.stale_taint && rng.u8(..4) == 0;
+        this.reattaches = rng.bool();
+        // The CLI cannot ask a driver in place of a cloud.
+        this.is_on_call = rng.u8(..4) == 0 && !this.stale_taint;
         this
     }
 
@@ -220,6 +236,8 @@ impl Settings {
             deletes_disk: false,
             stale_taint: false,
             lists_aliases: false,
+            reattaches: false,
+            is_on_call: false,
             ..Self::of(seed)
         }
     }

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-const EXPECTED: [&str; 29] = [
+const EXPECTED: [&str; 33] = [
+    "advice_followed",
     "cli_delete_attachment",
     "cli_delete_pod",
     "cli_detach",
+    "cli_evict_pod",
+    "cli_mark_detached",
     "cli_stop",
     "cli_taint",
     "crash",
@@ -29,6 +32,7 @@ const EXPECTED: [&str; 29] = [
     "partial_release",
     "refused_stop",
     "stale_taint",
+    "stuck_volume_diagnosed",
     "taint",
     "taint_on_notice",
     "untaint",
