@@ -6,7 +6,6 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::LeaderLease;
-use super::kube::annotations::Released;
 use crate::cloud::{Cloud, CloudFlags, Provider};
 use crate::safety::{
     AttachmentName, BootId, BrokenPods, ClaimName, InstanceId, NodeName, Pod, PvName, Uid, VolumeId,
@@ -79,7 +78,9 @@ pub struct NodeDetails {
     pub boot: Option<BootId>,
     pub deleted_at: Option<Timestamp>,
     pub has_our_taint: bool,
-    pub release: Option<Released>,
+    /// The driver in whose name we tainted it, and its last heartbeat before that.
+    pub released_for: Option<String>,
+    pub released_after: Option<Timestamp>,
     pub provider_id: Option<String>,
     pub system_uuid: Option<String>,
     pub labels: BTreeMap<String, String>,

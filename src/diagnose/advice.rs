@@ -167,6 +167,7 @@ impl Advisor<'_> {
             Problem::NodeDown(_) => "we know no cloud for this node: make sure that its machine is off before you taint it out of service".to_owned(),
             Problem::DetachStuck(_) if self.heard_node().is_none() => format!("{SEE_ATTACHER}, and make sure that the machine is off before you detach the disk"),
             Problem::DetachStuck(_) | Problem::AttachStuck(_) | Problem::HeldElsewhere(_) | Problem::Drift(_) => SEE_ATTACHER.to_owned(),
+            Problem::OrphanedPod(_) => "Kubernetes deletes such a pod within about a minute; if it stays, see its finalizers".to_owned(),
             Problem::VolumeMissing => "restore it from a snapshot, or delete the claim".to_owned(),
             Problem::TwoPods { .. } => "Kubernetes is right to wait: delete one pod, or give a Deployment the Recreate strategy".to_owned(),
             Problem::WrongZone(_) => "the pod needs a node in the volume's zone".to_owned(),

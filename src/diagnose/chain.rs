@@ -34,7 +34,7 @@ fn disagreeing(problem: &Problem) -> &'static [RowKind] {
     match problem {
         Problem::VolumeMissing => &[PersistentVolume, Disk],
         Problem::TwoPods { .. } | Problem::DeadMount(_) => &[Pod],
-        Problem::MountStuck(_) | Problem::UnmountStuck(_) => &[Pod, Node],
+        Problem::OrphanedPod(_) | Problem::MountStuck(_) | Problem::UnmountStuck(_) => &[Pod, Node],
         Problem::NoVolumeAttachment { .. } => &[Disk],
         Problem::WrongZone(_) => &[PersistentVolume, Node],
         Problem::DriverUnregistered(_) | Problem::NoFreeSlot(_) => &[Node],

@@ -13,8 +13,8 @@ use crate::cluster::{ClusterClient, Outcome, Read};
 use crate::repair::{About, Decision, HangAdvice, Observer, Request};
 use crate::runtime::{Runtime, lock};
 use crate::safety::{
-    AccessMode, Cause, InstanceId, Lookup, NodeEvidence, NodeName, Now, Policy, Reason, Verdict,
-    Volume, VolumeId, decide_detach, preview_drift, preview_release,
+    AccessMode, Cause, DriftEvidence, InstanceId, Lookup, NodeEvidence, NodeName, Now, Policy,
+    Reason, Verdict, Volume, VolumeId, decide_detach, preview_drift, preview_release,
 };
 
 type NodeReading = Outcome<(NodeEvidence, Option<HangAdvice>)>;
@@ -149,9 +149,10 @@ impl CloudClient {
                 let first =
                     observer.suspect_drift(&attachment, info.disk.as_ref()?, self.listed_at)?;
                 let evidence = observer.drift_evidence(first).await;
-                Some(decision(
-                    evidence.map(|it| preview_drift(&it, policy, observer.now())),
-                ))
+                let preview = |it: DriftEvidence| {
+                    preview_drift(&it.as_of_second_read(), policy, observer.now())
+                };
+                Some(decision(evidence.map(preview)))
             }
             _ => None,
         }

@@ -27,6 +27,8 @@ pub enum Problem {
     },
     #[error("the node is {0}, and Kubernetes still has the volume on it")]
     NodeDown(&'static str),
+    #[error("the pod {0} is still bound to the node, which is deleted")]
+    OrphanedPod(String),
     #[error("the detach has not finished{0}")]
     DetachStuck(String),
     #[error("the attach cannot work, since {0} holds the disk")]

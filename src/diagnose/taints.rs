@@ -1,5 +1,7 @@
 //! Finds our taint on a node that has come back, where it keeps new pods away.
 
+use std::sync::Arc;
+
 use serde::Serialize;
 
 use super::controllers::{ControllerState, Controllers, Task};
@@ -23,15 +25,13 @@ pub fn leftover_taints(
     now: Now,
 ) -> Vec<NodeFinding> {
     let is_back = |it: &NodeDetails| {
-        let was_heard_since = it.heartbeat.is_some()
-            && it.heartbeat != it.release.as_ref().and_then(|it| it.release.heartbeat);
-        was_heard_since && !Heartbeat::dated(it.heartbeat, now).is_overdue(now)
+        it.heartbeat != it.released_after && !Heartbeat::dated(it.heartbeat, now).is_overdue(now)
     };
     let tainted = (snapshot.nodes.iter()).filter(|(_, it)| it.has_our_taint && is_back(it));
-    let finding = |(name, node): (&NodeName, &std::sync::Arc<NodeDetails>)| {
+    let finding = |(name, node): (&NodeName, &Arc<NodeDetails>)| {
         let run = format!("run: {}", invocation.line(&format!("release node/{name}")));
         let task = Task {
-            driver: node.release.as_ref().map(|it| it.driver.as_str()),
+            driver: node.released_for.as_deref(),
             ..Task::default()
         };
         NodeFinding {

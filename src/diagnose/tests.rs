@@ -261,6 +261,7 @@ fn a_node_is_down_by_its_silence_its_deletion_or_the_clouds_word() {
         it.edit_node("a").heartbeat = ago(40) => "node_down";
         it.edit_node("a").ready = None => "node_down";
         it.summary("a").node = None => "node_down";
+        it.summary("a").node = None, it.attachments.clear() => "orphaned_pod";
         it.machine_is(State::Off) => "node_down";
         it.machine_is(State::Gone), it.held_by(&[]) => "node_down";
     }

@@ -11,7 +11,7 @@ use crate::cluster::{Feature, Outcome, Read};
 use crate::runtime::before;
 use crate::safety::{
     AccessMode, Cause, InstanceId, MachineRef, Next, Reason, VolumeAttachment, VolumeId,
-    decide_finalizer, other_holder,
+    decide_finalizer, drivers_late_detach, other_holder,
 };
 
 impl Repair {
@@ -78,6 +78,12 @@ impl Repair {
         let verdict = decide_finalizer(&proof, (&attachment, volume), &restraints, &self.policy);
         if matches!(verdict.next, Next::Done(_)) {
             return Ok(());
+        }
+        if let Some(late) = verdict
+            .action()
+            .and(drivers_late_detach(&attachment, self.now()))
+        {
+            self.store_late_detach(volume, late).await?;
         }
         let mut about = About::volume(&self.observer, cause.code(), volume, Some(&attachment.node));
         about.instance = attachment.instance().cloned();

@@ -162,6 +162,18 @@ impl DriftEvidence {
         })
     }
 
+    /// For a preview. A controller starts again if anyone writes to the attachment between its two
+    /// reads, but a person must still be told of the drift.
+    pub fn as_of_second_read(mut self) -> Self {
+        if let Some(attachment) = self.attachment.clone() {
+            self.first.attachment = attachment;
+        }
+        if let Some(drift) = self.second_read() {
+            self.first.drift = drift;
+        }
+        self
+    }
+
     /// What the second read shows, if the attachment has not changed since the first.
     fn second_read(&self) -> Option<Drift> {
         let first = &self.first;

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use super::limits::LATE_LANDING;
 use super::{
-    AttacherError, Change, Policy, Proof, Reason, Restraints, Verdict, VolumeAttachment, VolumeId,
+    AttacherError, Change, LateDetach, Now, Policy, Proof, Reason, Restraints, Verdict,
+    VolumeAttachment, VolumeId,
 };
 
 /// Dropping the finalizer tells Kubernetes the same as an OK does, so it needs the same proof. `attachment`
@@ -31,4 +33,12 @@ pub fn decide_finalizer(
         ),
         Err(reason) => Verdict::refuse(reason),
     }
+}
+
+/// The driver's own detach, which may land after the finalizer has gone. A sidecar announces that
+/// before it answers OK, so whoever ends the attacher's calls in its place must do so too.
+pub fn drivers_late_detach(attachment: &VolumeAttachment, now: Now) -> Option<LateDetach> {
+    let was_called = attachment.detach_error != Some(AttacherError::CouldNotCall);
+    let instance = attachment.instance().filter(|_| was_called)?.clone();
+    Some(LateDetach::new(instance, now.instant + LATE_LANDING, now))
 }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::world::World;
-use crate::cluster::kube::annotations::Released;
 use crate::cluster::{
     AttachmentDetails, AttachmentStage, NodeDetails, PodDetails, Registration, ReleasedClaim,
     Snapshot, VolumeDetails,
@@ -54,10 +53,8 @@ impl World {
             boot: node.boot.clone(),
             has_our_taint: node.tainted_by_us,
             drivers: BTreeMap::from_iter(registration.map(|it| (driver.clone(), it))),
-            release: node
-                .release
-                .clone()
-                .map(|release| Released { driver, release }),
+            released_after: node.release.as_ref().and_then(|it| it.heartbeat),
+            released_for: Some(driver),
             attached: node.attached.iter().map(listed_as).collect(),
             in_use: node.in_use.iter().map(listed_as).collect(),
             ..NodeDetails::default()

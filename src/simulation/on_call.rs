@@ -107,7 +107,6 @@ impl World {
                     .iter()
                     .filter(|(on, _)| machine(on).is_none_or(|it| !self.writes(it, disk))),
             ),
-            // Kubernetes itself deletes the pods of a Node that is gone.
             None => Vec::from_iter(
                 store
                     .share_pods
@@ -115,9 +114,7 @@ impl World {
                     .filter(|it| !it.has_local_volume)
                     .flat_map(|it| &it.placed)
                     .filter(|(on, pod)| {
-                        pod.claims.iter().any(|it| it == pv.as_str())
-                            && store.nodes.contains_key(on)
-                            && machine(on).is_none()
+                        pod.claims.iter().any(|it| it == pv.as_str()) && machine(on).is_none()
                     }),
             ),
         };

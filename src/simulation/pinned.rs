@@ -8,7 +8,7 @@ use super::scenario::run;
 use super::settings::{AllDrivers, Command, DriverHabit, Odds, Settings};
 use super::store::attachment_name;
 use super::world::World;
-use crate::safety::NodeName;
+use crate::safety::{NodeName, PodStage};
 
 /// Add each seed that finds a fault, in the product or in the checker.
 const SEEDS: &[u64] = &[
@@ -19,8 +19,15 @@ const SEEDS: &[u64] = &[
 /// The same, for the seeds that found theirs with a controller for every driver.
 const SEEDS_FOR_ALL_DRIVERS: &[u64] = &[26_115];
 
+/// The same, with a person on call.
+const SEEDS_ON_CALL: &[u64] = &[4734, 18_489, 19_235];
+
 #[test]
 fn the_rules_hold_for_each_seed_that_once_found_a_fault() {
+    for seed in SEEDS_ON_CALL {
+        assert!(Settings::of(*seed).is_on_call);
+        check(Settings::of(*seed));
+    }
     for seed in SEEDS_FOR_ALL_DRIVERS {
         let settings = Settings {
             reattaches: false,
@@ -404,4 +411,55 @@ fn move_the_pod(world: &mut World) -> usize {
     world.free(0);
     world.place(0, world.machines[new].node.clone().expect("it is a node"));
     new
+}
+
+#[test]
+fn the_rules_hold_when_a_person_finishes_a_detach_that_the_driver_may_still_send() {
+    let mut dropped = 0;
+    for seed in 0..20 {
+        let tally = check(Settings {
+            script: Some(move_the_pod_while_paused),
+            standalone: false,
+            replicas: 1,
+            volumes: 1,
+            secret_missing: false,
+            attacher_timeout: Duration::from_secs(15),
+            storm: Duration::from_secs(150),
+            odds: Odds {
+                late_unpublish: 100,
+                ..Odds::default()
+            },
+            ..Settings::plain(seed)
+        });
+        dropped += usize::from(!tally.never_seen().contains(&"drop_finalizer"));
+    }
+    assert!(dropped > 0);
+}
+
+fn move_the_pod_while_paused(world: &mut World) {
+    let holder = world.holder(0).expect("it is attached");
+    world.edit_lease(|it| it.paused = true);
+    world.store.emptiest_node = Some(NodeName::new(&format!("node-{}", 1 - holder)));
+    world.set_stage(0, PodStage::Terminating);
+    detach_once_the_disk_is_off(world, holder);
+}
+
+/// The sidecar is then killed, and so forgets the calls, and the pod goes back.
+fn detach_once_the_disk_is_off(world: &mut World, holder: usize) {
+    let (instance, node) = (
+        world.machines[holder].id.clone(),
+        world.machines[holder].node.clone(),
+    );
+    if world.hold_by(0, holder).is_some() {
+        return world.after(Duration::from_secs(1), move |it| {
+            detach_once_the_disk_is_off(it, holder)
+        });
+    }
+    world.start_command(Command::DetachClaim, 0, None, Some(instance));
+    world.after(Duration::from_secs(10), |world| {
+        world.crash(0);
+        world.edit_lease(|it| it.paused = false);
+        world.store.emptiest_node = node;
+        world.set_stage(0, PodStage::Terminating);
+    });
 }

@@ -48,7 +48,7 @@ struct Stored<T> {
 
 /// The record beside our taint. A node can have only one such taint, so this tells the controllers
 /// of two drivers whose it is.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Released {
     pub driver: String,
     #[serde(flatten)]

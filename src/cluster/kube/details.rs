@@ -23,13 +23,16 @@ pub fn node(
         let node_id = it.node_id.clone();
         (it.name.clone(), Registration { node_id, slots })
     });
+    let released =
+        annotations::decode::<annotations::Released>(&node.metadata, annotations::RELEASED);
     NodeDetails {
         ready: fields::is_ready(node),
         heartbeat,
         boot: fields::boot(node),
         deleted_at: fields::deleted(&node.metadata),
         has_our_taint: fields::taints(node).any(translate::is_our_taint),
-        release: annotations::decode(&node.metadata, annotations::RELEASED),
+        released_after: released.as_ref().and_then(|it| it.release.heartbeat),
+        released_for: released.map(|it| it.driver),
         system_uuid: fields::system_uuid(node).map(str::to_owned),
         provider_id: fields::provider_id(node).map(str::to_owned),
         labels: node.labels().clone(),

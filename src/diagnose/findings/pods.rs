@@ -18,9 +18,11 @@ impl Checks<'_> {
             return self.unplaced(pod);
         };
         self.dead_mount(pod, node);
+        if info.node(node).is_none() && info.attachment_on(node).is_none() {
+            return self.push_for(pod, false, Problem::OrphanedPod(pod.pod.to_string()), None);
+        }
         // A volume that needs no attach keeps its pod on a dead node as any other does.
-        if info.node(node).is_some()
-            && info.attachment_on(node).is_none()
+        if info.attachment_on(node).is_none()
             && !info.needs_attach
             && info.volume.as_ref().is_some_and(|it| !it.is_local)
             && pod.pod.would_be_replaced()
