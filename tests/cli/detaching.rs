@@ -55,6 +55,8 @@ async fn json_is_one_object_on_stdout_with_the_progress_on_stderr() {
         "actions": ["detach"],
         "result": "detached",
         "reason": "not_attached",
+        "pods_to_delete": [],
+        "pods_kept": [],
         "message": "detached: two reads show that the volume is not attached there",
     });
     assert_eq!(output.reports(0, "detached", "not_attached"), expected);

@@ -231,7 +231,9 @@ impl MachineSource for Aws {
 
     fn stop_command(&self, of: &Instance, refusal: Option<&CloudFault>) -> Option<StopCommand> {
         let region = self.client.get()?.0.config().region()?;
-        let (ec2, id) = (format!("aws ec2 --region {region}"), &of.id);
+        let quoted = |it: &String| format!(" --profile '{}'", it.replace('\'', r"'\''"));
+        let profile = String::from_iter(self.profile.iter().map(quoted));
+        let (ec2, id) = (format!("aws ec2 --region {region}{profile}"), &of.id);
         let stop = format!("{ec2} stop-instances --instance-ids {id} --force --skip-os-shutdown");
         let (line, condition) = match refusal.map(|it| it.detail.as_str()) {
             // A Spot machine of a fleet, or of a one-time request.

@@ -25,7 +25,8 @@ pub async fn paste(cluster: &Cluster, line: &str) -> Output {
 }
 
 pub async fn interrupt_once_it_says(cluster: &Cluster, line: &str, text: &str) {
-    let mut command = tokio::process::Command::from(cluster.person().command());
+    let person = cluster.person();
+    let mut command = tokio::process::Command::from(person.command());
     command.args(line.split_whitespace()).kill_on_drop(true);
     let command = command.stdout(Stdio::piped()).stderr(Stdio::null());
     let mut child = command.spawn().unwrap();
