@@ -191,7 +191,6 @@ pub struct PodDetails {
 #[derive(Clone, Debug)]
 pub struct RestartEvent {
     pub pod: Uid,
-    pub namespace: String,
     /// A node sidecar gives the volume's handle, and a controller its ID in the cloud. An Event that
     /// names none is taken to be about all of its pod's volumes.
     pub volume: Option<String>,

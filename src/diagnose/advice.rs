@@ -53,7 +53,9 @@ impl Advisor<'_> {
         match &self.finding.problem {
             Problem::NodeDown(_) => Some(self.run(&format!("release node/{node}"))),
             Problem::DetachStuck(_) => self.detach(published_to.or(info.instance_of(node)), ""),
-            Problem::Unwanted { .. } if info.is_off(node) => self.detach(published_to, ""),
+            Problem::Unwanted { .. } if info.is_off(node) && info.volume.is_some() => {
+                self.detach(published_to, "")
+            }
             Problem::HeldElsewhere(holder) => self.detach(Some(&holder.instance), ""),
             Problem::Drift(_) => Some(self.run(&format!("reattach pv/{}", info.name.as_ref()?))),
             _ => None,

@@ -226,10 +226,9 @@ impl VolumeInfo {
     }
 
     fn restart_event(&mut self, age: u64) {
-        let (namespace, volume, message) = Default::default();
+        let (volume, message) = Default::default();
         self.restart_events.push(RestartEvent {
             pod: Uid::new("old"),
-            namespace,
             volume,
             message,
             first: ago(age).unwrap(),

@@ -6,7 +6,7 @@ use testbed::sidecar::Program;
 
 use crate::{
     figures::Spread,
-    sweep::{cluster_with, populate},
+    sweep::{add_pods, cluster_with, populate},
     tested_binary,
 };
 
@@ -18,10 +18,14 @@ const RUNS: usize = 7;
 #[tokio::main]
 pub async fn run() {
     let (cluster, machines) = cluster_with(NODES).await;
-    for disk in &populate(&cluster, &machines, VOLUMES).await[..DRIFTS] {
+    let disks = populate(&cluster, &machines, VOLUMES).await;
+    add_pods(&cluster, &disks).await;
+    for disk in &disks[..DRIFTS] {
         cluster.ec2.release(disk.volume);
     }
-    println!("{VOLUMES} attached volumes on {NODES} nodes, {DRIFTS} of them detached by hand");
+    println!(
+        "{VOLUMES} attached volumes and as many pods on {NODES} nodes, {DRIFTS} of them detached by hand"
+    );
 
     let program = Program::new(tested_binary(), &cluster.ec2)
         .env("KUBECONFIG", cluster.plane.admin_kubeconfig());
@@ -37,7 +41,13 @@ pub async fn run() {
                 "{}",
                 output.stderr
             );
-            assert!(output.stdout.contains("10000") || output.stderr.contains("10000"));
+            assert!(!output.stdout.contains("Remark"), "{}", output.stdout);
+            assert_eq!(
+                output.code,
+                Some(if stuck > 0 { 3 } else { 0 }),
+                "{}",
+                output.stderr
+            );
         }
         println!(
             "Seconds for status --cloud {cloud}, {RUNS} runs: {}",

@@ -3,7 +3,10 @@
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, future::join_all, stream};
-use k8s_openapi::api::{core::v1::PersistentVolume, storage::v1::VolumeAttachment};
+use k8s_openapi::api::{
+    core::v1::{PersistentVolume, Pod},
+    storage::v1::VolumeAttachment,
+};
 use kube::ResourceExt;
 use serde_json::json;
 use testbed::{
@@ -18,6 +21,9 @@ use crate::{figures::Spread, tested_binary};
 const VOLUMES: usize = 5_000;
 const NODES: usize = 25;
 const WRITES_AT_ONCE: usize = 16;
+
+/// Not the scenario's, so that the simulated kubelets spend no time on the pods.
+const POD_NAMESPACE: &str = "default";
 
 /// A whole number of sweeps.
 const HEALTHY_FOR: Duration = Duration::from_secs(120);
@@ -43,6 +49,7 @@ pub async fn run() {
     print_reads(&cluster.ec2.sidecar_calls(), started, healthy_since);
 
     let chosen = fastrand::choose_multiple(&disks, DRIFTS as usize);
+    add_pods(&cluster, chosen.iter().copied()).await;
     let repairs = chosen.into_iter().zip(0..).map(async |(disk, number)| {
         sleep(Duration::from_secs(number)).await;
         repair_time(&cluster, disk).await.as_secs_f64()
@@ -91,6 +98,25 @@ pub async fn populate<'a>(
     disks
 }
 
+/// Without a pod, an attachment is one that nothing wants.
+pub async fn add_pods<'a>(cluster: &Cluster, disks: impl IntoIterator<Item = &'a Disk<'a>>) {
+    let pods = &cluster.within::<Pod>(POD_NAMESPACE);
+    let add = async |Disk { volume, machine }: &Disk<'_>| {
+        let name = volume.to_string();
+        let pod = json!({"metadata": {"name": name}, "spec": {
+            "nodeName": machine.name,
+            "containers": [{"name": "main", "image": "never-pulled"}],
+            "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": name}}],
+        }});
+        pods.add(pod).await.expect("a new pod");
+        let running = pods.merge_status(&name, json!({"phase": "Running"}));
+        running.await.expect("a pod");
+    };
+    stream::iter(disks)
+        .for_each_concurrent(WRITES_AT_ONCE, add)
+        .await;
+}
+
 async fn declare(cluster: &Cluster, Disk { volume, machine }: &Disk<'_>) {
     let (name, driver) = (volume.to_string(), &cluster.driver_name);
     let finalizers = [format!("external-attacher/{}", driver.replace('.', "-"))];
@@ -100,6 +126,7 @@ async fn declare(cluster: &Cluster, Disk { volume, machine }: &Disk<'_>) {
             "accessModes": ["ReadWriteOnce"],
             "capacity": {"storage": "8Gi"},
             "csi": {"driver": driver, "volumeHandle": name},
+            "claimRef": {"namespace": POD_NAMESPACE, "name": name},
         },
     });
     let attachment = json!({

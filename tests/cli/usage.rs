@@ -40,7 +40,7 @@ async fn unknown_and_missing_arguments() {
 #[tokio::test]
 async fn values_outside_a_flags_choices() {
     let cases: &[(&[&str], &str)] = &[
-        (&["-o", "yaml"], "text, json"),
+        (&["-o", "xml"], "text, wide, json, yaml"),
         (&["--cloud", "fog"], "'fog'"),
         (&["--cloud", "none"], "needs a cloud"),
     ];
@@ -113,7 +113,7 @@ async fn control_characters_reach_no_terminal() {
         (&[nasty], "is not a volume ID"),
         (&[VOLUME, "--instance", nasty], "is not an instance ID"),
         (&[VOLUME, "--timeout", nasty], "positive duration"),
-        (&[VOLUME, "-o", nasty], "text, json"),
+        (&[VOLUME, "-o", nasty], "json, yaml"),
         (&[VOLUME, &format!("--{nasty}")], "unexpected argument"),
     ];
     assert_bad_usage(&["detach"], cases).await;

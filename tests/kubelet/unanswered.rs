@@ -3,6 +3,7 @@
 use testbed::{
     cluster::{poll, until},
     node::{Method, Order},
+    sidecar::Program,
 };
 
 use crate::{
@@ -31,6 +32,21 @@ pub async fn a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock(
             .find(|it| it.contains(said))
     })
     .await;
+    let status = Program::without_cloud(env!("CARGO_BIN_EXE_csi-unstick"))
+        .env("KUBECONFIG", scene.plane.admin_kubeconfig())
+        .run([
+            "status",
+            "--cloud=none",
+            "--stuck-after=1ms",
+            "-n",
+            &scene.namespace,
+        ])
+        .await;
+    assert_eq!(status.code, Some(3), "{status:?}");
+    assert!(
+        status.stdout.contains("mount_stuck") && status.stdout.contains(said),
+        "{status:?}"
+    );
     scene.driver.order(Method::Stage, Order::Work);
     scene.writes(app).await;
 }

@@ -175,7 +175,6 @@ pub fn mount_failure(event: core::Event) -> Option<MountFailure> {
 pub fn restart_event(event: core::Event) -> Option<RestartEvent> {
     Some(RestartEvent {
         pod: Uid::new(&event.involved_object.uid?),
-        namespace: event.involved_object.namespace?,
         volume: annotations::text(&event.metadata, annotations::VOLUME).map(str::to_owned),
         message: event.message?,
         first: event.first_timestamp?.0,

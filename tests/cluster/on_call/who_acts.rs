@@ -3,7 +3,7 @@
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
 use serde_json::json;
-use testbed::cluster::{JsonApi, Mode, poll};
+use testbed::cluster::{Mode, poll};
 
 use super::{Night, OnCall};
 use crate::{
