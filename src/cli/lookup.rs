@@ -5,7 +5,9 @@ use std::fmt;
 
 use super::Failure;
 use super::subject::{Kind, Subject};
-use crate::cluster::{Listing, NodeDetails, Outcome, PodDetails, PodScope, Snapshot};
+use crate::cluster::{
+    Listing, NodeDetails, Outcome, PodDetails, PodScope, Snapshot, VolumeDetails,
+};
 use crate::diagnose::{Clouds, VolumeKey};
 use crate::safety::{ClaimName, InstanceId, NodeName, PvName, printable};
 
@@ -98,7 +100,17 @@ impl NameLookup<'_> {
 
     /// The one PV that the subject leads to.
     pub async fn volume(&self, subject: &Subject) -> Result<PvName, Failure> {
-        let Some(target) = self.find(subject).await? else {
+        let has_id = self
+            .snapshot
+            .volumes
+            .iter()
+            .filter(|(_, it)| subject.id().is_some_and(|id| self.has_id(it, id)));
+        let has_id = has_id.map(|(name, _)| Target::Volume(VolumeKey::Volume(name.clone())));
+        let found = match only(&subject.text, has_id.collect())? {
+            None => self.find(subject).await?,
+            found => found,
+        };
+        let Some(target) = found else {
             return Err(self.missing(subject).await);
         };
         let claims = match &target {
@@ -113,6 +125,14 @@ impl NameLookup<'_> {
         };
         let bound = self.listing.bound_volume(&claim).await?.flatten();
         bound.ok_or_else(|| Failure::Failed(format!("the claim {claim} is not bound to a volume")))
+    }
+
+    /// In any of the ways that its cloud writes it.
+    fn has_id(&self, volume: &VolumeDetails, id: &str) -> bool {
+        let platform =
+            (volume.driver.as_ref()).and_then(|it| self.clouds.flags.volume_source_of(it));
+        let parse = |text| self.clouds.of(platform?).volumes.volume_id(text);
+        parse(id).is_some_and(|it| Some(it) == parse(&volume.handle))
     }
 
     /// By its name, or by its machine's ID. A name that leads nowhere is given back as it is.

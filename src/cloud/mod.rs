@@ -27,6 +27,8 @@ mod source;
 mod taints;
 #[cfg(all(test, any(feature = "aws", feature = "rest")))]
 mod tests;
+#[cfg(any(feature = "qingcloud", feature = "vsphere"))]
+mod yaml;
 
 #[cfg(feature = "aws")]
 mod aws;

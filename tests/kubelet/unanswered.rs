@@ -32,7 +32,7 @@ pub async fn a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock(
             .find(|it| it.contains(said))
     })
     .await;
-    let status = Program::without_cloud(env!("CARGO_BIN_EXE_csi-unstick"))
+    let status = Program::without_cloud(crate::tested_binary())
         .env("KUBECONFIG", scene.plane.admin_kubeconfig())
         .run([
             "status",

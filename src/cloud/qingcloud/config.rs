@@ -8,11 +8,11 @@ use std::path::{Path, PathBuf};
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
-use serde_saphyr::options::DuplicateKeyPolicy;
 use url::{Host, Url};
 
 use crate::cloud::Result;
 use crate::cloud::rest::{bad_file, misconfigured, read_file};
+use crate::cloud::yaml::first_document;
 
 const DRIVERS_FILE: &str = "/etc/config/config.yaml";
 const USERS_FILE: &str = "~/.qingcloud/config.yaml";
@@ -141,15 +141,6 @@ fn endpoint(protocol: &str, host: &str, port: &str, uri: &str) -> Result<Url, &'
         return Err("`uri` must be a plain path, such as /iaas");
     }
     Ok(url)
-}
-
-fn first_document<T>(text: &str) -> Result<T, Box<serde_saphyr::Error>>
-where
-    T: Default + for<'de> Deserialize<'de>,
-{
-    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
-    let documents = serde_saphyr::from_multiple_with_options(text, options)?;
-    Ok(documents.into_iter().next().unwrap_or_default())
 }
 
 #[cfg(test)]

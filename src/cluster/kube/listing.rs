@@ -216,15 +216,18 @@ impl Listing {
             self.access.within(&name.namespace),
             self.access.within(&name.namespace),
         );
-        let notice = events::dry_run_notice(&name, self.read_at.wall).name_any();
-        let (lease, notice) = futures::join!(leases.get(&name.name), events.get(&notice));
-        let (lease, notice) = (unless_denied(lease)?, unless_denied(notice)?);
+        // A list, so that it takes no right beyond the one for the pods' Events.
+        let notice = format!(
+            "metadata.name={}",
+            events::dry_run_notice(&name, self.read_at.wall).name_any()
+        );
+        let refreshed = events.list_where(&notice, |it: core::Event| Some(it.last_timestamp?.0));
+        let (lease, refreshed) = futures::join!(leases.get(&name.name), refreshed);
+        let (lease, refreshed) = (unless_denied(lease)?, unless_denied(refreshed)?);
         Ok(ControllerSigns {
             is_unread: lease.is_none(),
             lease: lease.flatten().as_ref().map(translate::lease),
-            dry_run_at: notice
-                .flatten()
-                .and_then(|it: core::Event| Some(it.last_timestamp?.0)),
+            dry_run_at: refreshed.and_then(|mut it| it.pop()),
         })
     }
 

@@ -88,7 +88,7 @@ fn a_live_machine_keeps_its_volume_its_pod_and_its_attachment() {
         assert_mentions(&plan.stderr, format!("{} stays", night.db.pod));
         for (line, code) in [
             (&*format!("{by_volume} --force"), 2),
-            ("detach pod/db-0", 2),
+            (&*format!("detach {}", night.old_node()), 2),
             ("detach pvc/none", 1),
         ] {
             assert_eq!(night.run(line).await.code, Some(code), "{line}");

@@ -189,7 +189,13 @@ fn a_disk_that_is_elsewhere_or_deleted_or_whose_node_is_down_is_not_reattached()
             let attachment = night.attachment(workload, machine).unwrap();
             assert!(is_attached(&attachment) && attachment.metadata.deletion_timestamp.is_none());
         }
-        assert_eq!(night.run("reattach vol-0000da7a").await.code, Some(2));
+        assert_eq!(
+            night
+                .run(&format!("reattach {}", night.old_node()))
+                .await
+                .code,
+            Some(2)
+        );
     });
 }
 

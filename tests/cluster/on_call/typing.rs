@@ -72,6 +72,9 @@ fn whatever_status_prints_is_accepted_back() {
             assert_eq!((code, &report["result"]), (0, &json!("dry_run")), "{line}");
         }
 
+        let (code, report) = night.ask(&format!("reattach {} --dry-run", cells[8])).await;
+        assert_eq!((code, &report["volume"]), (3, &json!(cells[8])));
+
         // The ID of a machine still leads to its volumes once its Node is deleted.
         night.api::<Node>().remove(&night.old.name).await.unwrap();
         assert_eq!(night.explained_volumes(cells[6]).await.len(), 1);
@@ -142,7 +145,8 @@ fn a_deployment_or_a_stray_machine_is_found_and_an_ambiguous_name_gets_the_candi
 fn a_watch_reports_each_change_and_yaml_says_what_json_does() {
     once(async {
         let night = Night::new().await;
-        let mut command = tokio::process::Command::from(night.person().command());
+        let person = night.person();
+        let mut command = tokio::process::Command::from(person.command());
         command
             .args(["status", "--watch"])
             .stdout(Stdio::piped())

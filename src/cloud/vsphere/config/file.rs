@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_saphyr::options::DuplicateKeyPolicy;
 
 use crate::cloud::gcfg;
+use crate::cloud::yaml::first_document;
 
 /// Not `Debug`: it holds passwords.
 #[derive(Default)]
@@ -124,13 +124,4 @@ impl Section {
             secrets_directory: text("secrets-directory")?,
         })
     }
-}
-
-fn first_document<T>(text: &str) -> Result<T, Box<serde_saphyr::Error>>
-where
-    T: Default + for<'de> Deserialize<'de>,
-{
-    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins };
-    let documents = serde_saphyr::from_multiple_with_options(text, options)?;
-    Ok(documents.into_iter().next().unwrap_or_default())
 }
