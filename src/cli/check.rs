@@ -51,6 +51,7 @@ struct Row {
 pub async fn run(args: Args) -> Result<(), Failure> {
     let check = Check {
         access: args.kube.connect().await?,
+        invocation: args.kube.invocation(&args.cloud),
         driver: args.driver_name,
         namespace: args.namespace,
         lease_namespace: args.kube.lease_namespace,

@@ -85,7 +85,7 @@ pub async fn read_pods(
         .snapshot
         .unread
         .extend(events.is_none().then_some(unread));
-    inventory.events = events.unwrap_or_default();
+    inventory.add_events(events.unwrap_or_default());
     inventory.add_pods(pods);
     Ok(())
 }

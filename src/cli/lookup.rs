@@ -77,8 +77,9 @@ impl NameLookup<'_> {
             }
             // `status` prints NAMESPACE/NAME, and a namespace can have the name of a kind.
             if let Some((namespace, rest)) = subject.text.split_once('/')
-                && found.is_empty()
-                && subject.kind.is_some()
+                && subject
+                    .kind
+                    .is_some_and(|it| found.is_empty() || matches!(it, Kind::Workload(_)))
                 && rest == name
             {
                 for kind in [Kind::Pod, Kind::Claim] {

@@ -78,6 +78,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     };
     let repair = named.repair(&runtime, &listing, &args.cloud, policy);
     let transcript = &Transcript::new(args.output, args.timeout);
+    named.show(transcript);
     let mut command = Command {
         args: &args,
         pv: &named.pv,

@@ -7,15 +7,19 @@ use serde::Serialize;
 use super::Failure;
 use super::lookup::NameLookup;
 use super::subject::Subject;
+use super::transcript::Transcript;
 use crate::cloud::{CloudFlags, Provider};
 use crate::cluster::{Coverage, Listing, NamedTarget, Role};
 use crate::diagnose::Clouds;
 use crate::repair::Repair;
 use crate::runtime::Runtime;
-use crate::safety::{AttachState, InstanceId, Lookup, Policy, PvName, Volume, VolumeId, printable};
+use crate::safety::{
+    AttachState, ClaimName, InstanceId, Lookup, Policy, PvName, Volume, VolumeId, printable,
+};
 
 pub struct NamedVolume {
     pub pv: PvName,
+    claim: Option<ClaimName>,
     driver: String,
     pub handle: String,
     pub provider: &'static Provider,
@@ -45,10 +49,20 @@ impl NamedVolume {
         };
         Ok(Self {
             pv: name,
+            claim: pv.claim.clone(),
             driver: driver.to_owned(),
             handle: pv.handle.clone(),
             provider,
         })
+    }
+
+    /// A name with no kind may have led to another namespace than the person meant.
+    pub fn show(&self, transcript: &Transcript) {
+        let claim = self
+            .claim
+            .iter()
+            .map(|it| format!(", claim {}", printable(&it.to_string())));
+        transcript.line("PV", format!("{}{}", self.pv, String::from_iter(claim)));
     }
 
     pub fn repair(

@@ -176,9 +176,10 @@ pub struct PodDetails {
     pub pending: bool,
     /// Since when it has had no sandbox, which the kubelet makes once it has mounted the volumes.
     pub awaits_mounts: Option<Timestamp>,
-    pub created: Option<Timestamp>,
-    /// When its grace period ends, if it is being deleted.
-    pub deleted_at: Option<Timestamp>,
+    /// When it was put on its node, or else when it was made.
+    pub since: Option<Timestamp>,
+    /// When its containers ended, if it is deleted and the kubelet has yet to finish with it.
+    pub ended_at: Option<Timestamp>,
     /// The kind and name of what people know as its owner, such as a Deployment.
     pub workload: Option<(String, String)>,
     /// When its longest-running container started.

@@ -4,7 +4,7 @@
 //! our own commands, which read the evidence again.
 
 use super::controllers::ControllerState;
-use super::invocation::{Invocation, shell_word};
+use super::invocation::{Invocation, replacement_warning, shell_word};
 use super::problem::{Finding, Holder, Problem};
 use super::volume_info::VolumeInfo;
 use crate::cloud::Provider;
@@ -100,9 +100,10 @@ impl Advisor<'_> {
                 format!("{node} is alive, so see why the driver cannot detach there. If the disk is still mounted, drain and reboot {node}")
             }),
             (Reason::PodsLeft { machine, .. }, _) if machine.state.cannot_write() => {
-                self.pods().find(|it| !it.may_be_deleted()).map(|pod| {
-                    let line = self.invocation.delete_pod(pod);
-                    format!("{}run: {line} --force", replacement_warning(pod))
+                let pod = self.pods().find(|it| !it.may_be_deleted());
+ pod.zip(self.finding.node.as_ref()).map(|(pod, node)| {
+ let line = self.invocation.force_delete_pod(pod, node);
+                    format!("{}run: {line}", replacement_warning([pod]))
                 })
             }
             (Reason::OptedOut(_), Problem::NodeDown(_)) => {
@@ -133,7 +134,11 @@ impl Advisor<'_> {
             Some(node) if !info.is_heard(node, self.now) => format!(
                 "{holder} is silent, but may still write; the disk can move once that machine is stopped"
             ),
-            Some(node) if info.attachment_on(node).is_some() || info.is_in_use_on(node) => {
+            Some(node)
+                if info.attachment_on(node).is_some()
+                    || info.is_in_use_on(node)
+                    || !info.is_unwanted_on(node) =>
+            {
                 format!("{node} has not let go of the volume; {}", see_kubelet(node))
             }
             Some(_) => format!(
@@ -160,7 +165,7 @@ impl Advisor<'_> {
         let delete_pod = |lead: &str| match self.pods().next() {
             Some(pod) => format!(
                 "{lead}{}run: {}",
-                replacement_warning(pod),
+                replacement_warning([pod]),
                 self.invocation.delete_pod(pod)
             ),
             None => SEE_ATTACHER.to_owned(),
@@ -195,13 +200,6 @@ impl Advisor<'_> {
 
 fn see_kubelet(node: &NodeName) -> String {
     format!("see the logs of the kubelet and the driver on {node}")
-}
-
-fn replacement_warning(pod: &Pod) -> &'static str {
-    match pod.has_controller() {
-        true => "",
-        false => "nothing will replace this pod, so save its manifest, and ",
-    }
 }
 
 /// Even if the person has told us to ask none.

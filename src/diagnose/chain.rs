@@ -119,7 +119,7 @@ fn lasting(since: Option<jiff::Timestamp>, now: Now) -> String {
 
 fn pod_state(pod: &PodDetails, now: Now) -> String {
     let stage = match pod.pod.stage {
-        PodStage::Waiting if is_waiting(pod) => format!("pending{}", lasting(pod.created, now)),
+        PodStage::Waiting if is_waiting(pod) => format!("pending{}", lasting(pod.since, now)),
         PodStage::Waiting => "not running".to_owned(),
         PodStage::Running => "running".to_owned(),
         PodStage::Terminating | PodStage::ForceDeleted => "terminating".to_owned(),

@@ -17,7 +17,9 @@ use super::problem::{Finding, Problem};
 use super::volume_info::{Source, VolumeInfo};
 use crate::cloud::Provider;
 use crate::repair::{Decision, Phase};
-use crate::safety::{InstanceId, Lookup, MachineEvidence, Policy, Reason, Scope, Volume, VolumeId};
+use crate::safety::{
+    InstanceId, Lookup, MachineEvidence, NodeName, Policy, Reason, Scope, Volume, VolumeId,
+};
 
 /// Each makes several requests, and dozens of new connections at once can time out.
 const DIAGNOSES_AT_ONCE: usize = 4;
@@ -44,12 +46,13 @@ pub struct Diagnoser {
 
 impl Diagnoser {
     pub fn new(
-        inventory: Inventory,
+        mut inventory: Inventory,
         controllers: Controllers,
         clients: Clients,
         invocation: Invocation,
         (force_after, patience): (Duration, Duration),
     ) -> Self {
+        inventory.find_shared_disks(&clients);
         Self {
             inventory,
             controllers,
@@ -81,6 +84,21 @@ impl Diagnoser {
                 || (info.attachments.len() == 1 && info.nodes.len() > 1)
                 || found.any(|it| it.is_news())
         });
+        // A file share may be on every node, and the machines of those that are heard tell nothing.
+        for info in infos
+            .iter_mut()
+            .filter(|it| it.attachments.is_empty() && !it.is_single_node())
+        {
+            let found = findings(info, self.patience, now);
+            let is_well = |node: &&NodeName| {
+                info.is_heard(node, now) && found.iter().all(|it| it.node.as_ref() != Some(node))
+            };
+            for node in Vec::from_iter(info.nodes.keys().filter(is_well).cloned()) {
+                info.nodes
+                    .entry(node)
+                    .and_modify(|it| (it.registered, it.provider) = (None, None));
+            }
+        }
         self.diagnose(infos).await
     }
 

@@ -8,8 +8,8 @@ use super::clients::Clients;
 use super::volume_info::{NodeAttachment, NodeSummary, VolumeInfo};
 use crate::cluster::kube::translate::listed_handle;
 use crate::cluster::{
-    AttachmentDetails, AttachmentStage, PodDetails, PodEvents, RestartEvent, Snapshot,
-    VolumeDetails,
+    AttachmentDetails, AttachmentStage, MountFailure, PodDetails, PodEvents, RestartEvent,
+    Snapshot, VolumeDetails,
 };
 use crate::repair::Observer;
 use crate::safety::{
@@ -36,7 +36,10 @@ pub struct Inventory {
     pub snapshot: Snapshot,
     /// The moment against which ages are measured.
     pub now: Now,
-    pub events: PodEvents,
+    restarts: Vec<RestartEvent>,
+    mount_failures: BTreeMap<PvName, Vec<MountFailure>>,
+    /// For each PV, the others that name its disk.
+    same_disk: BTreeMap<PvName, Vec<PvName>>,
     attachments: BTreeMap<VolumeKey, Vec<Arc<AttachmentDetails>>>,
     /// For each entry of a `volumesInUse`, the nodes that have it.
     users: BTreeMap<String, Vec<NodeName>>,
@@ -64,7 +67,9 @@ impl Inventory {
         Self {
             snapshot,
             now,
-            events: PodEvents::default(),
+            restarts: Vec::new(),
+            mount_failures: BTreeMap::new(),
+            same_disk: BTreeMap::new(),
             attachments,
             users,
             slots_used,
@@ -72,10 +77,60 @@ impl Inventory {
         }
     }
 
+    /// Several PVs can name one disk, as when a retained one is imported again. They share one attachment to a node.
+    pub(super) fn find_shared_disks(&mut self, clients: &Clients) {
+        let mut disks = BTreeMap::<_, Vec<_>>::new();
+        for (name, it) in &self.snapshot.volumes {
+            let id = clients.volume_id(it.driver.as_ref(), &it.handle);
+            if id.is_some() || self.snapshot.needs_attach(it.driver.as_ref()) {
+                let id = id.unwrap_or_else(|| VolumeId::new(&it.handle));
+                disks
+                    .entry((&it.driver, id))
+                    .or_default()
+                    .push(name.clone());
+            }
+        }
+        for names in disks.values().filter(|it| it.len() > 1) {
+            let others = |own| Vec::from_iter(names.iter().filter(|it| *it != own).cloned());
+            (self.same_disk).extend(names.iter().map(|it| (it.clone(), others(it))));
+        }
+    }
+
+    fn others_of(&self, key: &VolumeKey) -> Vec<VolumeKey> {
+        let others = match key {
+            VolumeKey::Volume(name) => self.same_disk.get(name),
+            VolumeKey::Inline(_) | VolumeKey::Listed(_) => None,
+        };
+        others
+            .into_iter()
+            .flatten()
+            .cloned()
+            .map(VolumeKey::Volume)
+            .collect()
+    }
+
+    fn pods_of(&self, key: &VolumeKey) -> &[Arc<PodDetails>] {
+        let pods = self
+            .volume(key)
+            .and_then(|it| self.pods.get(it.claim.as_ref()?));
+        pods.map_or(&[], Vec::as_slice)
+    }
+
+    pub fn add_events(&mut self, events: PodEvents) {
+        self.restarts = events.restarts;
+        for it in events.mount_failures {
+            self.mount_failures
+                .entry(it.volume.clone())
+                .or_default()
+                .push(it);
+        }
+    }
+
     /// A volume passes for unwanted until the pods of its claim's namespace have been added.
     pub fn add_pods(&mut self, pods: Vec<PodDetails>) {
-        let unfinished = (pods.into_iter()).filter(|it| it.pod.stage != PodStage::Finished);
-        for details in unfinished.map(Arc::new) {
+        let has_mounts =
+            |it: &PodDetails| it.pod.stage != PodStage::Finished || it.ended_at.is_some();
+        for details in pods.into_iter().filter(has_mounts).map(Arc::new) {
             for claim in BTreeSet::from_iter(details.pod.claim_names()) {
                 self.pods
                     .entry(claim)
@@ -127,10 +182,11 @@ impl Inventory {
     }
 
     /// Where the pods are that may use these volumes.
-    pub fn namespaces<'a>(&self, keys: impl IntoIterator<Item = &'a VolumeKey>) -> BTreeSet<&str> {
-        let claims = keys
-            .into_iter()
-            .filter_map(|it| self.volume(it)?.claim.as_ref());
+    pub fn namespaces(&self, keys: &[VolumeKey]) -> BTreeSet<&str> {
+        let all = keys
+            .iter()
+            .flat_map(|it| self.others_of(it).into_iter().chain([it.clone()]));
+        let claims = all.filter_map(|it| self.volume(&it)?.claim.as_ref());
         claims.map(|it| it.namespace.as_str()).collect()
     }
 
@@ -157,8 +213,7 @@ impl Inventory {
             .or(recorded.map(VolumeId::as_str))
             .or(listed.map(|it| it.1));
         let id = handle.and_then(|it| clients.volume_id(driver.as_ref(), it));
-        let pods = volume.and_then(|it| self.pods.get(it.claim.as_ref()?));
-        let pods = pods.cloned().unwrap_or_default();
+        let (pods, others) = (self.pods_of(key).to_vec(), self.others_of(key));
         let users = listed_as.and_then(|it| self.users.get(it));
         let nodes = (attachments.iter().map(|it| &it.node))
             .chain(pods.iter().flat_map(|it| &it.node))
@@ -177,7 +232,7 @@ impl Inventory {
             None => pods.iter().any(|it| it.pod.uid == event.pod),
             volume => names.contains(&volume),
         };
-        let failures = self.events.mount_failures.iter();
+        let others_pods = others.iter().flat_map(|it| self.pods_of(it));
         VolumeInfo {
             name: name.cloned(),
             volume: volume.cloned(),
@@ -188,8 +243,11 @@ impl Inventory {
             attachments: attachments.iter().map(attachment).collect(),
             nodes: (nodes.map(|it| (it.clone(), self.node(it, driver.as_ref(), observer))))
                 .collect(),
-            restart_events: Vec::from_iter(self.events.restarts.iter().filter(names_it).cloned()),
-            mount_failures: Vec::from_iter(failures.filter(|it| Some(&it.volume) == name).cloned()),
+            restart_events: Vec::from_iter(self.restarts.iter().filter(names_it).cloned()),
+            mount_failures: (name.and_then(|it| self.mount_failures.get(it)).cloned())
+                .unwrap_or_default(),
+            is_attached_as_another: others.iter().any(|it| self.attachments.contains_key(it)),
+            used_as_another_on: others_pods.filter_map(|it| it.node.clone()).collect(),
             dates_attaches: client
                 .and_then(|it| it.platform)
                 .is_some_and(|it| it.dates_attaches),

@@ -1,6 +1,6 @@
 //! Commands for a person to paste.
 
-use crate::safety::{Pod, escaped};
+use crate::safety::{NodeName, Pod, escaped};
 
 /// How the person ran us, so that a command which they paste goes to the same cluster and cloud.
 pub struct Invocation {
@@ -17,12 +17,42 @@ impl Invocation {
         format!("{} {arguments}{}", self.program, flags.concat())
     }
 
+    /// One that takes no cloud flags.
+    pub fn line_for_cluster(&self, arguments: &str) -> String {
+        format!("{} {arguments}{}", self.program, flags(&self.cluster_flags))
+    }
+
     pub fn kubectl(&self, arguments: &str) -> String {
-        format!("kubectl {arguments}{}", flags(&self.cluster_flags))
+        format!("kubectl{} {arguments}", flags(&self.cluster_flags))
     }
 
     pub fn delete_pod(&self, pod: &Pod) -> String {
         self.kubectl(&format!("delete pod {} -n {}", pod.name, pod.namespace))
+    }
+
+    /// For a pod whose kubelet will never confirm the deletion. A StatefulSet's next pod has the same
+    /// name, so this names the node too, in case it is pasted late.
+    pub fn force_delete_pod(&self, pod: &Pod, node: &NodeName) -> String {
+        let (name, namespace) = (&pod.name, &pod.namespace);
+        self.kubectl(&format!(
+            "delete pod -n {namespace} --force --field-selector metadata.name={name},spec.nodeName={node}"
+        ))
+    }
+}
+
+/// To go before "run:" and a command that deletes these pods.
+pub fn replacement_warning<'a>(pods: impl IntoIterator<Item = &'a Pod>) -> String {
+    let unowned = Vec::from_iter(
+        pods.into_iter()
+            .filter(|it| !it.has_controller())
+            .map(Pod::to_string),
+    );
+    match unowned.is_empty() {
+        true => String::new(),
+        false => format!(
+            "nothing will replace {}, so save the manifest first, and then ",
+            unowned.join(" or ")
+        ),
     }
 }
 

@@ -20,7 +20,7 @@ pub use clients::{Clients, Clouds};
 pub use controllers::{ControllerState, Controllers};
 pub use diagnoser::{Diagnoser, Diagnosis};
 pub use inventory::{Inventory, VolumeKey};
-pub use invocation::{Invocation, shell_word};
+pub use invocation::{Invocation, replacement_warning, shell_word};
 pub use taints::{NodeFinding, leftover_taints};
 pub use volume_info::VolumeInfo;
 #[cfg(test)]

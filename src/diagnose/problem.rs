@@ -45,7 +45,7 @@ pub enum Problem {
     DeadMount(String),
     #[error("the kubelet has not mounted the volume: {0}")]
     MountStuck(String),
-    #[error("the pod {0} has ended, and the kubelet has not unmounted the volume")]
+    #[error("the pod {0} has ended, and the kubelet has not finished unmounting its volumes")]
     UnmountStuck(String),
     #[error("no pod on the node uses the volume, but {state}; {waiter}")]
     Unwanted { state: &'static str, waiter: Waiter },

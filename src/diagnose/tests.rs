@@ -157,9 +157,9 @@ impl VolumeInfo {
             node,
             pending,
             awaits_mounts: ago(60).filter(|_| pending),
-            deleted_at: None,
+            ended_at: None,
             workload: None,
-            created: ago(60),
+            since: ago(60),
             running_since: ago(60),
             unschedulable: None,
         }));
@@ -217,12 +217,10 @@ impl VolumeInfo {
         }));
     }
 
-    /// The pod's grace period ended so long ago, and its containers have ended.
+    /// The pod is deleted, and its containers ended so long ago.
     fn unmounting(&mut self, age: u64) {
         self.use_on("a");
-        let pod = self.pod(0);
-        (pod.pod.stage, pod.deleted_at, pod.running_since) =
-            (PodStage::Terminating, ago(age), None);
+        (self.pod(0).pod.stage, self.pod(0).ended_at) = (PodStage::Finished, ago(age));
     }
 
     fn restart_event(&mut self, age: u64) {
@@ -304,7 +302,7 @@ fn what_we_do_not_cure_is_named() {
         it.unplaced("2 Insufficient cpu") => "";
         it.attaching(), it.summary("a").slots_used = 2 => "no_free_slot";
         it.attaching(), it.edit_node("a").labels.clear() => "wrong_zone";
-        it.attaching(), it.edit_node("a").drivers.clear(), it.pod(0).created = ago(29) => "driver_unregistered?";
+        it.attaching(), it.edit_node("a").drivers.clear(), it.pod(0).since = ago(29) => "driver_unregistered?";
         it.attaching(), it.edit_node("a").drivers.clear() => "driver_unregistered";
         it.attaching(), it.summary("a").provider = instance("b") => "node_id_mismatch";
         it.summary("a").provider = instance("b") => "node_id_mismatch?";
@@ -333,6 +331,10 @@ fn a_volume_that_no_pod_uses_is_stuck_once_something_has_waited_for_it_to_go() {
         it.pods.clear(), it.add_pod("new", Some("b"), PodStage::Waiting) => "still_held";
         it.pods.clear(), it.add_pod("new", Some("b"), PodStage::Waiting), it.held_by(&[]) => "unwanted";
         it.use_on("b") => "unwanted?";
+        it.release(30), it.used_as_another_on.insert(NodeName::new("a")) => "";
+        it.release(30), it.attachments.clear(), it.is_attached_as_another = true => "";
+        it.release(30), it.attachments.clear(), it.held_by(&["outside"]) => "no_volume_attachment?";
+        it.edit_node("a").deleted_at = ago(90), it.pod(0).node = None, it.pod(0).since = ago(29) => "unwanted?";
         it.pods.clear(), it.attachments.clear() => "no_volume_attachment?";
         it.release(30), it.attachments.clear() => "no_volume_attachment";
         it.release(30), it.attachments.clear(), it.held_by(&[]) => "";
@@ -348,7 +350,8 @@ fn a_mount_may_be_dead_or_never_begin_or_end() {
         it.attached_ago(29) => "dead_mount";
         it.attached_ago(30) => "";
         it.attached_ago(29), it.dates_attaches = false => "";
-        it.attached_ago(29), it.va().since = ago(40) => "";
+        it.attached_ago(29), it.va().since = ago(29) => "dead_mount";
+        it.attached_ago(29), it.edit_node("a").heartbeat = ago(20) => "";
         it.mounting(Some("new")) => "mount_stuck";
         it.mounting(Some("new")), it.va().since = ago(29) => "mount_stuck?";
         it.mounting(Some("new")), it.pod(0).awaits_mounts = None => "";
@@ -357,6 +360,7 @@ fn a_mount_may_be_dead_or_never_begin_or_end() {
         it.mounting(None), it.va().since = ago(29) => "";
         it.unmounting(30) => "unmount_stuck";
         it.unmounting(29) => "";
-        it.unmounting(30), it.pod(0).running_since = ago(60) => "";
+        it.unmounting(30), it.edit_node("a").in_use.clear() => "";
+        it.unmounting(30), it.edit_node("a").in_use.clear(), it.needs_attach = false => "unmount_stuck";
     }
 }

@@ -1,6 +1,6 @@
 //! Everything that the cluster and the cloud say of one volume.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,6 +44,10 @@ pub struct VolumeInfo {
     pub is_inline: bool,
     pub attachments: Vec<NodeAttachment>,
     pub pods: Vec<Arc<PodDetails>>,
+    /// Whether another PV names the same disk, and has an attachment.
+    pub is_attached_as_another: bool,
+    /// The nodes on which a pod uses the disk through another PV.
+    pub used_as_another_on: BTreeSet<NodeName>,
     pub restart_events: Vec<RestartEvent>,
     pub mount_failures: Vec<MountFailure>,
     /// The nodes of its attachments, its pods and its disk, and those that list it as in use.
@@ -158,7 +162,9 @@ impl VolumeInfo {
     }
 
     pub fn is_unwanted_on(&self, node: &NodeName) -> bool {
-        !self.is_inline && self.pods_on(node).next().is_none()
+        !self.is_inline
+            && !self.used_as_another_on.contains(node)
+            && self.pods_on(node).next().is_none()
     }
 
     pub fn holders(&self) -> impl Iterator<Item = &InstanceId> {

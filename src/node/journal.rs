@@ -319,6 +319,24 @@ mod tests {
     }
 
     #[test]
+    fn a_remount_keeps_its_field_names() {
+        let stored =
+            r#"{"dead_at":"2026-01-02T03:04:05Z","at":"2026-01-02T03:04:06Z","has_floor":true}"#;
+        let text = VERSION_1.replacen(
+            r#""volume":"v","#,
+            &format!(r#""volume":"v","remounts":{{"/k/a":{stored}}},"#),
+            1,
+        );
+        let file = JournalFile::decode(text.as_bytes()).unwrap();
+        assert!(file.entry.remounts[Path::new("/k/a")].has_floor);
+        assert!(
+            String::from_utf8(file.encode().unwrap())
+                .unwrap()
+                .contains(stored)
+        );
+    }
+
+    #[test]
     fn a_file_with_one_digit_changed_is_not_read() {
         let stored = JournalFile::decode(VERSION_1.as_bytes()).unwrap();
         let text = String::from_utf8(stored.encode().unwrap()).unwrap();

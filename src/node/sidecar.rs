@@ -69,9 +69,7 @@ impl Sidecar {
         let reply = match answer {
             Ok(reply) => reply,
             // The driver may have had it already, but CSI lets any call be repeated.
-            Err(refusal)
-                if self.context.policy.dry_run && !matches!(refusal, CallRefusal::Queued(_)) =>
-            {
+            Err(refusal) if self.context.policy.dry_run => {
                 tracing::warn!(method, detail = %refusal, "a dry run, so the call is not refused");
                 call.send(&self.context.driver, call.deadline()).await
             }

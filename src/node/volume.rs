@@ -43,6 +43,7 @@ impl MountManager {
         let margin = |left: Duration| TIME_TO_ANSWER.min(left / 4);
         let limit =
             (call.deadline()).map(|at| at - margin(at.saturating_duration_since(instant())));
+        let limit = limit.filter(|_| !self.context.policy.dry_run);
         before(limit, self.lock(id, target)).await.ok_or_else(|| {
             let cause = self.unanswered.describe_awaited(id);
             CallRefusal::Queued(cause.unwrap_or_else(|| "a probe or repair of its mounts".into()))

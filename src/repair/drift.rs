@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use futures::future::join_all;
+use tokio::sync::Semaphore;
 
 use super::Repair;
 use super::decision::{About, Decision, Deduplicator, Phase};
@@ -18,6 +19,9 @@ use crate::safety::{
     decide_drift,
 };
 
+/// Each makes several requests to the API server, in every sweep for as long as its drift lasts.
+const SECOND_READS_AT_ONCE: usize = 16;
+
 /// What one term of leadership remembers between its sweeps of the cloud.
 pub struct DriftCheck<'a> {
     repair: &'a Repair,
@@ -27,6 +31,7 @@ pub struct DriftCheck<'a> {
     /// The cloud does not date a detach, so a drift counts from the last read that showed none, or
     /// else from the first that showed it.
     last_well: Mutex<BTreeMap<VolumeId, Instant>>,
+    second_reads: Semaphore,
 }
 
 impl<'a> DriftCheck<'a> {
@@ -36,6 +41,7 @@ impl<'a> DriftCheck<'a> {
             evictions,
             reported: Mutex::default(),
             last_well: Mutex::default(),
+            second_reads: Semaphore::new(SECOND_READS_AT_ONCE),
         }
     }
 
@@ -112,6 +118,7 @@ impl<'a> DriftCheck<'a> {
         let (repair, executor) = (self.repair, &self.repair.executor);
         let since =
             *(lock(&self.last_well).entry(first.pv.volume.clone())).or_insert(first.seen_at);
+        let _turn = self.second_reads.acquire().await;
         let evidence = repair.observer.drift_evidence(first).await?;
         let verdict = decide_drift(&evidence, &repair.policy, repair.now());
         if matches!(verdict.next, Next::Done(_)) {

@@ -14,7 +14,8 @@ use super::observe::Observer;
 use crate::cluster::{Annotation, Event, EventSubject, Feature, Outcome};
 use crate::runtime::lock;
 use crate::safety::{
-    Change, CloudFault, ClusterFault, Detach, Next, Permit, Reason, Stop, Verdict, WaitFor,
+    Change, CloudFault, ClusterFault, Detach, Next, Permit, Reason, Stop, Verdict, VolumeId,
+    WaitFor,
 };
 use crate::telemetry::{self, Metrics};
 
@@ -22,7 +23,7 @@ pub struct Executor {
     observer: Arc<Observer>,
     dry_run: bool,
     pub metrics: Arc<Metrics>,
-    listeners: Mutex<Vec<UnboundedSender<Decision>>>,
+    listeners: Mutex<Vec<(Vec<VolumeId>, UnboundedSender<Decision>)>>,
 }
 
 impl Executor {
@@ -178,10 +179,10 @@ impl Executor {
         Ok(())
     }
 
-    /// Each decision about a single volume from now on, for a command that shows its progress.
-    pub(super) fn listen(&self) -> UnboundedReceiver<Decision> {
+    /// Each decision about one of `volumes` from now on, for a command that shows its progress.
+    pub(super) fn listen(&self, volumes: Vec<VolumeId>) -> UnboundedReceiver<Decision> {
         let (listener, decisions) = mpsc::unbounded_channel();
-        lock(&self.listeners).push(listener);
+        lock(&self.listeners).push((volumes, listener));
         decisions
     }
 
@@ -206,8 +207,11 @@ impl Executor {
 
     fn publish(&self, decision: &Decision) {
         let (phase, reason, about) = (decision.phase, &decision.reason, &decision.about);
-        if about.volume.is_some() {
-            lock(&self.listeners).retain(|it| it.send(decision.clone()).is_ok());
+        if let Some(volume) = &about.volume {
+            let mut listeners = lock(&self.listeners);
+            listeners.retain(|(volumes, it)| {
+                !volumes.contains(volume) || it.send(decision.clone()).is_ok()
+            });
         }
         let advice = about.advice.as_ref().filter(|_| phase != Phase::Acting);
         let advice = advice.map(|it| it.text(|arguments| format!("csi-unstick {arguments}")));

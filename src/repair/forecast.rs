@@ -1,8 +1,7 @@
 //! All that would follow a step of a dry run, which never gets to the later steps.
 
 use crate::safety::{
-    DriftEvidence, HeldBack, HeldVolume, NodeEvidence, Now, Pod, PodStage, Policy, Reason,
-    pods_to_delete,
+    DriftEvidence, HeldBack, HeldVolume, NodeEvidence, Now, Pod, PodFate, PodStage, Policy, Reason,
 };
 
 /// An Event's message is cut at 1,024 characters, and must have room for every kind of step.
@@ -27,28 +26,34 @@ impl Forecast {
         now: Now,
     ) -> Self {
         let mut forecast = Self::default();
-        let (Reason::Fence(machine)
-        | Reason::StuckDying(machine)
-        | Reason::Taint(machine)
-        | Reason::DeletePods(machine)
-        | Reason::DeleteAttachments(machine)) = reason
-        else {
+        use Reason::{DeleteAttachments, DeletePods, Fence, StuckDying, Taint};
+        if !matches!(
+            reason,
+            Fence(_) | StuckDying(_) | Taint(_) | DeletePods(_) | DeleteAttachments(_)
+        ) {
             return forecast;
-        };
-        if matches!(reason, Reason::Fence(_)) {
+        }
+        if matches!(reason, Fence(_)) {
             let unfinished = (evidence.pods.iter()).filter(|it| it.stage != PodStage::Finished);
             forecast.add_pods("end these pods by the stop", unfinished);
         }
         let held_back = HeldBack::of(evidence, policy, now);
-        let deleted = pods_to_delete(evidence, &held_back, machine);
-        let stays = |pod: &&Pod| pod.stage != PodStage::ForceDeleted && !deleted.contains(pod);
-        let left = Vec::from_iter(evidence.pods_with_our_volumes().filter(stays));
+        let with_fate = |goes: bool| {
+            let fate = |pod| PodFate::of(pod, evidence, &held_back);
+            Vec::from_iter(
+                evidence
+                    .pods
+                    .iter()
+                    .filter(|it| fate(it).is_some_and(|it| it.goes() == goes)),
+            )
+        };
+        let (deleted, left) = (with_fate(true), with_fate(false));
         let is_freed = |held: &&HeldVolume| {
             !held.attachment.deleting && !left.iter().any(|it| held.may_be_used_by(it))
         };
         let freed = held_back.others(evidence).filter(is_freed);
         let freed = freed.map(|it| it.attachment.name.to_string()).collect();
-        forecast.add_pods("delete these pods", &deleted);
+        forecast.add_pods("delete these pods", deleted);
         forecast.add(DELETE_ATTACHMENTS, freed);
         forecast.add_pods("leave these pods in place", left);
         forecast

@@ -112,10 +112,14 @@ impl DriftEvidence {
         (self.pods.iter().flatten()).filter(move |pod| bound.clone().any(|it| pod.uses(it)))
     }
 
-    /// Whether we know that no pod of the node has a use for the volume.
+    /// Whether we know that no pod of the node has a use for the volume. A driver's listing may leave out
+    /// a node that has it, and to delete the attachment would then pull the disk, so that never counts.
     pub fn is_unwanted(&self) -> bool {
         let can_tell = self.pods.is_some() || self.pvs.iter().all(|it| it.is_released);
-        can_tell && !self.pvs.is_empty() && self.users().next().is_none()
+        self.state_source == StateSource::Cloud
+            && can_tell
+            && !self.pvs.is_empty()
+            && self.users().next().is_none()
     }
 
     /// The pods whose mount died with the detach. On a new machine there was none to die.

@@ -36,9 +36,9 @@ pub fn decide_finalizer(
 }
 
 /// The driver's own detach, which may land after the finalizer has gone. A sidecar announces that
-/// before it answers OK, so whoever ends the attacher's calls in its place must do so too.
+/// before it answers OK, so whoever ends the attacher's calls in its place must do so too. The attacher
+/// keeps only its last error, so nothing shows that it never made a call.
 pub fn drivers_late_detach(attachment: &VolumeAttachment, now: Now) -> Option<LateDetach> {
-    let was_called = attachment.detach_error != Some(AttacherError::CouldNotCall);
-    let instance = attachment.instance().filter(|_| was_called)?.clone();
+    let instance = attachment.instance()?.clone();
     Some(LateDetach::new(instance, now.instant + LATE_LANDING, now))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::limits::{READS_APART, SILENCE_REPORTED, TAINT_GRACE};
+use super::pod_fate::{is_tainted, may_delete};
 use super::{
     AttachmentName, Change, FollowUp, HeldBack, HeldVolume, Lookup, Machine, MachineEvidence, Node,
     NodeEvidence, NodeInfo, Now, Pod, PodStage, Policy, Reason, Release, Span, State, TaintEffect,
@@ -185,23 +186,6 @@ fn still_holds(
     holds.then(|| look_again(now, Reason::StuckDying(machine.clone())).with(detach))
 }
 
-/// The pods that a release would delete once `machine` is down, for a dry run to list.
-pub fn pods_to_delete(
-    evidence: &NodeEvidence,
-    held_back: &HeldBack,
-    machine: &Machine,
-) -> Vec<Pod> {
-    let evacuation = Evacuation {
-        evidence,
-        held_back,
-        machine,
-    };
-    let pods = evacuation.remaining_pods();
-    pods.filter(|it| evacuation.may_delete(it))
-        .cloned()
-        .collect()
-}
-
 /// A node whose machines can no longer write, and what may leave it.
 struct Evacuation<'a> {
     evidence: &'a NodeEvidence,
@@ -225,7 +209,7 @@ impl Evacuation<'_> {
             return Verdict::refuse(Reason::ForeignTaint);
         }
         let mut changes = Vec::new();
-        if let Some(node) = node.filter(|_| !self.is_tainted()) {
+        if let Some(node) = node.filter(|_| !is_tainted(evidence)) {
             changes.extend(self.mark_unmounted(node));
             let Some(cause) = cause else {
                 let attachments = evidence.held.iter().map(|it| it.attachment.name.clone());
@@ -255,7 +239,7 @@ impl Evacuation<'_> {
             !held.attachment.deleting && !evidence.pods.iter().any(|it| held.may_be_used_by(it))
         };
         let unused = (self.leaving().filter(is_unused))
-            .filter(|_| !self.is_tainted())
+            .filter(|_| !is_tainted(evidence))
             .map(|held| Change::DeleteAttachment(Arc::clone(&held.attachment)));
         let unused = Vec::from_iter(unused);
         if !unused.is_empty() {
@@ -267,11 +251,6 @@ impl Evacuation<'_> {
 
     fn leaving(&self) -> impl Iterator<Item = &HeldVolume> {
         self.held_back.others(self.evidence)
-    }
-
-    fn is_tainted(&self) -> bool {
-        let node_info = self.evidence.node_info.as_ref();
-        node_info.is_some_and(|it| it.node.tainted_by_us || it.node.foreign_taint.is_some())
     }
 
     /// Without it, Kubernetes takes up to a minute to notice a detach from a Node that has no taint,
@@ -288,12 +267,8 @@ impl Evacuation<'_> {
             .filter(|it| it.stage != PodStage::ForceDeleted && !self.held_back.has_pod(it))
     }
 
-    /// A pod that tolerates a Node which is not Ready could be put back on it without end.
     fn may_delete(&self, pod: &Pod) -> bool {
-        let has_untainted_node = self.evidence.node_info.is_some() && !self.is_tainted();
-        let may_be_back = pod.tolerates_not_ready && pod.stage == PodStage::Waiting;
-        pod.may_be_deleted()
-            && !(may_be_back && has_untainted_node && self.held_back.cause.is_some())
+        may_delete(pod, self.evidence, self.held_back)
     }
 
     fn pods_left(&self) -> Option<Changes> {

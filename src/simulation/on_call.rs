@@ -300,7 +300,17 @@ impl World {
             ["kubectl", "delete", "pod", name, "-n", _] => {
                 self.delete_pod_by_hand(pod(name), false)
             }
-            ["kubectl", "delete", "pod", name, "-n", _, "--force"] => {
+            [
+                "kubectl",
+                "delete",
+                "pod",
+                "-n",
+                _,
+                "--force",
+                "--field-selector",
+                fields,
+            ] => {
+                let name = fields.split(['=', ',']).nth(1).expect("a pod's name");
                 self.delete_pod_by_hand(pod(name), true)
             }
             _ => panic!("no person could paste {line:?}"),

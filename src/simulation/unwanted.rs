@@ -46,7 +46,11 @@ impl World {
         let disk = self.store.disk_of(it);
         if matches!(change, Change::MarkDetached(..)) {
             let is_abandoned = lasted(self.store.abandoned.get(&disk).copied(), SLACK);
-            return self.forbid(is_abandoned, "a disk that nothing wants was attached again");
+            // With no cloud to ask, nothing proves that the attachment holds nothing.
+            return self.forbid(
+                is_abandoned && !self.settings.stale_taint,
+                "a disk that nothing wants was attached again",
+            );
         }
         let is_heard = |it: &usize| lasted(self.machines[*it].heard_since, SLACK);
         let machine = self.machine_named(&it.node).filter(is_heard);

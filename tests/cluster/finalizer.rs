@@ -61,6 +61,12 @@ async fn assert_finalizer_dropped(scene: &Scene, app: &Workload) {
     })
     .await;
     assert!(!scene.ec2.holders(app.volume).contains(&scene.old.instance));
+    let volume = scene
+        .api::<PersistentVolume>()
+        .get_opt(&app.persistent_volume)
+        .await
+        .unwrap();
+    assert!(volume.is_none_or(|it| it.annotations().contains_key("csi-unstick/late-detaches")));
     let (calls, volume) = (scene.driver.calls_of(Method::Unpublish), app.volume);
     assert!(calls.iter().all(|it| it.volume != volume.to_string()));
 }

@@ -89,7 +89,11 @@ fn one_role_finds_a_dead_node_and_its_taint_and_only_the_other_changes_them() {
             Some(taints().await).filter(|it| it["status"] == "failed")
         })
         .await;
-        assert_eq!(found["remedy"], format!("csi-unstick release {node}"));
+        let remedy = found["remedy"].as_str().unwrap();
+        assert!(
+            remedy.starts_with(&format!("csi-unstick release {node}")),
+            "{remedy}"
+        );
         assert_says(&run(&acting, &release).await, 0, &[]);
         assert_eq!(taints().await["status"], "ok");
 

@@ -65,6 +65,7 @@ fn main() -> ExitCode {
         restart::a_container_that_cannot_start_on_a_dead_mount_starts_once_the_driver_is_back,
         restart::a_sub_path_heals_when_its_container_restarts,
         unanswered::a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock,
+        unanswered::status_finds_a_pod_whose_unmount_hangs,
         upgrade::a_repaired_pod_can_be_deleted_in_a_dry_run_and_once_the_sidecar_is_gone,
         upgrade::a_repaired_sub_path_outlasts_a_kubelet_restart,
         upgrade::a_repaired_mount_made_at_publish_outlasts_a_kubelet_restart,

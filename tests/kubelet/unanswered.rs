@@ -3,7 +3,7 @@
 use testbed::{
     cluster::{poll, until},
     node::{Method, Order},
-    sidecar::Program,
+    sidecar::{Output, Program},
 };
 
 use crate::{
@@ -32,16 +32,7 @@ pub async fn a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock(
             .find(|it| it.contains(said))
     })
     .await;
-    let status = Program::without_cloud(crate::tested_binary())
-        .env("KUBECONFIG", scene.plane.admin_kubeconfig())
-        .run([
-            "status",
-            "--cloud=none",
-            "--stuck-after=1ms",
-            "-n",
-            &scene.namespace,
-        ])
-        .await;
+    let status = status(&scene).await;
     assert_eq!(status.code, Some(3), "{status:?}");
     assert!(
         status.stdout.contains("mount_stuck") && status.stdout.contains(said),
@@ -49,4 +40,34 @@ pub async fn a_pods_event_gives_the_age_of_the_call_that_holds_the_drivers_lock(
     );
     scene.driver.order(Method::Stage, Order::Work);
     scene.writes(app).await;
+}
+
+pub async fn status_finds_a_pod_whose_unmount_hangs() {
+    let scene = Scene::start(&[]).await.with_bindfs().await;
+    let (app, _) = scene.deploy("app", PLAIN).await;
+    scene.driver.order(Method::Unpublish, Order::Block);
+
+    let is_found = async {
+        poll("status shows the unmount", || async {
+            let status = status(&scene).await;
+            (status.code == Some(3) && status.stdout.contains("unmount_stuck")).then_some(())
+        })
+        .await;
+        scene.driver.order(Method::Unpublish, Order::Work);
+    };
+    tokio::join!(scene.delete(app), is_found);
+}
+
+async fn status(scene: &Scene) -> Output {
+    let program = Program::without_cloud(crate::tested_binary());
+    let program = program.env("KUBECONFIG", scene.plane.admin_kubeconfig());
+    program
+        .run([
+            "status",
+            "--cloud=none",
+            "--stuck-after=1ms",
+            "-n",
+            &scene.namespace,
+        ])
+        .await
 }

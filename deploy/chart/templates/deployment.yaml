@@ -10,7 +10,7 @@ metadata:
   {{- include "csi-unstick.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
-  # A surge could leave two replicas on one node, and with hostNetwork could wait for ever for a port.
+  # A surge would wait for ever where every node already has a replica.
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
@@ -40,15 +40,13 @@ spec:
       affinity:
         nodeAffinity:
           {{- include "csi-unstick.nodeAffinity" . | nindent 10 }}
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  {{- include "csi-unstick.selector" . | nindent 18 }}
       topologySpreadConstraints:
-        # Unlike a required anti-affinity, this lets the replicas share a node if no other can take one.
-        - topologyKey: kubernetes.io/hostname
-          maxSkew: 1
-          whenUnsatisfiable: DoNotSchedule
-          nodeTaintsPolicy: Honor
-          labelSelector:
-            matchLabels:
-              {{- include "csi-unstick.selector" . | nindent 14 }}
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway

@@ -126,7 +126,7 @@ impl Controller<'_> {
             Err(fault) => return Some(Finding::unread(LEASE, "whether it is paused", &fault)),
         };
         let message = format!("it is paused, by the Lease {name}");
-        (lease.state.paused).then(|| Finding::warning(LEASE, message, resume(&name)))
+        (lease.state.paused).then(|| Finding::warning(LEASE, message, self.resume(&name)))
     }
 
     async fn lease(&self, driver: &str, has_cloud: bool) -> Finding {
@@ -159,7 +159,7 @@ impl Controller<'_> {
         Ok(Some(Finding::warning(
             LEASE,
             message + ", but is paused",
-            resume(name),
+            self.resume(name),
         )))
     }
 
@@ -190,13 +190,17 @@ impl Controller<'_> {
         let target = self.install.map_or("POD".to_owned(), Install::target);
         let flag = (coverage.only.iter()).map(|it| format!(" --driver-name {}", printable(it)));
         let flag = String::from_iter(flag);
-        format!("kubectl exec {target} -c {CONTAINER} -- /csi-unstick check{flag}")
+        (self.check.invocation).kubectl(&format!(
+            "exec {target} -c {CONTAINER} -- /csi-unstick check{flag}"
+        ))
     }
-}
 
-fn resume(lease: &LeaseName) -> String {
-    let (driver, namespace) = (lease.driver(), &lease.namespace);
-    format!("csi-unstick resume --driver-name {driver} --lease-namespace {namespace}")
+    fn resume(&self, lease: &LeaseName) -> String {
+        let (driver, namespace) = (lease.driver(), &lease.namespace);
+        self.check.invocation.line_for_cluster(&format!(
+            "resume --driver-name {driver} --lease-namespace {namespace}"
+        ))
+    }
 }
 
 fn unread(test: &'static str, fault: ClusterFault) -> Finding {

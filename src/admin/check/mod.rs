@@ -20,6 +20,7 @@ use futures::stream::{FuturesOrdered, StreamExt};
 use crate::cloud::{CloudChoice, CloudFlags};
 use crate::cluster::kube::review::ServiceAccount;
 use crate::cluster::{Access, Coverage};
+use crate::diagnose::Invocation;
 use crate::safety::{ClusterFault, printable};
 use controller::Controller;
 use driver::Driver;
@@ -49,6 +50,7 @@ pub struct Check {
     pub lease_namespace: String,
     /// Where they are `Auto` or empty, they are taken from the controller's manifest.
     pub cloud: CloudFlags,
+    pub invocation: Invocation,
 }
 
 impl Check {
@@ -129,7 +131,7 @@ impl Check {
         let named = (self.driver.as_ref()).and_then(|it| drivers.get_key_value(it));
         // A node sidecar may not list Nodes.
         let may_see_taints = !(in_pod && is_node_only(&installs));
-        let taints = may_see_taints.then(|| taints::check(&self.access, named));
+        let taints = may_see_taints.then(|| taints::check(&self.access, named, &self.invocation));
         let drivers = drivers.keys().map(|name| {
             let serving = |component| {
                 let is_its = |it: &Install| {

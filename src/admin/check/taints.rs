@@ -14,7 +14,7 @@ use crate::cluster::kube::annotations::{self, RELEASED, Released};
 use crate::cluster::kube::translate::is_our_taint;
 use crate::cluster::kube::{NODE_LEASES, fields};
 use crate::cluster::{Access, Outcome};
-use crate::diagnose::shell_word;
+use crate::diagnose::{Invocation, shell_word};
 use crate::safety::limits::TAINT_GRACE;
 use crate::safety::printable;
 
@@ -27,9 +27,13 @@ const WATCH: Duration = Duration::from_secs(12);
 type OneDriver<'a> = (&'a String, &'a BTreeSet<String>);
 
 /// Returns the subject, and what was found.
-pub async fn check(access: &Access, only: Option<OneDriver<'_>>) -> (String, Vec<Finding>) {
+pub async fn check(
+    access: &Access,
+    only: Option<OneDriver<'_>>,
+    invocation: &Invocation,
+) -> (String, Vec<Finding>) {
     let what = "whether our taint is on a node that is back";
-    let found = match left_behind(access, only).await {
+    let found = match left_behind(access, only, invocation).await {
         Ok(found) if found.is_empty() => {
             vec![Finding::ok(TEST, "our taint is on no node that is back")]
         }
@@ -39,7 +43,11 @@ pub async fn check(access: &Access, only: Option<OneDriver<'_>>) -> (String, Vec
     ("nodes".to_owned(), found)
 }
 
-async fn left_behind(access: &Access, only: Option<OneDriver<'_>>) -> Outcome<Vec<Finding>> {
+async fn left_behind(
+    access: &Access,
+    only: Option<OneDriver<'_>>,
+    invocation: &Invocation,
+) -> Outcome<Vec<Finding>> {
     let nodes = access.all::<Node>();
     let record = |node: &Node| annotations::decode::<Released>(&node.metadata, RELEASED);
     // The taint may be what keeps the driver's pod off the node.
@@ -69,7 +77,7 @@ async fn left_behind(access: &Access, only: Option<OneDriver<'_>>) -> Outcome<Ve
             && let Some(node) = nodes.get(&name).await?.filter(is_tainted)
         {
             let detaching = still_detaching(access, &node, TAINT_GRACE + WATCH).await?;
-            found.push(finding(&name, detaching));
+            found.push(finding(&name, detaching, invocation));
         }
     }
     Ok(found)
@@ -86,11 +94,8 @@ async fn heartbeats(access: &Access) -> Outcome<BTreeMap<String, Timestamp>> {
 }
 
 /// `detaching`: an attachment that a controller would keep the taint for.
-fn finding(node: &str, detaching: Option<String>) -> Finding {
-    let command = format!(
-        "csi-unstick release {}",
-        shell_word(&format!("node/{node}"))
-    );
+fn finding(node: &str, detaching: Option<String>, invocation: &Invocation) -> Finding {
+    let command = invocation.line(&format!("release {}", shell_word(&format!("node/{node}"))));
     let fault = format!(
         "node/{} is back, but has our out-of-service taint",
         printable(node)

@@ -2,7 +2,7 @@
 
 use crate::cli::Failure;
 use crate::cli::transcript::{CommandResult, Conclusion};
-use crate::diagnose::Invocation;
+use crate::diagnose::{Invocation, replacement_warning};
 use crate::repair::{CommandEnd, DetachPlan, NoPlan, Proposal, Repair};
 use crate::safety::{Lookup, NodeName, Pod, PvName, Reason, State, VolumeId};
 
@@ -46,19 +46,16 @@ impl Adviser<'_> {
         let state = plan.evidence.holder(self.repair.now()).map(|it| it.state);
         let node = plan.evidence.context.as_ref().ok().and_then(|it| it.node());
         let remedy = |pod: &Pod| match (state, node) {
-            // Its kubelet will never confirm the deletion.
-            (Some(it), _) if it.cannot_write() => {
-                format!(
-                    "{} --force --grace-period=0",
-                    self.invocation.delete_pod(pod)
-                )
+            (Some(it), Some(node)) if it.cannot_write() => {
+                self.invocation.force_delete_pod(pod, node)
             }
             (Some(State::Dying), Some(node)) => self.release(node, ""),
             _ => self.invocation.delete_pod(pod),
         };
         warnings.extend(plan.kept_pods.iter().map(|pod| {
             format!(
-                "the pod {pod} stays, and Kubernetes attaches the volume there again unless it is deleted: {}",
+                "the pod {pod} stays, and Kubernetes attaches the volume there again unless it is deleted; {}run: {}",
+                replacement_warning([pod]),
                 remedy(pod)
             )
         }));
@@ -77,7 +74,8 @@ impl Adviser<'_> {
             Kubelet::Heard(node) if !plan.kept_pods.is_empty() => {
                 let pods = plan.kept_pods.iter().map(|it| self.invocation.delete_pod(it));
                 format!(
-                    "it is the node {node}, whose kubelet is sending heartbeats, so drain it, or delete the pod: {}",
+                    "it is the node {node}, whose kubelet is sending heartbeats, so drain it, or delete the pod; {}run: {}",
+                    replacement_warning(&plan.kept_pods),
                     Vec::from_iter(pods).join(" && ")
                 )
             }

@@ -19,7 +19,7 @@ use crate::cluster::Listing;
 use crate::repair::{DetachPlan, News, Proposal, Repair};
 use crate::runtime::{Runtime, before};
 use crate::safety::limits::PLAIN_GRACE;
-use crate::safety::{Machine, Pod, Policy, PvName, Span, VolumeId};
+use crate::safety::{Machine, Pod, Policy, Span, VolumeId};
 use conclusion::Adviser;
 
 const EXAMPLES: &str = "\
@@ -106,7 +106,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         detach(
             &args,
             &repair,
-            (&named.handle, Some(&named.pv)),
+            (&named.handle, Some(&named)),
             named.provider,
         ),
     )
@@ -138,7 +138,7 @@ fn cloud_of_handle(
 async fn detach(
     args: &Args,
     repair: &Arc<Repair>,
-    (handle, pv): (&str, Option<&PvName>),
+    (handle, in_cluster): (&str, Option<&NamedVolume>),
     provider: &Provider,
 ) -> Result<(), Failure> {
     let volume = volume_id(repair, handle, provider)?;
@@ -148,13 +148,14 @@ async fn detach(
     };
     let named = args.instance.as_deref().map(parse).transpose()?;
     let transcript = Transcript::new(args.output, args.timeout);
+    in_cluster.inspect(|it| it.show(&transcript));
     let track = transcript.track(None);
     let show = |news: News| track.show_changes(news);
     let adviser = Adviser {
         invocation: args.kube.invocation(&args.cloud),
         repair,
         volume: &volume,
-        pv,
+        pv: in_cluster.map(|it| &it.pv),
     };
     let mut details = Details {
         volume: volume.clone(),

@@ -4,7 +4,7 @@ use super::args::Args;
 use super::plan::Planned;
 use super::platforms::NoPlatform;
 use crate::cli::transcript::{CommandResult, Conclusion};
-use crate::diagnose::Invocation;
+use crate::diagnose::{Invocation, replacement_warning};
 use crate::repair::{CommandEnd, Releases};
 use crate::safety::{NodeName, Reason, Span};
 
@@ -94,14 +94,13 @@ impl<'a> Adviser<'a> {
             (CommandEnd::Stopped(ref why @ Reason::PodsLeft { ref machine, .. }), _)
                 if machine.state.cannot_write() && planned.pods_left().next().is_some() =>
             {
-                let delete = |it| {
-                    format!(
-                        "{} --force --grace-period=0",
-                        self.invocation.delete_pod(it)
-                    )
-                };
+                let delete = |it| self.invocation.force_delete_pod(it, self.node);
+                let warning = replacement_warning(planned.pods_left());
                 let commands = Vec::from_iter(planned.pods_left().map(delete)).join(" && ");
-                Conclusion::stopped(why, format!("{why}. To delete them, run: {commands}"))
+                Conclusion::stopped(
+                    why,
+                    format!("{why}. To delete them, {warning}run: {commands}"),
+                )
             }
             (end, _) => self.conclusion(end, has_tainted),
         }

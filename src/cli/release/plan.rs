@@ -7,7 +7,8 @@ use serde::Serialize;
 use crate::cli::transcript::Transcript;
 use crate::repair::Releases;
 use crate::safety::{
-    HeldBack, NodeEvidence, NodeName, Pod, PodStage, PvName, Reason, ReleasePlan, Span, printable,
+    HeldBack, NodeEvidence, NodeName, Pod, PodFate, PodStage, PvName, Reason, ReleasePlan, Span,
+    printable,
 };
 
 /// What `release` adds to the JSON. Fields may be added, but never renamed or removed.
@@ -48,11 +49,11 @@ impl Planned<'_> {
 
     /// The pods that would move, but that only a person may delete.
     pub fn pods_left(&self) -> impl Iterator<Item = &Pod> {
-        (self.evidence.pods_with_our_volumes()).filter(|it| {
-            !it.may_be_deleted()
-                && !self.held_back.has_pod(it)
-                && it.stage != PodStage::ForceDeleted
-        })
+        (self.evidence.pods.iter()).filter(|it| self.fate(it) == Some(PodFate::Left))
+    }
+
+    fn fate(&self, pod: &Pod) -> Option<PodFate> {
+        PodFate::of(pod, &self.evidence, &self.held_back)
     }
 
     pub fn show(&self, name: &NodeName, transcript: &Transcript, details: &mut Details) {
@@ -77,25 +78,22 @@ impl Planned<'_> {
     }
 
     fn show_pods(&self, transcript: &Transcript, details: &mut Details) {
-        let ours = Vec::from_iter(self.evidence.pods_with_our_volumes().map(|it| &it.uid));
-        let taints = self.evidence.node_info.is_some() && self.held_back.cause.is_none();
         for pod in &self.evidence.pods {
-            let (deleted, kept) = (&mut details.pods_to_delete, &mut details.pods_kept);
-            let fate = match ours.contains(&&pod.uid) {
-                true if self.held_back.has_pod(pod) => Some((kept, "stays")),
-                true if pod.may_be_deleted() => Some((deleted, "will be deleted")),
-                // The pod garbage collector does this on a Node that is out of service and not Ready.
-                _ if taints && pod.stage == PodStage::Terminating => Some((
-                    deleted,
-                    "will be deleted by Kubernetes, since it is terminating",
-                )),
-                true => Some((kept, "is left for you to delete")),
-                false => None,
-            };
-            let mut fates = Vec::from_iter(fate.map(|(list, text)| {
-                list.push(pod.to_string());
-                text
-            }));
+            let mut fates = Vec::new();
+            if let Some(fate) = self.fate(pod) {
+                match fate.goes() {
+                    true => details.pods_to_delete.push(pod.to_string()),
+                    false => details.pods_kept.push(pod.to_string()),
+                }
+                fates.push(match fate {
+                    PodFate::HeldBack => "stays",
+                    PodFate::Deleted => "will be deleted",
+                    PodFate::DeletedByKubernetes => {
+                        "will be deleted by Kubernetes, since it is terminating"
+                    }
+                    PodFate::Left => "is left for you to delete",
+                });
+            }
             if self.stops() && pod.stage != PodStage::Finished {
                 details.pods_ended_by_stop.push(pod.to_string());
                 fates.push("ends with the stop");

@@ -1,6 +1,6 @@
 //! Turns Kubernetes' objects into the parts of a `Snapshot`.
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use kube::ResourceExt;
@@ -131,12 +131,34 @@ pub fn pod(pod: &core::Pod) -> PodDetails {
         node: node.map(NodeName::new),
         pending,
         awaits_mounts: without_sandbox_since(pod, pending),
-        deleted_at: fields::deleted(&pod.metadata),
+        ended_at: ended_at(pod),
         workload: workload(pod),
-        created: fields::created(&pod.metadata),
+        since: placed_at(pod).or(fields::created(&pod.metadata)),
         running_since: containers.flatten().filter_map(fields::running_since).min(),
         unschedulable: unscheduled.and_then(|it| it.message.clone()),
     }
+}
+
+fn placed_at(pod: &core::Pod) -> Option<Timestamp> {
+    let placed =
+        fields::conditions(pod).find(|it| it.type_ == "PodScheduled" && it.status == "True");
+    Some(placed?.last_transition_time.as_ref()?.0)
+}
+
+/// The kubelet gives a deleted pod its last phase, unmounts its volumes, and then ends its grace period.
+fn ended_at(pod: &core::Pod) -> Option<Timestamp> {
+    let grace = pod
+        .metadata
+        .deletion_grace_period_seconds
+        .filter(|it| *it > 0)?;
+    let deleted_at = fields::deleted(&pod.metadata)?.checked_sub(SignedDuration::from_secs(grace));
+    let ends = fields::container_statuses(pod)
+        .filter_map(|it| it.state.as_ref()?.terminated.as_ref()?.finished_at.as_ref());
+    let has_ended = matches!(fields::phase(pod), Some("Succeeded" | "Failed"));
+    ends.map(|it| it.0)
+        .chain(deleted_at.ok())
+        .max()
+        .filter(|_| has_ended)
 }
 
 fn without_sandbox_since(pod: &core::Pod, pending: bool) -> Option<Timestamp> {
@@ -145,7 +167,9 @@ fn without_sandbox_since(pod: &core::Pod, pending: bool) -> Option<Timestamp> {
         Some(it) => Some(it.last_transition_time.as_ref()?.0),
         // Kubernetes sets that condition from 1.29.
         None if fields::container_statuses(pod).any(|it| it.container_id.is_some()) => None,
-        None => fields::created(&pod.metadata).filter(|_| pending),
+        None => placed_at(pod)
+            .or(fields::created(&pod.metadata))
+            .filter(|_| pending),
     }
 }
 
@@ -160,7 +184,7 @@ fn workload(pod: &core::Pod) -> Option<(String, String)> {
     })
 }
 
-/// The kubelet writes `MountVolume.MountDevice failed for volume "PV" : ERROR`.
+/// The kubelet writes `MountVolume.MountDevice failed for volume "PV" : ERROR`, and the like for a raw block volume.
 pub fn mount_failure(event: core::Event) -> Option<MountFailure> {
     let (_, rest) = event.message.as_ref()?.split_once(" for volume \"")?;
     let (volume, error) = rest.split_once('"')?;

@@ -176,13 +176,7 @@ impl Listing {
             false => namespaces.into_iter().map(Some).collect(),
         };
         let pick = |it: core::Pod| Some(details::pod(&it)).filter(|it| !it.pod.claims.is_empty());
-        let list = async |namespace| {
-            let unfinished = "status.phase!=Succeeded,status.phase!=Failed";
-            self.access
-                .scoped(namespace)
-                .list_where(unfinished, pick)
-                .await
-        };
+        let list = async |namespace| self.access.scoped(namespace).list(pick).await;
         let lists = join_few_at_once(scopes.into_iter().map(list)).await?;
         Ok(lists.into_iter().flatten().collect())
     }
@@ -196,11 +190,12 @@ impl Listing {
                 details::restart_event
             ),
             events.list_where("reason=FailedMount", details::mount_failure),
+            events.list_where("reason=FailedMapVolume", details::mount_failure),
         );
         Ok(
-            unless_denied(found)?.map(|(restarts, mount_failures)| PodEvents {
+            unless_denied(found)?.map(|(restarts, mounts, maps)| PodEvents {
                 restarts,
-                mount_failures,
+                mount_failures: [mounts, maps].concat(),
             }),
         )
     }

@@ -67,7 +67,7 @@ impl Checks<'_> {
         let waiting = info.pods_on(node).find(|it| is_waiting(it));
         // The entry follows the attach by a moment, and goes a moment before the detach.
         if let Some(pod) = waiting.filter(|_| is_unlisted)
-            && let since = pod.created.max(details.since)
+            && let since = pod.since.max(details.since)
             && self.has_lasted(since)
         {
             self.add(Problem::NotInNodeStatus, Some(node), since);
@@ -102,7 +102,8 @@ impl Checks<'_> {
                 self.push(true, Problem::Unwanted { state, waiter }, Some(node), None);
             }
         }
-        let is_idle = info.attachments.is_empty() && info.pods.is_empty();
+        let is_idle =
+            info.attachments.is_empty() && info.pods.is_empty() && !info.is_attached_as_another;
         if let Some(holder) = info.holders().find(|_| is_idle).map(|it| info.holder(it)) {
             let node = holder.node.clone();
             self.add_if_awaited(node.as_ref(), |waiter| Problem::NoVolumeAttachment {
@@ -130,12 +131,17 @@ impl Checks<'_> {
         let Some(volume) = &self.info.volume else {
             return Some((Waiter::VolumeGone, None));
         };
+        // A Node may be deleted first and drained afterwards, so its pod may have left only just now.
+        let replaced = self.info.pods.iter().filter_map(|it| it.since).max();
         let node_deleted = node.and_then(|it| self.info.node(it)?.deleted_at);
+        let node_deleted = node_deleted.and(node_deleted.max(replaced));
+        // A disk that is kept after its claim may have gone to a machine outside the cluster.
+        let released = volume.released.as_ref().filter(|_| node.is_some());
         let waiters = [
-            (self.pod_waiting_elsewhere()).map(|it| (Waiter::Pod, it.created)),
+            (self.pod_waiting_elsewhere()).map(|it| (Waiter::Pod, it.since)),
             node_deleted.map(|it| (Waiter::NodeDeletion, Some(it))),
             (volume.deleted_at).map(|it| (Waiter::VolumeDeletion, Some(it))),
-            (volume.released.as_ref()).map(|it| (Waiter::ClaimGone, it.since)),
+            released.map(|it| (Waiter::ClaimGone, it.since)),
         ];
         let mut waiters = waiters.into_iter().flatten();
         (waiters.clone().find(|it| self.has_lasted(it.1))).or_else(|| waiters.next())

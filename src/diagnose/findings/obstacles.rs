@@ -17,17 +17,17 @@ impl Checks<'_> {
         ];
         if !affinity.is_empty() && zone_words.iter().any(|it| words.contains(it)) {
             let needs = described(affinity) + ", and no node there can take the pod";
-            self.add_if_lasting(Problem::WrongZone(needs), None, pod.created);
+            self.add_if_lasting(Problem::WrongZone(needs), None, pod.since);
         }
         if words.contains("max volume count") && info.needs_attach {
             let problem = Problem::NoFreeSlot(" on any node that could take the pod".to_owned());
-            self.add_if_lasting(problem, None, pod.created);
+            self.add_if_lasting(problem, None, pod.since);
         }
         let rival = info.pods.iter().find(|it| it.node.is_some() && is_live(it));
         if let Some(rival) = rival.filter(|_| words.contains("ReadWriteOncePod")) {
             let pods = format!("{} and {}", rival.pod, pod.pod);
             let problem = Problem::TwoPods { scope: "pod", pods };
-            self.add(problem, rival.node.as_ref(), pod.created);
+            self.add(problem, rival.node.as_ref(), pod.since);
         }
     }
 
@@ -68,7 +68,7 @@ impl Checks<'_> {
                 && registered != provider
             {
                 let waiting = info.pods_on(node).find(|it| is_waiting(it));
-                let since = waiting.and_then(|it| it.created);
+                let since = waiting.and_then(|it| it.since);
                 let is_note = waiting.is_none() || !self.has_lasted(since);
                 let problem = Problem::NodeIdMismatch {
                     registered,

@@ -8,7 +8,7 @@ use crate::diagnose::problem::Problem;
 use crate::diagnose::volume_info::{is_live, is_waiting};
 use crate::safety::{NodeName, PodStage, Reason, escaped};
 
-/// Room for the clocks of a node, the API server and the cloud to differ.
+/// Room for the clocks of a node and the cloud to differ.
 const CLOCKS_APART: SignedDuration = SignedDuration::from_secs(30);
 
 impl Checks<'_> {
@@ -19,7 +19,13 @@ impl Checks<'_> {
         };
         self.dead_mount(pod, node);
         if info.node(node).is_none() && info.attachment_on(node).is_none() {
-            return self.push_for(pod, false, Problem::OrphanedPod(pod.pod.to_string()), None);
+            // No other pod waits to take the place of a DaemonSet's.
+            return self.push_for(
+                pod,
+                pod.pod.is_daemon,
+                Problem::OrphanedPod(pod.pod.to_string()),
+                None,
+            );
         }
         // A volume that needs no attach keeps its pod on a dead node as any other does.
         if info.attachment_on(node).is_none()
@@ -35,21 +41,19 @@ impl Checks<'_> {
             self.unasked(pod, node);
         }
         if is_waiting(pod) && !is_down {
-            self.obstacles(node, pod.created);
+            self.obstacles(node, pod.since);
         }
         if pod.pod.stage == PodStage::Waiting && !is_down {
             self.unmounted(pod, node);
         }
-        // The kubelet removes a pod once its containers have ended and its volumes are unmounted.
-        if pod.pod.stage == PodStage::Terminating
-            && pod.running_since.is_none()
-            && !is_down
-            && info.is_in_use_on(node)
-            && info.pods_on(node).all(|it| !is_live(it))
-            && self.has_lasted(pod.deleted_at)
-        {
+        // A Node lists only the volumes that need an attach as in use.
+        let may_be_mounted = match info.needs_attach {
+            true => info.is_in_use_on(node),
+            false => info.volume.as_ref().is_some_and(|it| !it.is_local),
+        };
+        if pod.ended_at.is_some() && self.has_lasted(pod.ended_at) && may_be_mounted && !is_down {
             let problem = Problem::UnmountStuck(pod.pod.to_string());
-            self.push_for(pod, false, problem, pod.deleted_at);
+            self.push_for(pod, false, problem, pod.ended_at);
         }
     }
 
@@ -64,16 +68,14 @@ impl Checks<'_> {
         let is_on_record = (attachment.iter().flat_map(|it| &it.broken_pods))
             .any(|it| Some(&it.boot) == boot && it.has(&pod.pod));
         // Someone may have pulled the disk and put it back while no controller was looking.
-        let running = pod
-            .running_since
-            .filter(|_| pod.pod.stage == PodStage::Running);
-        let in_use_since = running.zip(attachment.and_then(|it| it.since));
-        let attached_again = info.attached_at(node).filter(|at| {
-            in_use_since.is_some_and(|(a, b)| at.duration_since(a.max(b)) > CLOCKS_APART)
-        });
+        // A node that seems to be heard has a clock that is not far behind ours.
+        let is_running = pod.pod.stage == PodStage::Running && info.is_heard(node, self.now);
+        let started = pod.running_since.filter(|_| is_running);
+        let is_attached_again = (info.attached_at(node).zip(started))
+            .is_some_and(|(at, started)| at.duration_since(started) > CLOCKS_APART);
         let (message, since) = match event {
             Some(event) => (escaped(&event.message), Some(event.first)),
-            None if is_on_record || attached_again.is_some() => {
+            None if is_on_record || is_attached_again => {
                 (Reason::PodNeedsRestart.to_string(), info.attached_at(node))
             }
             None => return,
@@ -99,13 +101,13 @@ impl Checks<'_> {
                     scope: "node",
                     pods,
                 };
-                self.add(problem, Some(&holder.node), pod.created);
-            } else if self.has_lasted(pod.created) {
+                self.add(problem, Some(&holder.node), pod.since);
+            } else if self.has_lasted(pod.since) {
                 let why = match there().any(|it| it.pod.stage == PodStage::Terminating) {
                     true => "its pod is still terminating",
                     false => "the kubelet has not unmounted it",
                 };
-                self.add(Problem::StillHeld(why), Some(&holder.node), pod.created);
+                self.add(Problem::StillHeld(why), Some(&holder.node), pod.since);
             }
         }
     }
@@ -116,10 +118,14 @@ impl Checks<'_> {
             true => info.attachments.is_empty(),
             false => info.attachment_on(node).is_none(),
         };
-        if info.needs_attach && is_unasked && self.has_lasted(pod.created) {
+        if info.needs_attach
+            && is_unasked
+            && !info.is_attached_as_another
+            && self.has_lasted(pod.since)
+        {
             let problem =
                 Problem::AttachStuck(": Kubernetes has made no VolumeAttachment".to_owned());
-            self.add(problem, Some(node), pod.created);
+            self.add(problem, Some(node), pod.since);
         }
     }
 

@@ -121,7 +121,9 @@ impl<F: FnMut(News)> Run<'_, F> {
         let attachments = context.attachments.iter();
         try_join_all(attachments.clone().map(|it| repair.refresh(&it.name))).await?;
         let reason = self.detach().await?;
-        let mut decisions = repair.executor.listen();
+        let mut decisions = repair
+            .executor
+            .listen(vec![self.plan.evidence.case.volume.clone()]);
         (self.show)(News::Waiting(Awaited::Removal));
         let removals = attachments.map(|it| repair.await_removal(it, runtime::instant(), None));
         let gone = in_time(

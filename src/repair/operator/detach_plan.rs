@@ -53,14 +53,16 @@ impl DetachPlan {
     ) -> Result<Self, NoPlan> {
         let holder = find_holder(repair, volume, named.clone()).await?;
         let mut plan = Self::for_holder(repair, (volume, holder), force, &mut show).await?;
-        if !matches!(
-            (&plan.proposal, &plan.reason),
-            (Proposal::Confirm, _) | (Proposal::Refuse, Reason::HolderMayWrite(_))
-        ) {
+        if plan.evidence.is_attached()
+            || !matches!(
+                (&plan.proposal, &plan.reason),
+                (Proposal::Confirm, _) | (Proposal::Refuse, Reason::HolderMayWrite(_))
+            )
+        {
             return Ok(plan);
         }
         // With no disk to detach, a VolumeAttachment may still be wrong to say that there is one.
-        let (disk, is_attached) = (plan.evidence.volume.clone(), plan.evidence.is_attached());
+        let disk = plan.evidence.volume.clone();
         for attachment in repair.observer.cached(|it| it.attachments_of(volume)) {
             let machine = attachment.instance();
             let is_held =
@@ -80,7 +82,6 @@ impl DetachPlan {
                         ..plan
                     });
                 }
-                _ if is_attached => {}
                 Ok(Some(_)) => plan.proposal = Proposal::Drifted(attachment.node.clone()),
                 Ok(None) => {}
                 Err(NoPlan::Stopped(why)) => (plan.proposal, plan.reason) = (Proposal::Refuse, why),

@@ -85,11 +85,8 @@ impl Correction {
                     let outdated = "the plan is out of date; run the command again";
                     return Err(CommandEnd::Stopped(Reason::ChangeFailed(outdated.into())));
                 }
-                let about = About {
-                    node: Some(node.clone()),
-                    evidence: evidence.disk.found().map(ToString::to_string),
-                    ..About::volume(&repair.observer, "operator", volume, None)
-                };
+                let about =
+                    About::drift(&repair.observer, &evidence, &verdict.reason, &repair.policy);
                 let seen = &mut Deduplicator::default();
                 let (decision, result) = repair.executor.change(verdict, about, seen).await;
                 if result.is_ok() {

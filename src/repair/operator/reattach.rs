@@ -143,7 +143,9 @@ impl<F: FnMut(News)> Run<'_, F> {
             return Ok(CommandEnd::NothingToDo(Reason::Watching));
         }
         for correction in plan.cures.iter().flat_map(|it| &it.correction) {
-            (correction.apply(&plan.repair, self.deadline, &mut self.show)).await?;
+            if !(correction.apply(&plan.repair, self.deadline, &mut self.show)).await? {
+                self.record_broken_pods(correction).await?;
+            }
             reason = correction.reason.clone();
         }
         for cure in &plan.cures {
@@ -152,6 +154,20 @@ impl<F: FnMut(News)> Run<'_, F> {
             }
         }
         Ok(CommandEnd::Done(reason))
+    }
+
+    /// Someone else has attached the disk since the plan, which does not bring its pods' mounts back.
+    async fn record_broken_pods(&self, correction: &Correction) -> Result<(), CommandEnd> {
+        let (repair, evidence) = (&self.plan.repair, &correction.evidence);
+        let planned = &evidence.first.attachment;
+        let current = (repair.refresh(&planned.name).await?).filter(|it| it.uid == planned.uid);
+        let is_unrecorded = |it: &VolumeAttachment| it.broken_pods == planned.broken_pods;
+        if let Some((attachment, record)) = current.filter(is_unrecorded).zip(evidence.new_record())
+        {
+            let entry = Annotation::BrokenPods(attachment.into(), Some(record));
+            repair.executor.annotate(entry).await?;
+        }
+        Ok(())
     }
 
     async fn wait(

@@ -154,12 +154,9 @@ impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
     }
 
     /// Each kind once, since every look at every volume brings the same again.
-    fn volume_progress(&mut self, planned: &NodeEvidence, decision: &Decision) {
-        // The other nodes that are being released have their decisions in the same stream.
-        let is_ours = match &decision.about.node {
-            Some(node) => node == self.name,
-            None => (planned.volumes()).any(|it| decision.about.volume.as_ref() == Some(it)),
-        };
+    fn volume_progress(&mut self, decision: &Decision) {
+        // A multi-node volume may be leaving other nodes too.
+        let is_ours = decision.about.node.iter().all(|it| it == self.name);
         if is_ours && decision.phase != Phase::Done && self.shown.insert(decision.reason.code()) {
             self.progress(decision);
         }
@@ -240,7 +237,7 @@ impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
     ) -> Result<(), CommandEnd> {
         let repair = self.repair;
         let mut release = NodeRelease::new(repair, self.name, None);
-        let mut decisions = repair.executor.listen();
+        let mut decisions = repair.executor.listen(planned.volumes().cloned().collect());
         let held_back = HeldBack::of(planned, &repair.policy, repair.now());
         loop {
             let evidence = self.observe().await;
@@ -253,7 +250,7 @@ impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
                 && (evidence.as_ref()).is_ok_and(|now| held_back.others(now).next().is_none());
             let decision = release.step(evidence).await;
             while let Ok(decision) = decisions.try_recv() {
-                self.volume_progress(planned, &decision);
+                self.volume_progress(&decision);
             }
             let is_left_to_kubernetes = matches!(decision.reason, Reason::Leaving(_));
             match decision.phase {
@@ -279,7 +276,7 @@ impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
                 && held.iter().all(|it| it.deleting)
                 && have_pods_moved
             {
-                self.await_removals(planned, &held, decisions).await?;
+                self.await_removals(&held, decisions).await?;
                 (held_back.others(planned)).for_each(|it| release.has_left(&it.attachment));
                 return Ok(());
             }
@@ -289,7 +286,6 @@ impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
 
     async fn await_removals(
         &mut self,
-        planned: &NodeEvidence,
         leaving: &[VolumeAttachment],
         mut decisions: UnboundedReceiver<Decision>,
     ) -> Result<(), CommandEnd> {
@@ -304,7 +300,7 @@ impl<'a, F: FnMut(News)> ReleaseCommand<'a, F> {
         loop {
             tokio::select! {
                 biased;
-                Some(decision) = decisions.recv() => self.volume_progress(planned, &decision),
+                Some(decision) = decisions.recv() => self.volume_progress(&decision),
                 gone = &mut gone => {
                     let gone = gone.ok_or_else(|| CommandEnd::TimedOut(self.last.clone()))?;
                     return Ok(gone.map(drop)?);

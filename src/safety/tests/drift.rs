@@ -299,6 +299,7 @@ fn an_unwanted_attachment_is_deleted_only_with_proof_that_it_holds_nothing() {
         it.facts.first.seen_at = ago(5 * SEC - MS).instant => WATCHING;
         it.va().version = Version::new("2") => WATCHING;
         it.facts.machines = unseen() => WATCHING;
+        it.by_listing() => MARK;
         it.facts.machine_lists_disk = true => Refuse("contradiction");
         it.facts.restraints.paused = true => Refuse("paused");
         it.facts.restraints.opted_out_claims.push(claim("data")) => Refuse("opted_out");

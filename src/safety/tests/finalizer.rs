@@ -75,13 +75,3 @@ fn the_permit_ages_from_the_reads_behind_the_proof() {
     assert_eq!(permit.action(), &[Change::DropFinalizer(it.attachment)]);
     assert_eq!(permit.expires(), ahead(7 * SEC));
 }
-
-#[test]
-fn a_detach_that_the_driver_may_have_sent_is_announced() {
-    table! {
-        let it = stuck(); check drivers_late_detach(&it.attachment, now()).map(|it| it.instance);
-        => None;
-        it.va().detach_error = Some(AttacherError::Failed) => Some(id(1));
-        it.va().detach_error = None => Some(id(1));
-    }
-}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
-    core::v1::{Event, Node, PersistentVolumeClaim, Pod},
+    core::v1::{Event, Node, PersistentVolume, PersistentVolumeClaim, Pod},
 };
 use serde_json::json;
 use testbed::cluster::{JsonApi, Mode, Shape, poll, until};
@@ -40,7 +40,10 @@ fn a_dead_mount_is_stuck_until_its_pod_goes_with_no_event_and_no_controller() {
         let finding = scene.stuck_with("dead_mount", "--cloud none").await;
 
         let next = finding["next"].as_str().unwrap();
-        assert_mentions(next, "nothing will replace this pod");
+        assert_mentions(
+            next,
+            format!("nothing will replace {}/{}", scene.namespace, lone.pod),
+        );
         assert_mentions(
             next,
             format!(
@@ -192,7 +195,18 @@ fn a_disk_that_kubernetes_has_forgotten_is_traced_to_its_node_and_its_advice_fre
         let night = Night::new().await;
         let late = night.provision(Shape::default(), "late").await;
         night.ec2.attach(late.volume, night.old.instance);
-        let (code, report) = night.ask("status").await;
+        // Another PV for a disk that a pod uses is no cause for a remark.
+        let volumes = night.api::<PersistentVolume>();
+        let mut spec = json!(volumes.get(&night.db.persistent_volume).await.unwrap().spec);
+        spec["claimRef"] = json!({"namespace": night.namespace, "name": "gone", "uid": "gone"});
+        let twin = night.global_name("a-twin");
+        volumes
+            .add(json!({"metadata": {"name": twin}, "spec": spec}))
+            .await
+            .unwrap();
+        let (code, report) = night.ask("status --stuck-after 1ms").await;
+        volumes.purge(&twin).await.unwrap();
+        assert_eq!(report["remarks"].as_array().unwrap().len(), 1, "{report:#}");
         let remark = &report["remarks"][0]["findings"][0];
         assert_eq!(
             (code, &remark["problem"]),

@@ -259,6 +259,11 @@ fn an_attachment_that_nothing_wants_needs_no_force_once_its_disk_is_off_the_live
             "is sending heartbeats",
         );
 
+        // A script must not take the disk for free while another live machine has it.
+        night.ec2.release(pulled.volume);
+        night.ec2.attach(pulled.volume, night.new.instance);
+        assert_ends(&detach(&pulled).await, (3, "refused", "holder_may_write"));
+
         night.ec2.release(pulled.volume);
         night.ec2.release(deleted.volume);
         night.ec2.delete_volume(deleted.volume);

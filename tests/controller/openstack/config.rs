@@ -109,6 +109,14 @@ async fn the_profile_and_the_region_beat_the_environment_and_the_file() {
     );
     let conf = with_conf(password_conf(&desk.front, PASSWORD)).args(flags("ours"));
     assert_mentions(&desk.ask(conf).await, "can only name one clouds.yaml");
+
+    let yaml = format!("clouds:\n{}", entry(&desk.front, "ours", ""));
+    let program = with_file(bare(), "clouds.yaml", yaml)
+        .env("OS_PASSWORD", PASSWORD)
+        .args(flags("ours"));
+    desk.assert_reads_the_cloud(program.clone()).await;
+    let of_another_cloud = program.env("OS_AUTH_URL", "http://127.0.0.1:1/v3");
+    assert_mentions(&desk.ask(of_another_cloud).await, "password");
 }
 
 #[tokio::test]

@@ -47,7 +47,10 @@ fn named_entry(files: &[PathBuf], name: &str) -> Result<Options> {
             return Err(misconfigured(cause));
         }
     };
-    Ok(clouds_yaml::entry(path, Some(name))?.or_env())
+    let entry = clouds_yaml::entry(path, Some(name))?;
+    // Another cloud's password, from an openrc that is still loaded, must not be sent to this one.
+    let is_another = variable("OS_AUTH_URL").is_some_and(|it| entry.auth.auth_url != Some(it));
+    Ok(if is_another { entry } else { entry.or_env() })
 }
 
 /// Says which of several clouds a fault is in.
