@@ -150,7 +150,7 @@ impl CloudClient {
                     observer.suspect_drift(&attachment, info.disk.as_ref()?, self.listed_at)?;
                 let evidence = observer.drift_evidence(first).await;
                 let preview = |it: DriftEvidence| {
-                    preview_drift(&it.as_of_second_read(), policy, observer.now())
+                    preview_drift(&it.with_second_read_only(), policy, observer.now())
                 };
                 Some(decision(evidence.map(preview)))
             }

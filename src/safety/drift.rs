@@ -168,7 +168,7 @@ impl DriftEvidence {
 
     /// For a preview. A controller starts again if anyone writes to the attachment between its two
     /// reads, but a person must still be told of the drift.
-    pub fn as_of_second_read(mut self) -> Self {
+    pub fn with_second_read_only(mut self) -> Self {
         if let Some(attachment) = self.attachment.clone() {
             self.first.attachment = attachment;
         }

@@ -60,7 +60,7 @@ async fn each_call_that_keeps_the_drivers_lock_is_named_with_its_age() {
             let rest = refusal.message().strip_prefix(&start);
             let (age, _) = rest
                 .and_then(|it| it.split_once("s ago"))
-                .expect(refusal.message());
+                .unwrap_or_else(|| panic!("{}", refusal.message()));
             assert!(age.parse::<u64>().unwrap() >= 1, "{refusal}");
         }
         let logged = pods.len() * (round + 1);
