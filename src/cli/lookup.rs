@@ -3,13 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::Failure;
 use super::subject::{Kind, Subject};
-use crate::cluster::{
-    Listing, NodeDetails, Outcome, PodDetails, PodScope, Snapshot, VolumeDetails,
-};
+use super::{Failure, machine_names};
+use crate::cluster::{Listing, Outcome, PodDetails, PodScope, Snapshot, VolumeDetails};
 use crate::diagnose::{Clouds, VolumeKey};
-use crate::safety::{ClaimName, InstanceId, NodeName, PvName, printable};
+use crate::safety::{ClaimName, NodeName, PvName, printable};
 
 /// More would push the start of the message off the screen.
 const MOST_CANDIDATES: usize = 10;
@@ -228,51 +226,8 @@ impl NameLookup<'_> {
         is_known.then_some(name)
     }
 
-    /// `id`: as we print it, as a driver or a Node's providerID gives it, or the last part of one of those.
     fn nodes_of_machine(&self, id: &str) -> BTreeSet<NodeName> {
-        let snapshot = self.snapshot;
-        let is_it = |it: &str| {
-            [Some(it), it.rsplit('/').next()]
-                .into_iter()
-                .flatten()
-                .any(|it| it.eq_ignore_ascii_case(id))
-        };
-        let nodes = (snapshot.nodes.iter())
-            .filter(|(name, node)| self.machine_ids(name, node).iter().any(|it| is_it(it)));
-        // While a Node exists, an attachment may name a machine that is no longer that node.
-        let attached = snapshot.attachments.iter().filter(|it| {
-            let recorded = it.recorded_machine.as_ref().map(InstanceId::as_str);
-            !snapshot.nodes.contains_key(&it.node)
-                && it.node_id.as_deref().into_iter().chain(recorded).any(is_it)
-        });
-        nodes
-            .map(|it| it.0)
-            .chain(attached.map(|it| &it.node))
-            .cloned()
-            .collect()
-    }
-
-    /// The names of the machine that the node is now. A Node keeps its first providerID for good.
-    fn machine_ids(&self, name: &NodeName, node: &NodeDetails) -> Vec<String> {
-        let Some(platform) = self.snapshot.platform_of(name, self.clouds.flags) else {
-            return Vec::from_iter(node.provider_id.clone());
-        };
-        let cloud = self.clouds.of(platform);
-        let provider = (cloud.machines)
-            .machine_of_node(node.provider_id.as_deref(), node.system_uuid.as_deref());
-        let mut registered = node.drivers.values().map(|it| &it.node_id);
-        let registered =
-            registered.find_map(|it| Some((cloud.volumes.instance_id(it)?, it.clone())));
-        let by_provider = provider
-            .id()
-            .filter(|it| registered.iter().all(|(id, _)| id == *it));
-        let by_provider = by_provider
-            .into_iter()
-            .flat_map(|it| node.provider_id.clone().into_iter().chain([it.to_string()]));
-        let by_driver = registered
-            .iter()
-            .flat_map(|(id, text)| [id.to_string(), text.clone()]);
-        by_provider.chain(by_driver).collect()
+        machine_names::nodes_of(id, self.snapshot, self.clouds)
     }
 
     pub async fn missing(&self, subject: &Subject) -> Failure {

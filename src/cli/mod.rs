@@ -12,6 +12,7 @@ mod inject;
 mod install_binary;
 mod invocation;
 mod lookup;
+mod machine_names;
 mod node;
 mod panics;
 mod pause;

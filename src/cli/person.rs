@@ -79,16 +79,23 @@ impl OutputFlag {
         matches!(self.output, Format::Json | Format::Yaml)
     }
 
-    /// Prints nothing unless JSON or YAML was asked for.
-    pub fn json(self, report: &impl Serialize) -> Result<(), Failure> {
+    /// `None` unless JSON or YAML was asked for.
+    pub fn data(self, report: &impl Serialize) -> Result<Option<String>, Failure> {
         let text = match self.output {
-            Format::Text | Format::Wide => return Ok(()),
+            Format::Text | Format::Wide => return Ok(None),
             Format::Json => serde_json::to_string_pretty(report).map_err(|it| it.to_string()),
             Format::Yaml => (serde_saphyr::to_string(report)
                 .map(|it| format!("---\n{}", it.trim_end())))
             .map_err(|it| it.to_string()),
         };
-        let _ = writeln!(stdout(), "{}", text.map_err(Failure::Failed)?);
+        text.map(Some).map_err(Failure::Failed)
+    }
+
+    /// Prints nothing unless JSON or YAML was asked for.
+    pub fn json(self, report: &impl Serialize) -> Result<(), Failure> {
+        if let Some(text) = self.data(report)? {
+            let _ = writeln!(stdout(), "{text}");
+        }
         Ok(())
     }
 }

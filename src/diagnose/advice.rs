@@ -101,8 +101,8 @@ impl Advisor<'_> {
             }),
             (Reason::PodsLeft { machine, .. }, _) if machine.state.cannot_write() => {
                 let pod = self.pods().find(|it| !it.may_be_deleted());
- pod.zip(self.finding.node.as_ref()).map(|(pod, node)| {
- let line = self.invocation.force_delete_pod(pod, node);
+                pod.zip(self.finding.node.as_ref()).map(|(pod, node)| {
+                    let line = self.invocation.force_delete_pod(pod, node);
                     format!("{}run: {line}", replacement_warning([pod]))
                 })
             }

@@ -133,7 +133,7 @@ impl World {
                 &pod.uid,
                 pod.stage,
                 store.nodes.contains_key(on),
-                machine.map(|it| it.heard_since),
+                machine.map(|it| it.heard_since.map(|at| at - self.epoch)),
             )
         }));
         let attachments = Vec::from_iter(

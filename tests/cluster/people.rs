@@ -47,6 +47,13 @@ fn one_role_finds_a_dead_node_and_its_taint_and_only_the_other_changes_them() {
             requests.retain(|it| it.status == 403);
             requests
         };
+        night.ec2.release(night.db.volume);
+        assert_says(
+            &run(&acting, &format!("reattach {} --yes", night.claim())).await,
+            0,
+            &["evicted"],
+        );
+        night.runs_on(&night.db, &night.old).await;
         night.ec2.set_detach(night.db.volume, Detach::NeedsForce);
         night.stop_old();
 

@@ -2,6 +2,7 @@
 
 mod report;
 
+use std::io::{Write, stdout};
 use std::time::Duration;
 
 use super::diagnosis::{DiagnosisFlags, Overview, VolumeReport, read_pods};
@@ -51,9 +52,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
         Clouds::new(&args.flags.cloud),
     );
     let began = runtime::instant();
-    let mut last = Ok(look(&args, &access, &clouds).await?);
-    last.iter().try_for_each(|it| show(&args, it))?;
-    if args.watch {
+    let first = look(&args, &access, &clouds).await?;
+    let (is_read, mut last) = (show(&args, &first)?, Ok(first));
+    if args.watch && is_read {
         tokio::select! {
             failed = watch(&args, (&access, &clouds), began.elapsed(), &mut last) => failed?,
             _ = tokio::signal::ctrl_c() => {}
@@ -82,7 +83,8 @@ async fn watch(
 ) -> Result<(), Failure> {
     let gist =
         |it: &Result<Report, Failure>| it.as_ref().map(Report::gist).map_err(Failure::to_string);
-    loop {
+    let mut is_read = true;
+    while is_read {
         tokio::time::sleep((took * PAUSE_PER_LOOK).clamp(SHORTEST_PAUSE, 12 * SHORTEST_PAUSE))
             .await;
         let began = runtime::instant();
@@ -90,26 +92,26 @@ async fn watch(
         took = began.elapsed();
         match &next {
             _ if gist(&next) == gist(last) => {}
-            Ok(report) => show(args, report)?,
+            Ok(report) => is_read = show(args, report)?,
             Err(failure) => warn(format_args!(
                 "cannot look just now, so the last report may be out of date: {failure}"
             )),
         }
         *last = next;
     }
+    Ok(())
 }
 
-fn show(args: &Args, report: &Report) -> Result<(), Failure> {
+/// Says whether anyone still reads our output.
+fn show(args: &Args, report: &Report) -> Result<bool, Failure> {
     let output = args.flags.output;
     report.overview.warnings.iter().for_each(warn);
-    if output.is_data() {
-        return output.json(report);
-    }
-    if args.watch {
-        output.say(format_args!("--- {:.0}", report.at));
-    }
-    output.say(report.lines(output.output == Format::Wide).join("\n"));
-    Ok(())
+    let text = output.data(report)?.unwrap_or_else(|| {
+        let time = args.watch.then(|| format!("--- {:.0}", report.at));
+        let lines = report.lines(output.output == Format::Wide);
+        Vec::from_iter(time.into_iter().chain(lines)).join("\n")
+    });
+    Ok(writeln!(stdout(), "{text}").is_ok())
 }
 
 async fn look(args: &Args, access: &Access, clouds: &Clouds<'_>) -> Result<Report, Failure> {
