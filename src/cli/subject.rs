@@ -58,8 +58,8 @@ impl Subject {
             [only] => Self::parse(only),
             [kind, name] if Kind::named(kind).is_some() => Self::parse(&format!("{kind}/{name}")),
             _ => Err(Failure::Usage(format!(
-                "'{}' is more than one name; write NAME, KIND/NAME or KIND NAME",
-                printable(&words.join(" "))
+                "unexpected argument '{}'; write one NAME, KIND/NAME or KIND NAME",
+                printable(words.last().map_or("", String::as_str))
             ))),
         }
     }

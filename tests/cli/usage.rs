@@ -27,7 +27,7 @@ async fn unknown_and_missing_arguments() {
     let cases: &[(&[&str], &str)] = &[
         (&["detatch"], "'detach'"),
         (&["--bogus"], "'--bogus'"),
-        (&["detach"], "<VOLUME>"),
+        (&["detach"], "<NAME>"),
         (&["detach", VOLUME, "--froce"], "'--force'"),
         (&["detach", VOLUME, "extra"], "'extra'"),
         (&["detach", VOLUME, "--instance"], "--instance"),

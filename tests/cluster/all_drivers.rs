@@ -197,8 +197,12 @@ fn a_drivers_own_controller_and_its_pause_are_respected() {
             stuck["stuck"][0]["pods"],
             json!([format!("{}/held-0", scene.namespace)])
         );
-        let advice = stuck["stuck"][0]["findings"][0]["next"].as_str().unwrap();
-        assert_mentions(advice, format!("resume --driver-name {paused_driver}"));
+        let finding = &stuck["stuck"][0]["findings"][0];
+        assert_eq!(finding["controller"], "paused");
+        assert_mentions(
+            finding["next"].as_str().unwrap(),
+            format!("release node/{}", paused.name),
+        );
 
         // A person is not held by the pause, and leaves a taint that the controller removes.
         let released = person.run(["release", &paused.name, "--yes"]).await;
