@@ -74,7 +74,7 @@ impl World {
         }
     }
 
-    fn send_pod_back(&mut self, disk: usize, node: NodeName) {
+    pub fn send_pod_back(&mut self, disk: usize, node: NodeName) {
         match &self.store.pods[disk] {
             _ if !self.storming || self.store.down => {}
             Some((on, _)) if *on == node => {}

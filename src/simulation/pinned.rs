@@ -463,3 +463,48 @@ fn detach_once_the_disk_is_off(world: &mut World, holder: usize) {
         world.set_stage(0, PodStage::Terminating);
     });
 }
+
+/// The replica that restarts has no memory of the call, so only the intent on the PV holds the Publish.
+#[test]
+fn the_rules_hold_if_a_replica_is_killed_before_its_detach_lands_and_the_pod_returns() {
+    let mut sent = 0;
+    for seed in 0..20 {
+        let tally = check(Settings {
+            script: Some(stop_the_machine_under_a_stuck_disk),
+            standalone: false,
+            replicas: 1,
+            volumes: 1,
+            secret_missing: false,
+            storm: Duration::from_secs(240),
+            odds: Odds {
+                late_detach: 100,
+                ..Odds::default()
+            },
+            ..Settings::plain(seed)
+        });
+        sent += usize::from(!tally.never_seen().contains(&"detach"));
+    }
+    assert!(sent > 0);
+}
+
+fn stop_the_machine_under_a_stuck_disk(world: &mut World) {
+    let hold = world.disks[0].hold.as_mut().expect("it starts attached");
+    hold.sticky = true;
+    let holder = hold.machine;
+    world.set_power(holder, Power::Stopped);
+    return_once_a_detach_is_sent(world, holder);
+}
+
+fn return_once_a_detach_is_sent(world: &mut World, holder: usize) {
+    if !world.tally.never_seen().contains(&"detach") {
+        world.crash(0);
+        world.free(0);
+        world.boot(holder);
+        let node = world.machines[holder].node.clone();
+        world.send_pod_back(0, node.expect("it is a node"));
+    } else if world.storming {
+        world.after(Duration::from_millis(500), move |it| {
+            return_once_a_detach_is_sent(it, holder)
+        });
+    }
+}
