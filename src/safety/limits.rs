@@ -31,7 +31,7 @@ pub const LATE_LANDING: Duration = Duration::from_secs(60);
 /// disk this fast.
 pub const PERMIT_LIFE: Duration = Duration::from_secs(10);
 
-/// How far the wall clocks of two replicas may differ.
+/// How far the wall clocks of two replicas, or of a node and a person's computer, may differ.
 pub(super) const CLOCK_SKEW: Duration = Duration::from_secs(10);
 
 /// How long a detach intent lasts: a permit, a late landing, clock skew, and room for slow reads.

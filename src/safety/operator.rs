@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::limits::{LAST_HEARTBEAT, OVERDUE};
+use super::limits::{CLOCK_SKEW, LAST_HEARTBEAT, OVERDUE};
 use super::{
     Cause, Change, CloudFault, DetachEvidence, FaultKind, FollowUp, InstanceId, Machine, Next,
     NodeEvidence, Now, Pod, PodStage, Policy, Reason, State, Stop, Verdict, VolumeId, WaitFor,
@@ -65,14 +65,24 @@ pub fn plan_release(
             _ => watch(order.watched_since + OVERDUE),
         };
     }
+    let proven_at = silence_proven_at(evidence, order.watched_since);
     match (release.next, release.follow_up, live) {
         (Next::Refuse, ..) => Verdict::refuse(release.reason),
         (.., Some(machine)) => Verdict::refuse(Reason::NodeSilent(machine)),
+        _ if evidence.read_at.instant < proven_at => watch(proven_at),
         (Next::Wait(_, WaitFor::Grace), ..) | (_, Some(FollowUp::DetachFrom(_)), _) => {
             Verdict::prepare(ReleasePlan::AwaitShutdown, release.reason)
         }
         _ => Verdict::prepare(ReleasePlan::Release, release.reason),
     }
+}
+
+/// When the node's silence can no longer be the effect of our clock being ahead of its own. Until then,
+/// a dead machine's replacement may be sending heartbeats under its name.
+fn silence_proven_at(node: &NodeEvidence, watched_since: Instant) -> Instant {
+    node.heartbeat().map_or(node.read_at.instant, |it| {
+        (it.overdue_at() + CLOCK_SKEW).min(watched_since + OVERDUE)
+    })
 }
 
 /// Whether a node that we have not yet tainted is alive after all, so that `release` gives up.
@@ -276,7 +286,9 @@ pub fn pods_may_soon_go(
 ) -> bool {
     let is_off = (evidence.holder(now)).is_some_and(|it| it.state.cannot_write());
     let was_too_early = |node: &NodeEvidence| {
-        !node.is_silent() && node.read_at.instant <= since + LAST_HEARTBEAT + OVERDUE
+        let read_at = node.read_at.instant;
+        read_at < silence_proven_at(node, since)
+            || !node.is_silent() && read_at <= since + LAST_HEARTBEAT + OVERDUE
     };
     is_off && node.is_some_and(was_too_early)
 }

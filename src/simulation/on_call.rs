@@ -129,11 +129,15 @@ impl World {
         }
         let pods = Vec::from_iter(pods.iter().map(|(on, pod)| {
             let machine = self.machine_named(on).map(|it| &self.machines[it]);
+            // A kubelet may speak once between two inspections, and the wait then starts again.
+            let silent_since = (store.leases.get(on))
+                .filter(|_| machine.is_none_or(|it| it.heard_since.is_none()));
             (
                 &pod.uid,
                 pod.stage,
                 store.nodes.contains_key(on),
                 machine.map(|it| it.heard_since.map(|at| at - self.epoch)),
+                silent_since,
             )
         }));
         let attachments = Vec::from_iter(

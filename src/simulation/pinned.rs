@@ -20,7 +20,7 @@ const SEEDS: &[u64] = &[
 const SEEDS_FOR_ALL_DRIVERS: &[u64] = &[26_115];
 
 /// The same, with a person on call.
-const SEEDS_ON_CALL: &[u64] = &[4734, 18_489, 19_235];
+const SEEDS_ON_CALL: &[u64] = &[4734, 18_489, 19_235, 59_720, 83_451];
 
 #[test]
 fn the_rules_hold_for_each_seed_that_once_found_a_fault() {

@@ -167,6 +167,18 @@ fn a_plan_waits_for_a_read_of_the_node_that_began_after_its_lease_was_overdue() 
 }
 
 #[test]
+fn a_plan_waits_while_a_clock_that_is_ahead_could_explain_the_silence() {
+    let waits = |silence, watched| {
+        let mut it = attached_to(Off);
+        it.node().node_info.as_mut().unwrap().heartbeat = Some(heartbeat(silence));
+        pods_may_soon_go(&it.detach, it.node.as_ref(), ago(watched).instant, now())
+    };
+    assert!(waits(21 * SEC, 11 * SEC));
+    assert!(!waits(22 * SEC, SEC));
+    assert!(!waits(13 * SEC, 12 * SEC));
+}
+
+#[test]
 fn where_a_detach_is_abrupt_a_dying_machine_keeps_its_attachment_for_its_grace() {
     table! {
         let it = attached_to(Dying); check { it.detach.capabilities.detaching = Detaching::Abrupt; it.changes() };
@@ -230,6 +242,16 @@ fn a_release_is_proposed_only_for_a_silent_node_whose_machine_is_down_or_may_be_
         it.node_info().heartbeat = Some(heartbeat(12 * SEC)), it.facts.read_at = ago(MS) => Err("watching");
         it.node_info().heartbeat = Some(heartbeat(SEC)), it.order.watched_since = ago(25 * SEC).instant => Err("node_alive");
     }
+    let off_for = |silence, watched| {
+        let mut it = hung();
+        it.facts.machines = vec![seen(1, Off)];
+        it.node_info().heartbeat = Some(heartbeat(silence));
+        it.order.watched_since = ago(watched).instant;
+        plan(&it, false)
+    };
+    assert_eq!(off_for(21 * SEC, 11 * SEC), Err("watching"));
+    assert_eq!(off_for(22 * SEC, SEC), Ok(ReleasePlan::Release));
+    assert_eq!(off_for(13 * SEC, 12 * SEC), Ok(ReleasePlan::Release));
     let unasked = || {
         let mut it = hung();
         it.order.agreed = None;
